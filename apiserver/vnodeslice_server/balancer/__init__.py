@@ -1,0 +1,1 @@
+"""Who owns which slice: the pure planner and phase rules, and the loops that apply them."""

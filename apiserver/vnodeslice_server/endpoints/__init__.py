@@ -1,0 +1,1 @@
+"""HTTP: verbs, content negotiation, tables, discovery and OpenAPI."""

@@ -1,0 +1,1 @@
+"""What every request passes before an endpoint sees it: who asks, and may they?"""

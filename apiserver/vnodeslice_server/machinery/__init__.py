@@ -1,0 +1,1 @@
+"""Pure Kubernetes API machinery that knows no kind of ours and does no I/O."""

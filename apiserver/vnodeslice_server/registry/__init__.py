@@ -1,0 +1,1 @@
+"""The life cycle of objects, with one strategy for each kind."""

@@ -1,0 +1,1 @@
+"""The process: its TLS listener, its health, its start and its shutdown."""

@@ -1,0 +1,1 @@
+"""Keys and revisions: etcd, the watch cache and its snapshots."""

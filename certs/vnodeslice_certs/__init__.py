@@ -1,0 +1,1 @@
+"""Issuing, inspecting and rotating certificates."""

@@ -1,0 +1,1 @@
+"""Let every replica of a Kubernetes controller work at once."""

@@ -1,0 +1,43 @@
+"""Keys, their 64-bit hashes, and the ranges that slices cut the hash space into."""
+
+import hashlib
+
+from vnodeslice._api.kinds import ShardBy
+
+SPACE = 1 << 64
+
+_FNV_OFFSET = 0xCBF29CE484222325
+_FNV_PRIME = 0x100000001B3
+
+
+def shard_key(shard_by: ShardBy, namespace: str, name: str, uid: str) -> str:
+    if shard_by == "Name":
+        return f"{namespace}/{name}"
+    return namespace if shard_by == "Namespace" else uid
+
+
+def hash_key(shard_by: ShardBy, key: str) -> int:
+    """UIDs take FNV-1a, as Kubernetes' shardSelector does. It spreads names too badly to use for them."""
+    if shard_by == "UID":
+        return fnv1a(key.encode())
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
+
+
+def fnv1a(data: bytes) -> int:
+    value = _FNV_OFFSET
+    for byte in data:
+        value = (value ^ byte) * _FNV_PRIME & (SPACE - 1)
+    return value
+
+
+def slice_range(index: int, slices: int) -> tuple[int, int]:
+    """The half-open range of slice `index` of `slices`."""
+    return -(-index * SPACE // slices), -(-(index + 1) * SPACE // slices)
+
+
+def format_bound(bound: int) -> str:
+    return f"0x{bound:016x}"
+
+
+def parse_bound(text: str) -> int:
+    return int(text, 16)

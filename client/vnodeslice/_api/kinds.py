@@ -1,0 +1,295 @@
+"""The kinds of loadbalance.k8s.io/v1. Their descriptions are what `kubectl explain` prints."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from vnodeslice._api.meta import Condition, Model, Object, Time, defaulted, list_map
+
+GROUP = "loadbalance.k8s.io"
+VERSION = "v1"
+API_VERSION = f"{GROUP}/{VERSION}"
+RING_LABEL = f"{GROUP}/ring"
+MAX_SLICES = 65_536
+MAX_RING_NAME_LENGTH = 57  # with "-00000", a slice's name is still a DNS label
+
+ShardBy = Literal["Name", "Namespace", "UID"]
+MemberPhase = Literal["Active", "Leaving", "Evicted"]
+SlicePhase = Literal["Pending", "Active", "Warming", "Draining"]
+
+
+class RingSpec(Model, frozen=True, kw_only=True):
+    """How a controller's keys are cut into slices, and how those move."""
+
+    slices: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=MAX_SLICES,
+            description="How many slices the hash space is cut into. Choose several times the most members "
+            "that you expect. Immutable.",
+        ),
+    ] = defaulted(256)
+    shard_by: Annotated[
+        ShardBy,
+        Meta(
+            description="What is hashed. Name: namespace/name, so an object that is deleted and made again "
+            "keeps its owner. Namespace: a whole namespace has one owner. UID: metadata.uid. Immutable."
+        ),
+    ] = defaulted("Name")
+    lease_duration_seconds: Annotated[
+        int,
+        Meta(
+            ge=2,
+            le=3600,
+            description="How long a silent member keeps its slices, and so how long a failover takes. "
+            "A change applies to members that register afterwards.",
+        ),
+    ] = defaulted(10)
+    warm_timeout_seconds: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=86_400,
+            description="How long a member may take to fill its caches for a slice. One that is not ready "
+            "by then loses the slice and is given no other for a while.",
+        ),
+    ] = defaulted(120)
+    drain_timeout_seconds: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=86_400,
+            description="How long running work may go on once its slice is Draining, before it is "
+            "cancelled. A member that still holds the slice one lease duration later is evicted.",
+        ),
+    ] = defaulted(30)
+    settle_seconds: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=3600,
+            description="Joins this close together are planned once, and held at most five times as long. "
+            "Tripled once the ring has lost every owner. Failover never waits.",
+        ),
+    ] = defaulted(1)
+    max_slices_per_member: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_SLICES)] | None,
+        Meta(description="A guard for members' memory. Slices that fit nowhere stay Pending, unreconciled."),
+    ] = None
+    paused: Annotated[
+        bool, Meta(description="Start no balancing moves. Failover and leaving members are still served.")
+    ] = defaulted(False)
+    balance_by: Annotated[
+        Literal["Count"],
+        Meta(description="What is evened out. Count: each member gets its weighted share of the slices."),
+    ] = defaulted("Count")
+
+
+class RingStatus(Model, frozen=True, kw_only=True):
+    """The ring as the planner last saw it."""
+
+    observed_generation: Annotated[int, Meta(description="The generation that this status describes.")] = 0
+    members: Annotated[int, Meta(description="Registered members, leaving ones included.")] = defaulted(0)
+    active_slices: Annotated[int, Meta(description="Slices with a live owner, moving or not.")] = defaulted(0)
+    moving_slices: Annotated[int, Meta(description="Slices that are Warming or Draining.")] = defaulted(0)
+    pending_slices: Annotated[int, Meta(description="Slices without a live owner.")] = defaulted(0)
+    conditions: Annotated[
+        list[Condition],
+        list_map("type"),
+        Meta(
+            description="Ready: every slice has a live owner. "
+            "Balanced: ready, and no move is running or wanted."
+        ),
+    ] = []
+
+
+class Ring(Object, frozen=True, kw_only=True):
+    """A Ring shares the keys of one controller among its replicas.
+
+    Deleting it asks its members to leave; it goes once they and its slices have.
+    """
+
+    spec: Annotated[RingSpec, Meta(description="How keys are cut and moved.")] = field(
+        default_factory=RingSpec
+    )
+    status: Annotated[RingStatus, Meta(description="Set by the server.")] = field(default_factory=RingStatus)
+
+
+class MemberSpec(Model, frozen=True, kw_only=True):
+    """Who a member is, and how much it takes."""
+
+    ring: Annotated[str, Meta(description="The Ring, in the same namespace. Immutable.")]
+    identity: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            max_length=253,
+            description="A name that outlives the process, usually its pod's. Immutable.",
+        ),
+    ]
+    ring_uid: Annotated[
+        str,
+        Meta(description="Register only if the Ring has this uid. Filled in if absent. Immutable."),
+    ] = field(default="", name="ringUID")
+    weight: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=1_000_000,
+            description="Its share of the slices, relative to the other members' weights. 0 takes none.",
+        ),
+    ] = defaulted(100)
+    address: Annotated[
+        str, Meta(max_length=261, description="host:port of the member's health port, if it has one.")
+    ] = ""
+
+
+class MemberStatus(Model, frozen=True, kw_only=True):
+    """The state of a registration."""
+
+    phase: Annotated[
+        MemberPhase,
+        Meta(
+            description="Active: may be given slices. Leaving: is handing its slices over. Evicted: held "
+            "on to a slice for too long; its lease is running out. The phase never goes back."
+        ),
+    ] = defaulted("Active")
+    lease_duration_seconds: Annotated[int, Meta(description="The lease duration that etcd granted.")] = 0
+    registered_by: Annotated[
+        str, Meta(description="The user who created it, and the only one who may send its heartbeats.")
+    ] = ""
+
+
+class Member(Object, frozen=True, kw_only=True):
+    """A Member is one run of one controller process. It lasts while its heartbeats renew its lease.
+
+    Deleting it, forced or not, asks the process to hand its slices over; it goes once it owns none.
+    """
+
+    spec: Annotated[MemberSpec, Meta(description="Who it is, and how much it takes.")]
+    status: Annotated[MemberStatus, Meta(description="Set by the server.")] = field(
+        default_factory=MemberStatus
+    )
+
+
+class Holder(Model, frozen=True, kw_only=True):
+    """The Member that owns a slice, or is about to."""
+
+    name: Annotated[str, Meta(description="The Member's name.")]
+    uid: Annotated[str, Meta(description="The Member's uid.")]
+    identity: Annotated[str, Meta(description="The Member's identity, usually its pod's name.")]
+    lease_duration_seconds: Annotated[int, Meta(description="The Member's lease duration.")]
+    create_revision: Annotated[int, Meta(description="The etcd revision that created the Member.")]
+
+
+class SliceSpec(Model, frozen=True, kw_only=True):
+    """A range of the hash space."""
+
+    ring: Annotated[str, Meta(description="The Ring, in the same namespace. Immutable.")]
+    index: Annotated[int, Meta(description="Its place in the ring. Go by the range instead. Immutable.")]
+    start: Annotated[str, Meta(description="The first hash in the slice, in hexadecimal. Immutable.")]
+    end: Annotated[str, Meta(description="The first hash after the slice, in hexadecimal. Immutable.")]
+    pinned_to: Annotated[
+        str,
+        Meta(
+            max_length=253,
+            description="Keep the slice with the member of this identity. While there is none, the slice "
+            "is balanced as usual.",
+        ),
+    ] = ""
+
+
+class SliceStatus(Model, frozen=True, kw_only=True):
+    """Who holds a slice."""
+
+    phase: Annotated[
+        SlicePhase,
+        Meta(
+            description="Pending: no owner. Active: the owner works. Warming: the owner works while the "
+            "target fills its caches. Draining: the owner finishes what runs and admits nothing new."
+        ),
+    ] = defaulted("Pending")
+    epoch: Annotated[
+        int, Meta(description="The fencing token of the latest grant. For any key it only grows.")
+    ] = defaulted(0)
+    owner: Annotated[Holder | None, Meta(description="The one member that may work on its keys.")] = None
+    target: Annotated[Holder | None, Meta(description="The member that it is moving to.")] = None
+    last_identity: Annotated[
+        str, Meta(description="The identity of its previous owner, which the planner prefers.")
+    ] = ""
+    last_transition_time: Annotated[
+        Time | None, Meta(description="When its phase or owner last changed. For people only.")
+    ] = None
+
+
+class VirtualNodeSlice(Object, frozen=True, kw_only=True):
+    """A VirtualNodeSlice is a range of a Ring's hash space, with at most one owner at a time.
+
+    The server alone makes and removes slices. Users may read, watch, label and pin them.
+    """
+
+    spec: Annotated[SliceSpec, Meta(description="The range, and an optional pin.")]
+    status: Annotated[SliceStatus, Meta(description="Set by the server.")] = field(
+        default_factory=SliceStatus
+    )
+
+
+class MemberReference(Model, frozen=True, kw_only=True):
+    """One registration."""
+
+    name: Annotated[str, Meta(min_length=1, description="The Member's name.")]
+    uid: Annotated[str, Meta(min_length=1, description="The Member's uid.")]
+
+
+class Report(Model, frozen=True, kw_only=True):
+    """A statement about one epoch of one slice. It counts for no other epoch."""
+
+    slice: Annotated[str, Meta(description="The VirtualNodeSlice's name.")]
+    epoch: Annotated[int, Meta(ge=0, description="The slice's status.epoch.")]
+
+
+class HeartbeatSpec(Model, frozen=True, kw_only=True):
+    """A renewal, and what the member has to report. Reports are idempotent."""
+
+    member: Annotated[MemberReference, Meta(description="The Member whose lease is renewed.")]
+    ready: Annotated[
+        list[Report], Meta(description="Warming slices for which this member, their target, is warm.")
+    ] = []
+    released: Annotated[
+        list[Report], Meta(description="Slices on which this member, their owner, has ended all work.")
+    ] = []
+    stopped: Annotated[
+        bool, Meta(description="All work has ended for good: release every slice and remove the Member.")
+    ] = False
+
+
+class HeartbeatStatus(Model, frozen=True, kw_only=True):
+    """The answer to a heartbeat."""
+
+    phase: Annotated[MemberPhase | None, Meta(description="The Member's phase. Absent once stopped.")] = None
+    lease_duration_seconds: Annotated[
+        int, Meta(description="How long the lease now lasts. Absent once stopped.")
+    ] = 0
+
+
+class Heartbeat(Object, frozen=True, kw_only=True):
+    """A Heartbeat renews a Member's lease and carries its reports. It is never stored.
+
+    The answer 410 means that the Member is gone or evicted for good.
+    """
+
+    spec: Annotated[HeartbeatSpec, Meta(description="The renewal and the reports.")]
+    status: Annotated[HeartbeatStatus, Meta(description="Set by the server.")] = field(
+        default_factory=HeartbeatStatus
+    )
+
+
+def slice_name(ring: str, index: int) -> str:
+    return f"{ring}-{index:05d}"
+
+
+def resource_path(plural: str, namespace: str, name: str = "") -> str:
+    """The URL path of one of our collections or objects, for names that are already validated."""
+    collection = f"/apis/{API_VERSION}/namespaces/{namespace}/{plural}"
+    return f"{collection}/{name}" if name else collection
