@@ -1,0 +1,1 @@
+"""Speaking to a Kubernetes API server: credentials, requests and streams."""

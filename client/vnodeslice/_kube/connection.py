@@ -1,0 +1,140 @@
+"""Requests and watch streams to one API server, on one event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Self
+
+import aiohttp
+from yarl import URL
+
+from vnodeslice._kube.credentials import Access, Credentials
+from vnodeslice._kube.errors import Unreachable, parse_error, printable
+from vnodeslice._kube.lines import LineSplitter
+
+JSON = "application/json"
+Params = Mapping[str, str | int]
+
+
+class Lines:
+    """A stream's lines. Iterating raises Unreachable if it breaks, goes silent or ends in mid-line."""
+
+    def __init__(self, response: aiohttp.ClientResponse, what: str, read_timeout: float) -> None:
+        self._content = response.content
+        self._what = what
+        self._read_timeout = read_timeout
+        self._splitter = LineSplitter()
+
+    async def batch(self) -> list[bytes]:
+        """The lines that have arrived: at least one, or none once the stream has ended."""
+        with _transport_errors(self._what, self._read_timeout):
+            while True:
+                async with asyncio.timeout(self._read_timeout):
+                    chunk = await self._content.readany()
+                if not chunk:
+                    self._splitter.finish()
+                    return []
+                if lines := self._splitter.feed(chunk):
+                    return lines
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while lines := await self.batch():
+            for line in lines:
+                yield line
+
+
+class Connection:
+    """Calls raise ApiError or Unreachable. Paths must already be quoted. Nothing is retried but a 401."""
+
+    _session: aiohttp.ClientSession
+
+    def __init__(self, credentials: Credentials, *, user_agent: str = "vnodeslice") -> None:
+        self.credentials = credentials
+        self._user_agent = user_agent
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            # Every watch holds a connection, so a limit on the pool would starve requests.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": self._user_agent, "Accept-Encoding": "identity"},
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Params | None = None,
+        body: bytes | None = None,
+        content_type: str = JSON,
+        accept: str = JSON,
+        timeout: float,
+    ) -> bytes:
+        """The body of a 2xx answer. `timeout` bounds the whole call."""
+        headers = [("Accept", accept)]
+        if body is not None:
+            headers.append(("Content-Type", content_type))
+        with _transport_errors(f"{method} {self.credentials.server}{path}", timeout):
+            async with asyncio.timeout(timeout), await self._open(method, path, params, body, headers) as got:
+                return await got.read()
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, *, params: Params | None = None, accept: str = JSON, read_timeout: float
+    ) -> AsyncIterator[Lines]:
+        """A GET whose answer is read line by line. `read_timeout` bounds each silence."""
+        what = f"GET {self.credentials.server}{path}"
+        with _transport_errors(what, read_timeout):
+            async with asyncio.timeout(read_timeout):
+                response = await self._open("GET", path, params, None, [("Accept", accept)])
+        try:
+            yield Lines(response, what, read_timeout)
+        finally:
+            response.close()
+
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        params: Params | None,
+        body: bytes | None,
+        headers: list[tuple[str, str]],
+    ) -> aiohttp.ClientResponse:
+        async def send(access: Access) -> aiohttp.ClientResponse:
+            return await self._session.request(
+                method,
+                URL(access.server + path, encoded=True),
+                params=params,
+                data=body,
+                headers=[*headers, *access.headers],
+                ssl=access.tls,
+                server_hostname=access.server_name,
+                proxy=access.proxy,
+                allow_redirects=False,
+            )
+
+        access = self.credentials.access()
+        response = await send(access)
+        if response.status == 401:
+            response.close()
+            response = await send(await asyncio.wrap_future(self.credentials.replace(access)))
+        if 200 <= response.status < 300:
+            return response
+        async with response:
+            raise parse_error(await response.read(), response.status, response.headers.get("Retry-After"))
+
+
+@contextmanager
+def _transport_errors(what: str, timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise Unreachable(f"{what}: no answer within {timeout:.3g} s") from None
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+        raise Unreachable(printable(f"{what}: {str(error) or type(error).__name__}")) from None

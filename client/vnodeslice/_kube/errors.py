@@ -1,0 +1,78 @@
+"""What can go wrong on the way to an API server.
+
+Exception
+├── ConfigurationError   a person must mend something: an argument, a kubeconfig, RBAC
+├── ApiError             the server answered, and said no
+└── Unreachable          no complete answer came; a write may or may not have happened
+"""
+
+from typing import Any
+
+import msgspec
+
+_MAX_MESSAGE_LENGTH = 2000
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that another's text cannot forge a log line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class ConfigurationError(Exception):
+    """Something that a person must mend. The message says what, and how."""
+
+
+class Unreachable(Exception):
+    """A transport failure or a timeout. The request may have taken effect all the same."""
+
+
+class _Status(msgspec.Struct):
+    kind: str
+    code: int = 0
+    reason: str = ""
+    message: str = ""
+    details: dict[str, Any] | None = None
+
+
+class ApiError(Exception):
+    """An API server's refusal. `reason` is empty if the answer was not a Status."""
+
+    def __init__(
+        self,
+        code: int,
+        reason: str = "",
+        message: str = "",
+        *,
+        details: dict[str, Any] | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(code, reason, message)
+        self.code = code
+        self.reason = reason
+        self.message = message
+        self.details = details or {}
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        head = f"{self.code} {self.reason}".rstrip()
+        return printable(f"{head}: {self.message}" if self.message else head)
+
+
+def parse_error(body: bytes, code: int = 500, retry_after: str | None = None) -> ApiError:
+    """The error in a response's body, or in the object of a watch's ERROR event."""
+    delay = float(retry_after) if retry_after and retry_after.isascii() and retry_after.isdigit() else None
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        status = None
+    if status is None or status.kind != "Status":
+        text = body[:_MAX_MESSAGE_LENGTH].decode(errors="replace").strip()
+        return ApiError(code, "", text, retry_after=delay)
+    hint = (status.details or {}).get("retryAfterSeconds")
+    if delay is None and isinstance(hint, int) and hint > 0:
+        delay = float(hint)
+    return ApiError(
+        status.code or code, status.reason, status.message, details=status.details, retry_after=delay
+    )

@@ -1,0 +1,95 @@
+"""Reading and merging kubeconfig files as kubectl does.
+
+The `kubernetes` package's own merger lets the last file's current-context win, where kubectl takes the
+first, and stumbles over empty files and over other encodings than the locale's.
+"""
+
+import codecs
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vnodeslice._kube.errors import ConfigurationError
+
+_SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
+_FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+def read_text(path: Path) -> str:
+    """A file's text with plain newlines, whether it was saved as UTF-8 or, by PowerShell, as UTF-16."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeError:
+        raise ConfigurationError(f"cannot read {path}: it is not text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def merge(paths: list[Path]) -> dict[str, Any]:
+    """One kubeconfig with absolute paths, in which the first file to set a value wins."""
+    sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+    current = ""
+    for path in paths:
+        config = _parse(path)
+        current = current or str(config.get("current-context") or "")
+        for section, field in _SECTIONS.items():
+            entries = config.get(section) or []
+            if not isinstance(entries, list) or not all(_is_entry(entry, field) for entry in entries):
+                raise ConfigurationError(f"{path}: `{section}` must be a list of `name` and `{field}`")
+            for entry in entries:
+                sections[section].setdefault(str(entry["name"]), _resolve(entry.get(field) or {}, path))
+    return {"current-context": current, **sections}
+
+
+def select(merged: dict[str, Any], context: str | None, where: str) -> dict[str, Any]:
+    """The `context`, `cluster` and `user` to go by."""
+    name = context or merged["current-context"]
+    known = ", ".join(map(repr, merged["contexts"])) or "none"
+    if not name:
+        raise ConfigurationError(f"{where} has no current-context. Its contexts: {known}")
+    if name not in merged["contexts"]:
+        raise ConfigurationError(f"{where} has no context {name!r}. Its contexts: {known}")
+    chosen = merged["contexts"][name]
+    cluster = merged["clusters"].get(str(chosen.get("cluster")))
+    if not cluster or "server" not in cluster:
+        raise ConfigurationError(f"{where} gives no server for the cluster {chosen.get('cluster')!r}")
+    user = merged["users"].get(str(chosen["user"])) if "user" in chosen else {}
+    if user is None:
+        raise ConfigurationError(f"{where} has no user {chosen['user']!r}, whom the context {name!r} names")
+    return {"context": chosen, "cluster": cluster, "user": user}
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(read_text(path)) or {}
+    except (yaml.YAMLError, ValueError) as error:
+        # PyYAML's own message quotes the line, which may hold a token.
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise ConfigurationError(f"{path}{line}: not valid YAML: {getattr(error, 'problem', '')}") from None
+    if not isinstance(config, dict):
+        raise ConfigurationError(f"{path} is not a kubeconfig")
+    return config
+
+
+def _is_entry(entry: object, field: str) -> bool:
+    return isinstance(entry, dict) and "name" in entry and isinstance(entry.get(field) or {}, dict)
+
+
+def _resolve(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Drop empty fields, and anchor relative paths at the file that holds them."""
+    folder = path.absolute().parent
+    resolved = {name: value for name, value in fields.items() if value not in (None, "")}
+    for name in _FILE_FIELDS:
+        if name in resolved:
+            resolved[name] = str(folder / Path(str(resolved[name])).expanduser())
+    plugin = resolved.get("exec")
+    if isinstance(plugin, dict) and os.sep in str(plugin.get("command")):
+        resolved["exec"] = {**plugin, "command": str(folder / plugin["command"])}
+    return resolved
