@@ -3,7 +3,7 @@
 The annotations are the single source of the server's defaults, validation and OpenAPI.
 """
 
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
@@ -18,7 +18,7 @@ class Model(msgspec.Struct, rename="camel", omit_defaults=True, frozen=True, kw_
 def defaulted(value: T) -> T:
     """A default that is written out, as an API server shows the defaults that it filled in."""
     # msgspec omits a field that holds its default, but never one that a factory made.
-    return cast(T, field(default_factory=lambda: value))
+    return field(default_factory=lambda: value)
 
 
 def list_map(*keys: str) -> Meta:
