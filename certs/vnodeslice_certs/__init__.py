@@ -1,1 +1,16 @@
-"""Issuing, inspecting and rotating certificates."""
+"""Issuing, inspecting and rotating the certificates that vnodeslice runs on."""
+
+from vnodeslice_certs._files import PairFiles, write_file
+from vnodeslice_certs._issuing import issue, new_authority
+from vnodeslice_certs._pem import CertificateError, KeyPair, encode_certificates, parse_certificates
+
+__all__ = [
+    "CertificateError",
+    "KeyPair",
+    "PairFiles",
+    "encode_certificates",
+    "issue",
+    "new_authority",
+    "parse_certificates",
+    "write_file",
+]

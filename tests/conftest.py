@@ -1,0 +1,56 @@
+"""Fixtures for tests on a real control plane."""
+
+import contextlib
+import shutil
+
+import pytest
+
+from tests.support import Api
+from vnodeslice_tools.sandbox import Sandbox
+
+
+@contextlib.contextmanager
+def _running(tmp_path_factory, **options):
+    sandbox = Sandbox.up(tmp_path_factory.mktemp("sandbox"), **options)
+    try:
+        yield sandbox
+    finally:
+        sandbox.down()
+        # Each etcd sets aside 128 MB. The logs stay.
+        shutil.rmtree(sandbox.directory / "data")
+
+
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory):
+    """Shared by all of a worker's tests, so leave its processes alone."""
+    with _running(tmp_path_factory, replicas=2) as sandbox:
+        yield sandbox
+
+
+def _factory(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(_running(tmp_path_factory, **options))
+
+
+@pytest.fixture
+def new_sandbox(tmp_path_factory):
+    """`new_sandbox(**options of Sandbox.up)` starts one that ends with the test."""
+    yield from _factory(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def new_module_sandbox(tmp_path_factory):
+    """The same until the module ends. `api` and `namespace` follow a module's own `sandbox` fixture."""
+    yield from _factory(tmp_path_factory)
+
+
+@pytest.fixture
+def api(sandbox):
+    with Api(sandbox) as api:
+        yield api
+
+
+@pytest.fixture
+def namespace(api):
+    """The name of a new namespace."""
+    return api.create("/api/v1/namespaces", {"metadata": {"generateName": "test-"}})["metadata"]["name"]

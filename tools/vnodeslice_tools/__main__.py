@@ -1,0 +1,41 @@
+"""The `vnodeslice` command. A plain install has it too, so this module needs only the standard library."""
+
+import sys
+
+from vnodeslice_tools._text import printable
+from vnodeslice_tools.errors import ToolError
+
+_SERVER_MODULES = {
+    "aetcd",
+    "cryptography",
+    "google",
+    "grpc",
+    "hypercorn",
+    "jsonpatch",
+    "starlette",
+    "typer",
+    "uvloop",
+}
+_TOOLS_MODULES = {"rattler", "rich"}
+
+
+def main() -> None:
+    try:
+        from vnodeslice_tools.commands import app
+
+        app(prog_name="vnodeslice")
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        if module not in _SERVER_MODULES | _TOOLS_MODULES:
+            raise
+        extra = "server" if sys.argv[1:2] == ["serve"] else "tools"
+        sys.exit(
+            f"error: this command needs the `{extra}` extra ({module} is missing).\n"
+            f"Install vnodeslice again, from the same source, as 'vnodeslice[{extra}]'."
+        )
+    except (ToolError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+
+
+if __name__ == "__main__":
+    main()

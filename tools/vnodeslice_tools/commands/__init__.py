@@ -1,0 +1,34 @@
+"""The command line. Each module here declares arguments, and imports what does the work only when it runs."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from vnodeslice_tools.commands import sandbox
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("vnodeslice"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Let every replica of a Kubernetes controller work at once."""
+
+
+app.add_typer(sandbox.app, name="sandbox")

@@ -1,0 +1,72 @@
+"""`vnodeslice sandbox`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vnodeslice_tools.commands._shared import Binaries, KubernetesVersion, clean_up_on_signals, say
+
+app = typer.Typer(no_args_is_help=True, help="Run a real control plane, with vnodeslice in it, on loopback.")
+
+Directory = Annotated[Path, typer.Option("--dir", help="The folder of the sandbox's files, data and logs.")]
+
+
+@app.command()
+def up(
+    directory: Directory = Path("sandbox"),
+    replicas: Annotated[int, typer.Option(help="Replicas of the server. With 0, no APIService is made.")] = 1,
+    etcd_members: Annotated[int, typer.Option(help="Members of the server's own etcd.")] = 1,
+    controller_manager: Annotated[
+        bool, typer.Option("--controller-manager", help="Also run kube-controller-manager.")
+    ] = False,
+    events_etcd: Annotated[
+        bool, typer.Option("--events-etcd", help="Keep Events in an etcd of their own.")
+    ] = False,
+    server_arg: Annotated[
+        list[str] | None, typer.Option(help="One more argument for `vnodeslice serve`. May be repeated.")
+    ] = None,
+    binaries: Binaries = None,
+    kubernetes_version: KubernetesVersion = None,
+) -> None:
+    """Start a new, empty sandbox, and return when its API answers through kube-apiserver."""
+    from vnodeslice_tools.sandbox import Sandbox
+
+    clean_up_on_signals()
+    sandbox = Sandbox.up(
+        directory,
+        replicas=replicas,
+        etcd_members=etcd_members,
+        controller_manager=controller_manager,
+        events_etcd=events_etcd,
+        server_args=server_arg or (),
+        binaries=binaries,
+        kubernetes_version=kubernetes_version,
+        progress=say,
+    )
+    quoted = shlex.quote(str(sandbox.directory))
+    print("The sandbox is up. To use it, and to end it:")
+    print(f'  export KUBECONFIG={quoted}/kubeconfig PATH={quoted}/bin:"$PATH"')
+    print(f"  vnodeslice sandbox down --dir {quoted}")
+
+
+@app.command()
+def restart(
+    name: Annotated[str, typer.Argument(help="A name from sandbox.json, such as server-0 or etcd-0.")],
+    directory: Directory = Path("sandbox"),
+) -> None:
+    """Start one process again on its port and data, ending it first if it still runs."""
+    from vnodeslice_tools.sandbox import Sandbox
+
+    process = Sandbox.open(directory).restart(name)
+    print(f"{process.name} runs as process {process.pid} on port {process.port}.")
+
+
+@app.command()
+def down(directory: Directory = Path("sandbox")) -> None:
+    """End the sandbox's processes. Its logs and data stay."""
+    from vnodeslice_tools.sandbox import Sandbox
+
+    Sandbox.open(directory).down()
+    print("The sandbox is down.")

@@ -1,0 +1,207 @@
+"""The command line of each of a sandbox's processes."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vnodeslice_tools import shipped
+from vnodeslice_tools.sandbox._pki import FRONT_PROXY_USER, Pki
+from vnodeslice_tools.sandbox._ports import HOST
+from vnodeslice_tools.sandbox._processes import Launch
+
+MAX_REPLICAS = 16
+MAX_ETCD_MEMBERS = 9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What a sandbox is made of."""
+
+    replicas: int
+    etcd_members: int
+    controller_manager: bool
+    events_etcd: bool
+    server_args: Sequence[str]
+    apiserver_args: Sequence[str]
+    etcd_args: Sequence[str]
+
+
+def url(port: int) -> str:
+    return f"https://{HOST}:{port}"
+
+
+def server_kubeconfig(directory: Path) -> Path:
+    return account_kubeconfig(directory, shipped.NAMESPACE, shipped.NAME)
+
+
+def account_kubeconfig(directory: Path, namespace: str, name: str) -> Path:
+    return directory / "accounts" / f"{namespace}_{name}.kubeconfig"
+
+
+class Launches:
+    """Gives each process its ports, from the block that starts at `first_port`, and its arguments."""
+
+    def __init__(self, directory: Path, shape: Shape, first_port: int, etcd_version: tuple[int, ...]) -> None:
+        self._directory = directory
+        self._pki = Pki(directory / "pki")
+        self._shape = shape
+        self._first_port = self._last_port = first_port
+        self._etcd_version = etcd_version
+
+    def all(self) -> list[Launch]:
+        shape = self._shape
+        core = self._etcd_cluster(["core-etcd"], [])
+        events = self._etcd_cluster(["events-etcd"], []) if shape.events_etcd else []
+        ours = self._etcd_cluster([f"etcd-{i}" for i in range(shape.etcd_members)], self._own_etcd_flags())
+        apiserver = self._kube_apiserver(core[0], events[0] if events else None)
+        servers = [self._server(f"server-{i}", ours) for i in range(shape.replicas)]
+        manager = [self._controller_manager()] if shape.controller_manager else []
+        command = [sys.executable, "-m", "vnodeslice_tools._tcp_balancer", *(str(s.port) for s in servers)]
+        return [
+            *core,
+            *events,
+            *ours,
+            apiserver,
+            *servers,
+            *manager,
+            Launch("balancer", self._first_port, command),
+        ]
+
+    def _port(self) -> int:
+        self._last_port += 1
+        return self._last_port
+
+    def _program(self, name: str) -> str:
+        return str(self._directory / "bin" / name)
+
+    def _own_etcd_flags(self) -> list[str]:
+        flags = [
+            "--quota-backend-bytes=8589934592",
+            "--auto-compaction-mode=periodic",
+            "--auto-compaction-retention=5m",
+            "--heartbeat-interval=250",
+            "--election-timeout=1250",
+            "--max-request-bytes=33554432",
+        ]
+        if self._etcd_version >= (3, 6):
+            flags.append("--feature-gates=LeaseCheckpoint=true")
+        else:
+            flags.append("--experimental-enable-lease-checkpoint=true")
+            if self._etcd_version >= (3, 5, 2):
+                flags.append("--experimental-enable-lease-checkpoint-persist=true")
+        return [*flags, *self._shape.etcd_args]
+
+    def _etcd_cluster(self, names: list[str], flags: list[str]) -> list[Launch]:
+        pki = self._pki
+        ports = {name: (self._port(), self._port()) for name in names}
+        cluster = ",".join(f"{name}={url(peer)}" for name, (_, peer) in ports.items())
+        tls = [
+            f"--{side}{flag}"
+            for side in ("", "peer-")
+            for flag in (
+                f"cert-file={pki.etcd.certificate}",
+                f"key-file={pki.etcd.key}",
+                f"trusted-ca-file={pki.etcd_ca.certificate}",
+                "client-cert-auth=true",
+            )
+        ]
+        launches = []
+        for name, (client, peer) in ports.items():
+            command = [
+                self._program("etcd"),
+                f"--name={name}",
+                f"--data-dir={self._directory / 'data' / name}",
+                f"--wal-dir={self._directory / 'data' / f'{name}-wal'}",
+                f"--listen-client-urls={url(client)}",
+                f"--advertise-client-urls={url(client)}",
+                f"--listen-peer-urls={url(peer)}",
+                f"--initial-advertise-peer-urls={url(peer)}",
+                f"--initial-cluster={cluster}",
+                "--logger=zap",
+                *tls,
+                *flags,
+            ]
+            launches.append(Launch(name, client, command))
+        return launches
+
+    def _etcd_client_flags(self, members: list[Launch]) -> list[str]:
+        return [
+            f"--etcd-servers={','.join(url(member.port) for member in members)}",
+            f"--etcd-cafile={self._pki.etcd_ca.certificate}",
+            f"--etcd-certfile={self._pki.etcd_client.certificate}",
+            f"--etcd-keyfile={self._pki.etcd_client.key}",
+        ]
+
+    def _control_plane_flags(self, port: int) -> list[str]:
+        return [
+            f"--bind-address={HOST}",
+            f"--secure-port={port}",
+            f"--tls-cert-file={self._pki.kube_apiserver.certificate}",
+            f"--tls-private-key-file={self._pki.kube_apiserver.key}",
+        ]
+
+    def _kube_apiserver(self, core: Launch, events: Launch | None) -> Launch:
+        pki, port = self._pki, self._port()
+        command = [
+            self._program("kube-apiserver"),
+            *self._control_plane_flags(port),
+            *self._etcd_client_flags([core]),
+            f"--advertise-address={HOST}",
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=127.128.0.0/16",
+            "--authorization-mode=RBAC",
+            f"--client-ca-file={pki.cluster_ca.certificate}",
+            f"--token-auth-file={pki.directory / 'tokens.csv'}",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            f"--service-account-key-file={pki.service_account_public_key}",
+            f"--service-account-signing-key-file={pki.service_account_key}",
+            f"--requestheader-client-ca-file={pki.front_proxy_ca.certificate}",
+            f"--requestheader-allowed-names={FRONT_PROXY_USER}",
+            "--requestheader-username-headers=X-Remote-User",
+            "--requestheader-group-headers=X-Remote-Group",
+            "--requestheader-extra-headers-prefix=X-Remote-Extra-",
+            f"--proxy-client-cert-file={pki.front_proxy_client.certificate}",
+            f"--proxy-client-key-file={pki.front_proxy_client.key}",
+            # Otherwise one open watch holds up a restart for a minute.
+            "--shutdown-send-retry-after=true",
+        ]
+        if events:
+            command.append(f"--etcd-servers-overrides=/events#{url(events.port)}")
+        if not self._shape.controller_manager:
+            # Nothing would make the default service accounts, without which this refuses every Pod.
+            command.append("--disable-admission-plugins=ServiceAccount")
+        if self._etcd_version < (3, 4, 31) or (3, 5) <= self._etcd_version < (3, 5, 13):
+            # These report a watch's progress wrongly, so WatchList cannot work, and plain watches can fail.
+            command.append("--feature-gates=WatchList=false")
+        return Launch("kube-apiserver", port, [*command, *self._shape.apiserver_args])
+
+    def _controller_manager(self) -> Launch:
+        port = self._port()
+        command = [
+            self._program("kube-controller-manager"),
+            *self._control_plane_flags(port),
+            f"--kubeconfig={self._directory / 'kubeconfig'}",
+            f"--root-ca-file={self._pki.cluster_ca.certificate}",
+            f"--service-account-private-key-file={self._pki.service_account_key}",
+            f"--flex-volume-plugin-dir={self._directory / 'data' / 'volume-plugins'}",
+            "--leader-elect=false",
+        ]
+        return Launch("kube-controller-manager", port, command)
+
+    def _server(self, name: str, etcd: list[Launch]) -> Launch:
+        port = self._port()
+        command = [
+            sys.executable,
+            "-m",
+            "vnodeslice_server",
+            f"--bind-address={HOST}",
+            f"--secure-port={port}",
+            f"--tls-cert-file={self._pki.serving.certificate}",
+            f"--tls-private-key-file={self._pki.serving.key}",
+            *self._etcd_client_flags(etcd),
+            f"--kubeconfig={server_kubeconfig(self._directory)}",
+            "--shutdown-delay-seconds=0",
+            *self._shape.server_args,
+        ]
+        return Launch(name, port, command)

@@ -1,0 +1,163 @@
+"""Starts and ends a sandbox's processes, which outlive the command that started them.
+
+Each process inherits a locked file, which the kernel unlocks when it ends. So a pid is signalled only while
+that very process is known to run: never after the pid has gone to another, or the machine has restarted.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from vnodeslice_certs import write_file
+from vnodeslice_tools.errors import ToolError
+
+_TAIL_LINES = 20
+_KILL_TIMEOUT_SECONDS = 30
+
+
+class SandboxError(ToolError):
+    """The sandbox cannot do what was asked."""
+
+
+@dataclass(frozen=True)
+class Process:
+    """One entry of sandbox.json."""
+
+    name: str
+    pid: int
+    port: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start a process, and start it again."""
+
+    name: str
+    port: int
+    command: list[str]
+
+
+@dataclass(frozen=True)
+class _Listing:
+    processes: list[Process]
+
+
+def environment() -> dict[str, str]:
+    """Ours, less what would send loopback traffic to a proxy or clash with etcd's flags."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.lower().endswith("_proxy") and not name.startswith(("ETCD_", "ETCDCTL_", "KUBERNETES_"))
+    }
+    # etcd 3.4 refuses to run on Arm without this.
+    return kept | ({"ETCD_UNSUPPORTED_ARCH": "arm64"} if os.uname().machine in {"arm64", "aarch64"} else {})
+
+
+class Processes:
+    """The processes of one sandbox. All state is on disk, so any number of these agree."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._listing = directory / "sandbox.json"
+
+    def all(self) -> list[Process]:
+        try:
+            return msgspec.json.decode(self._listing.read_bytes(), type=_Listing).processes
+        except FileNotFoundError:
+            return []
+        except msgspec.DecodeError as error:
+            raise SandboxError(f"{self._listing} is damaged: {error}") from error
+
+    def get(self, name: str) -> Process:
+        processes = {process.name: process for process in self.all()}
+        if name not in processes:
+            raise SandboxError(f"the sandbox has no process {name!r}; it has {', '.join(processes)}")
+        return processes[name]
+
+    def log(self, name: str) -> Path:
+        return self._directory / "logs" / f"{name}.log"
+
+    def log_tail(self, name: str) -> str:
+        with self.log(name).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
+            lines = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
+        return "\n".join([f"The end of {self.log(name)}:", *(f"  {line[:400]}" for line in lines)])
+
+    def running(self, name: str) -> bool:
+        try:
+            with self._lock_file(name).open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def start(self, launch: Launch, listener: socket.socket | None = None) -> Process:
+        """Start a process, with the listener, if there is one, as its standard input."""
+        with self._locked_listing(), self.log(launch.name).open("ab") as log:
+            if self.running(launch.name):
+                raise SandboxError(f"{launch.name} is already running")
+            with self._lock_file(launch.name).open("wb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                child = subprocess.Popen(
+                    launch.command,
+                    stdin=listener.fileno() if listener else subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd=self._directory / "run",
+                    env=environment(),
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,
+                )
+                try:
+                    process = Process(launch.name, child.pid, launch.port)
+                    listed = {each.name: each for each in self.all()} | {process.name: process}
+                    text = msgspec.json.format(msgspec.json.encode(_Listing(list(listed.values()))))
+                    write_file(self._listing, text + b"\n", private=False)
+                    threading.Thread(target=child.wait, name=f"reap-{launch.name}", daemon=True).start()
+                except BaseException:
+                    child.kill()  # it may not be on record, so nobody else could end it
+                    raise
+        return process
+
+    def stop(self, names: list[str], grace_seconds: float) -> None:
+        """Send SIGTERM, and SIGKILL to what still runs after the grace. Frozen processes end too."""
+        if grace_seconds:
+            self._signal(names, signal.SIGTERM)
+            self._signal(names, signal.SIGCONT)
+            self._await_end(names, grace_seconds)
+        self._signal(names, signal.SIGKILL)
+        if left := self._await_end(names, _KILL_TIMEOUT_SECONDS):
+            raise SandboxError(f"{', '.join(left)} did not end on SIGKILL")
+
+    def _signal(self, names: list[str], number: int) -> None:
+        for name in names:
+            if self.running(name):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.get(name).pid, number)
+
+    def _await_end(self, names: list[str], seconds: float) -> list[str]:
+        deadline = time.monotonic() + seconds
+        while (left := [name for name in names if self.running(name)]) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return left
+
+    def _lock_file(self, name: str) -> Path:
+        return self._directory / "run" / f"{name}.lock"
+
+    @contextlib.contextmanager
+    def _locked_listing(self) -> Iterator[None]:
+        with self._lock_file("sandbox.json").open("wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
