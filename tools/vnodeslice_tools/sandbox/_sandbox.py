@@ -183,7 +183,8 @@ class Sandbox:
     def service_account_kubeconfig(self, namespace: str, name: str) -> Path:
         """Make a service account, if it is not there, and a kubeconfig for it. This grants no rights."""
         path = f"/api/v1/namespaces/{quote(namespace, safe='')}/serviceaccounts/{quote(name, safe='')}"
-        self._send("PATCH", path + _APPLY, {"apiVersion": "v1", "kind": "ServiceAccount"})
+        account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}}
+        self._send("PATCH", path + _APPLY, account)
         token = self._send("POST", f"{path}/token", {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
         kubeconfig = account_kubeconfig(self.directory, namespace, name)
         self._write_kubeconfig(kubeconfig, token["status"]["token"], namespace)
@@ -195,6 +196,7 @@ class Sandbox:
         binding = {
             "apiVersion": f"{rbac}/v1",
             "kind": "RoleBinding",
+            "metadata": {"name": f"{shipped.MEMBER_ROLE}-{name}"},
             "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": shipped.MEMBER_ROLE},
             "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": name}],
         }
@@ -318,7 +320,7 @@ class Sandbox:
         service = {
             "apiVersion": "v1",
             "kind": "Service",
-            "metadata": {"annotations": {f"{GROUP}/touched": secrets.token_hex(4)}},
+            "metadata": {"name": shipped.NAME, "annotations": {f"{GROUP}/touched": secrets.token_hex(4)}},
             # With a ClusterIP, kube-apiserver would dial an address that is not ours.
             "spec": {"type": "ExternalName", "externalName": "localhost"},
         }
