@@ -40,6 +40,11 @@ def show(value: object) -> str:
     return text if len(text) <= _MAX_SHOWN_VALUE else text[:_MAX_SHOWN_VALUE] + "..."
 
 
+def bare(text: str) -> str:
+    """Like `show`, for a user's key in a field path: escaped and short, but not quoted."""
+    return show(text)[1:].removesuffix('"')
+
+
 @dataclass(frozen=True, slots=True)
 class FieldError:
     reason: str
@@ -63,6 +68,15 @@ class FieldError:
         choices = ", ".join(map(show, supported))
         message = f"Unsupported value: {show(value)}: supported values: {choices}"
         return cls("FieldValueNotSupported", field, message)
+
+    @classmethod
+    def wrong_type(cls, field: str, found: str, wanted: str) -> "FieldError":
+        why = f"{field} in body must be of type {wanted}: {show(found)}"
+        return cls("FieldValueTypeInvalid", field, f"Invalid value: {show(found)}: {why}")
+
+    @classmethod
+    def too_long(cls, field: str, limit: int) -> "FieldError":
+        return cls("FieldValueTooLong", field, f"Too long: may not be more than {limit} bytes")
 
     @classmethod
     def immutable(cls, field: str, value: object) -> "FieldError":

@@ -1,0 +1,263 @@
+"""OpenAPI v3 and v2 for the resources of one group and version, generated from their types."""
+
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from vnodeslice._api.meta import ObjectMeta
+from vnodeslice_server.machinery.operations import (
+    OBJECT_TYPES,
+    PATH_PARAMETERS,
+    QUERY_PARAMETERS,
+    Operation,
+    operations,
+)
+from vnodeslice_server.machinery.resources import ResourceInfo
+from vnodeslice_server.machinery.schema import Schema, schema_of
+
+Json = dict[str, Any]
+
+_META_PREFIX = "io.k8s.apimachinery.pkg.apis.meta.v1"
+_GVK = "x-kubernetes-group-version-kind"
+
+
+def _described(description: str, **properties: str) -> Json:
+    schemas: Json = {name: {"type": kind} for name, kind in properties.items()}
+    for schema in schemas.values():
+        if schema["type"] == "array":
+            schema["items"] = {"type": "string"}
+    return {"description": description, "type": "object", **({"properties": schemas} if schemas else {})}
+
+
+# The types of meta.k8s.io that travel in requests and answers, but in none of our objects.
+_ENVELOPES = {
+    "DeleteOptions": _described(
+        "How to delete.",
+        apiVersion="string",
+        kind="string",
+        dryRun="array",
+        gracePeriodSeconds="integer",
+        orphanDependents="boolean",
+        preconditions="object",
+        propagationPolicy="string",
+    ),
+    "ListMeta": _described(
+        "The version of a list, and how to get its next page.",
+        resourceVersion="string",
+        remainingItemCount="integer",
+        **{"continue": "string"},
+    ),
+    "Patch": _described("A patch, in the format that its content type names."),
+    "Status": _described(
+        "The outcome of a request that returns no object.",
+        apiVersion="string",
+        kind="string",
+        metadata="object",
+        status="string",
+        message="string",
+        reason="string",
+        details="object",
+        code="integer",
+    ),
+}
+
+
+def openapi_v3(resources: Sequence[ResourceInfo]) -> Json:
+    definitions = _Definitions(resources, v3=True)
+    return {
+        "openapi": "3.0.0",
+        "info": _info(resources),
+        "paths": _paths(resources, definitions, _v3_operation),
+        "components": {"schemas": definitions.schemas},
+    }
+
+
+def openapi_v2(resources: Sequence[ResourceInfo]) -> Json:
+    definitions = _Definitions(resources, v3=False)
+    return {
+        "swagger": "2.0",
+        "info": _info(resources),
+        "paths": _paths(resources, definitions, _v2_operation),
+        "definitions": definitions.schemas,
+    }
+
+
+def _info(resources: Sequence[ResourceInfo]) -> Json:
+    return {"title": resources[0].group, "version": resources[0].version}
+
+
+class _Definitions:
+    """Named schemas, each added when it is first referred to."""
+
+    def __init__(self, resources: Sequence[ResourceInfo], *, v3: bool) -> None:
+        self.schemas: Json = {}
+        self.v3 = v3
+        self._prefix = ".".join([*reversed(resources[0].group.split(".")), resources[0].version])
+        # kube-apiserver merges every server's v2 into one document: leave its meta.v1 names to it.
+        self._meta_prefix = _META_PREFIX if v3 else f"{self._prefix}.meta"
+        for resource in resources:
+            self._add_resource(resource)
+
+    def reference(self, name: str) -> Json:
+        if name in _ENVELOPES:
+            self.schemas[f"{self._meta_prefix}.{name}"] = _ENVELOPES[name]
+            return self._pointer(f"{self._meta_prefix}.{name}")
+        return self._pointer(f"{self._prefix}.{name}")
+
+    def _pointer(self, full_name: str) -> Json:
+        return {"$ref": f"#/{'components/schemas' if self.v3 else 'definitions'}/{full_name}"}
+
+    def _add_resource(self, resource: ResourceInfo) -> None:
+        kind = self._struct(schema_of(resource.type))
+        kind[_GVK] = [_gvk(resource)]
+        if resource.selectable_fields:
+            kind["x-kubernetes-selectable-fields"] = [
+                {"fieldPath": path} for path in resource.selectable_fields
+            ]
+        self.schemas[f"{self._prefix}.{resource.kind}"] = kind
+        if "list" in resource.verbs:
+            self.schemas[f"{self._prefix}.{resource.kind}List"] = {
+                "description": f"A list of objects of kind {resource.kind}.",
+                "type": "object",
+                "required": ["items"],
+                "properties": {
+                    "apiVersion": kind["properties"]["apiVersion"],
+                    "kind": kind["properties"]["kind"],
+                    "metadata": self.reference("ListMeta"),
+                    "items": {"type": "array", "items": self.reference(resource.kind)},
+                },
+                _GVK: [{**_gvk(resource), "kind": f"{resource.kind}List"}],
+            }
+
+    def _struct(self, schema: Schema) -> Json:
+        return _present(
+            {
+                "description": schema.description,
+                "type": "object",
+                "required": list(schema.required),
+                "properties": {name: self._render(child) for name, child in schema.properties.items()},
+                "x-kubernetes-map-type": "atomic" if schema.atomic else None,
+            }
+        )
+
+    def _render(self, schema: Schema) -> Json:
+        if schema.struct is not None:
+            prefix = self._meta_prefix if schema.struct.__module__ == ObjectMeta.__module__ else self._prefix
+            name = f"{prefix}.{schema.struct.__name__}"
+            self.schemas[name] = {**self._struct(schema), "description": schema_of(schema.struct).description}
+            # In v3, whatever stands beside a $ref is ignored.
+            pointer = {"allOf": [self._pointer(name)]} if self.v3 else self._pointer(name)
+            return {"description": schema.description, **pointer}
+        if schema.type == "any":
+            return {"x-kubernetes-preserve-unknown-fields": True}
+        length = "Items" if schema.items else "Length"
+        rendered = {
+            "description": _explained(schema),
+            "type": schema.type,
+            "format": schema.format,
+            "default": schema.default,
+            "enum": list(schema.enum),
+            "minimum": schema.minimum,
+            "maximum": schema.maximum,
+            f"min{length}": schema.min_length,
+            f"max{length}": schema.max_length,
+            "pattern": schema.pattern,
+            "x-kubernetes-map-type": "atomic" if schema.atomic else None,
+        }
+        if schema.values and schema.values.type != "any":
+            rendered["additionalProperties"] = self._render(schema.values)
+        if schema.items:
+            rendered |= {
+                "items": self._render(schema.items),
+                "x-kubernetes-list-type": schema.list_type,
+                "x-kubernetes-list-map-keys": list(schema.list_keys),
+                "x-kubernetes-patch-strategy": "merge" if schema.list_type != "atomic" else None,
+                "x-kubernetes-patch-merge-key": schema.list_keys[0] if schema.list_keys else None,
+            }
+        return _present(rendered)
+
+
+def _explained(schema: Schema) -> str:
+    """`kubectl explain` prints neither bounds nor defaults, so the description has to."""
+    sentences = [schema.description]
+    if schema.minimum is not None and schema.maximum is not None:
+        sentences.append(f"From {schema.minimum} to {schema.maximum}.")
+    if schema.default is not None:
+        default = str(schema.default).lower() if schema.type == "boolean" else schema.default
+        sentences.append(f"Defaults to {default}.")
+    return " ".join(sentences).strip()
+
+
+def _present(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value not in (None, "", [])}
+
+
+def _gvk(resource: ResourceInfo) -> Json:
+    return {"group": resource.group, "version": resource.version, "kind": resource.kind}
+
+
+def _paths(
+    resources: Sequence[ResourceInfo],
+    definitions: _Definitions,
+    render: Callable[[Operation, _Definitions], Json],
+) -> Json:
+    paths: Json = {}
+    for resource in resources:
+        for operation in operations(resource):
+            in_path = [
+                {**_parameter(name, "path", "string", about, v3=definitions.v3), "required": True}
+                for name, about in PATH_PARAMETERS.items()
+                if f"{{{name}}}" in operation.path
+            ]
+            paths.setdefault(operation.path, _present({"parameters": in_path}))[operation.method] = {
+                "operationId": operation.identifier,
+                "description": operation.description,
+                "tags": [f"{resource.group.removesuffix('.k8s.io')}_{resource.version}"],
+                "x-kubernetes-action": operation.action,
+                _GVK: _gvk(resource),
+                **render(operation, definitions),
+            }
+    return paths
+
+
+def _parameter(name: str, place: str, kind: str, description: str, *, v3: bool) -> Json:
+    typed: Json = {"schema": {"type": kind}} if v3 else {"type": kind}
+    return {"name": name, "in": place, "description": description, **typed}
+
+
+def _query(operation: Operation, *, v3: bool) -> list[Json]:
+    return [_parameter(name, "query", *QUERY_PARAMETERS[name], v3=v3) for name in operation.query]
+
+
+def _v3_operation(operation: Operation, definitions: _Definitions) -> Json:
+    def content(name: str, media_types: Sequence[str]) -> Json:
+        return {media_type: {"schema": definitions.reference(name)} for media_type in media_types}
+
+    answer = content(operation.response, OBJECT_TYPES)
+    rendered: Json = {
+        "parameters": _query(operation, v3=True),
+        "responses": {
+            str(code): {"description": HTTPStatus(code).phrase, "content": answer} for code in operation.codes
+        },
+    }
+    if operation.body:
+        body = content(operation.body, operation.body_types)
+        rendered["requestBody"] = {"content": body, "required": operation.method != "delete"}
+    return rendered
+
+
+def _v2_operation(operation: Operation, definitions: _Definitions) -> Json:
+    parameters = _query(operation, v3=False)
+    if operation.body:
+        schema, required = definitions.reference(operation.body), operation.method != "delete"
+        parameters.append({"name": "body", "in": "body", "required": required, "schema": schema})
+    answer = definitions.reference(operation.response)
+    return {
+        "consumes": list(operation.body_types),
+        "produces": list(OBJECT_TYPES),
+        "schemes": ["https"],
+        "parameters": parameters,
+        "responses": {
+            str(code): {"description": HTTPStatus(code).phrase, "schema": answer} for code in operation.codes
+        },
+    }
