@@ -1,6 +1,17 @@
 """Others' text, made safe for a terminal."""
 
+import os
+from pathlib import Path
+
 
 def printable(text: str) -> str:
     """Escape every control character but the line feed and the tab."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def log_tail(path: Path) -> str:
+    """The last lines of a log, under a line that names it."""
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
+        lines = file.read().decode(errors="replace").splitlines()[-20:]
+    return "\n".join([f"The end of {path}:", *(f"  {line[:400]}" for line in lines)])

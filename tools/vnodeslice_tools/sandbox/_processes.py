@@ -21,7 +21,6 @@ import msgspec
 from vnodeslice_certs import write_file
 from vnodeslice_tools.errors import ToolError
 
-_TAIL_LINES = 20
 _KILL_TIMEOUT_SECONDS = 30
 
 
@@ -86,12 +85,6 @@ class Processes:
 
     def log(self, name: str) -> Path:
         return self._directory / "logs" / f"{name}.log"
-
-    def log_tail(self, name: str) -> str:
-        with self.log(name).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
-            lines = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
-        return "\n".join([f"The end of {self.log(name)}:", *(f"  {line[:400]}" for line in lines)])
 
     def running(self, name: str) -> bool:
         try:

@@ -16,6 +16,7 @@ import msgspec
 from vnodeslice._api.kinds import API_VERSION, GROUP
 from vnodeslice_certs import write_file
 from vnodeslice_tools import shipped
+from vnodeslice_tools._text import log_tail
 from vnodeslice_tools.sandbox import _binaries, _folder, _https, _ports
 from vnodeslice_tools.sandbox._launches import (
     MAX_ETCD_MEMBERS,
@@ -340,9 +341,9 @@ class Sandbox:
         while (last := problem()) is not None:
             for name in suspects:
                 if not self.running(name):
-                    raise SandboxError(f"{name} ended unexpectedly.\n{self._processes.log_tail(name)}")
+                    raise SandboxError(f"{name} ended unexpectedly.\n{log_tail(self.log(name))}")
             if time.monotonic() > deadline:
-                tail = self._processes.log_tail(suspects[0])
+                tail = log_tail(self.log(suspects[0]))
                 raise SandboxError(f"waited {_READY_TIMEOUT_SECONDS} s for {what}: {last.strip()}\n{tail}")
             time.sleep(0.1)
 

@@ -1,0 +1,146 @@
+"""Blocking calls to a cluster, for commands that do one thing after another."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+from vnodeslice._kube.connection import Connection
+from vnodeslice._kube.credentials import Credentials
+from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
+from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.shipped import Manifest
+
+_T = TypeVar("_T")
+_TIMEOUT_SECONDS = 60
+_CONCURRENT_WRITES = 8
+
+
+class ClusterError(ToolError):
+    """A refusal, with its HTTP status as `code`; or no answer, with 0."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class TimedOut(ToolError):
+    """What was awaited did not come."""
+
+
+def collection_path(item: Manifest) -> str:
+    """Where an object's kind lives. This knows only the regular English plurals, which all ours are."""
+    version, kind = item["apiVersion"], item["kind"].lower()
+    plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+    namespace = item["metadata"].get("namespace")
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}"
+
+
+def object_path(item: Manifest) -> str:
+    return f"{collection_path(item)}/{quote(item['metadata']['name'], safe='')}"
+
+
+def wait_until(problem: Callable[[], str | None], what: str, timeout_seconds: float) -> None:
+    """Poll until there is no problem, or raise TimedOut with the last."""
+    deadline = time.monotonic() + timeout_seconds
+    while (last := problem()) is not None:
+        if time.monotonic() > deadline:
+            raise TimedOut(f"waited {timeout_seconds:g} s for {what}: {last}")
+        time.sleep(0.25)
+
+
+class Cluster:
+    """A context manager. It finds its credentials as kubectl does, and its calls raise ClusterError."""
+
+    def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
+        try:
+            self.credentials = Credentials.load(kubeconfig, context)
+        except ConfigurationError as error:
+            raise ToolError(str(error)) from None
+        self._connection = Connection(self.credentials)
+        self._runner = asyncio.Runner()
+
+    def __enter__(self) -> Self:
+        self._run(self._connection.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._run(self._connection.__aexit__())
+        finally:
+            self._runner.close()
+
+    def get(self, path: str, **params: str | int) -> Any:
+        return self._run(self._send("GET", path, None, params))
+
+    def find(self, path: str, **params: str | int) -> Any:
+        """Like `get`, but None if there is no such thing."""
+        return self._unless_missing(self._send("GET", path, None, params))
+
+    def apply(self, item: Manifest, *, dry_run: bool = False) -> Any:
+        """A forced server-side apply. Returns the object as stored."""
+        params: dict[str, str | int] = {
+            "fieldManager": "vnodeslice",
+            "force": "true",
+            "fieldValidation": "Strict",
+        }
+        if dry_run:
+            params["dryRun"] = "All"
+        return self._run(self._send("PATCH", object_path(item), item, params, "application/apply-patch+yaml"))
+
+    def merge(self, path: str, patch: Manifest) -> Any:
+        return self._run(self._send("PATCH", path, patch, {}, "application/merge-patch+json"))
+
+    def create(self, items: Iterable[Manifest]) -> None:
+        """Create objects, several at a time and in no order."""
+        left = iter(items)
+
+        async def work() -> None:
+            for item in left:
+                await self._send("POST", collection_path(item), item, {})
+
+        async def run() -> None:
+            await asyncio.gather(*(work() for _ in range(_CONCURRENT_WRITES)))
+
+        self._run(run())
+
+    def delete(self, path: str, **params: str | int) -> bool:
+        """Whether there was anything to delete."""
+        return self._unless_missing(self._send("DELETE", path, None, params)) is not None
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        body: Manifest | None,
+        params: dict[str, str | int],
+        media_type: str = "application/json",
+    ) -> Any:
+        encoded = None if body is None else json.dumps(body).encode()
+        try:
+            reply = await self._connection.request(
+                method, path, params=params, body=encoded, content_type=media_type, timeout=_TIMEOUT_SECONDS
+            )
+        except ApiError as error:
+            raise ClusterError(f"{method} {path}: {error}", error.code) from None
+        except Unreachable as error:
+            raise ClusterError(f"cannot reach the cluster: {error}") from None
+        try:
+            return json.loads(reply)
+        except ValueError:
+            raise ClusterError(f"{self.credentials.server} does not answer as Kubernetes does") from None
+
+    def _unless_missing(self, call: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            return self._run(call)
+        except ClusterError as error:
+            if error.code != 404:
+                raise
+            return None
+
+    def _run(self, call: Coroutine[Any, Any, _T]) -> _T:
+        return self._runner.run(call)
