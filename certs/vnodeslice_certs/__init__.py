@@ -1,6 +1,6 @@
 """Issuing, inspecting and rotating the certificates that vnodeslice runs on."""
 
-from vnodeslice_certs._files import PairFiles, write_file
+from vnodeslice_certs._files import PairFiles, read_file, write_file
 from vnodeslice_certs._issuing import issue, new_authority
 from vnodeslice_certs._pem import CertificateError, KeyPair, encode_certificates, parse_certificates
 
@@ -12,5 +12,6 @@ __all__ = [
     "issue",
     "new_authority",
     "parse_certificates",
+    "read_file",
     "write_file",
 ]

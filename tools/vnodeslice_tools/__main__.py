@@ -7,6 +7,7 @@ from vnodeslice_tools.errors import ToolError
 
 _SERVER_MODULES = {
     "aetcd",
+    "cachetools",
     "cryptography",
     "google",
     "grpc",

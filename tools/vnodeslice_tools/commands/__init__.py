@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from vnodeslice_server.serving.command import serve
 from vnodeslice_tools.commands import sandbox
 
 app = typer.Typer(
@@ -31,4 +32,5 @@ def _root(
     """Let every replica of a Kubernetes controller work at once."""
 
 
+app.command()(serve)
 app.add_typer(sandbox.app, name="sandbox")

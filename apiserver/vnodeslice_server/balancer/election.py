@@ -1,0 +1,79 @@
+"""Elects the one replica that plans. Safety does not depend on there being only one."""
+
+import asyncio
+import logging
+import time
+
+from vnodeslice_server.balancer.office import Office
+from vnodeslice_server.storage.errors import StorageError, Unavailable
+from vnodeslice_server.storage.etcd import Lease
+from vnodeslice_server.storage.records import Unchanged, Write
+from vnodeslice_server.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+PLANNER_KEY = "planner"
+_LEASE_SECONDS = 4
+_RENEW_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
+
+
+class Election:
+    def __init__(self, store: Store, identity: str) -> None:
+        self.leading = False
+        self._store = store
+        self._identity = identity
+
+    async def run(self) -> None:
+        """Plan whenever the office is vacant. Cancelling this hands it over at once."""
+        store = self._store
+        while True:
+            await store.feed.until(lambda: PLANNER_KEY not in store.cache.singles, None)
+            try:
+                await self._campaign()
+                await store.feed.sync()
+            except* StorageError as failures:
+                log.warning("cannot be the planner: %s", failures.exceptions[0])
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _campaign(self) -> None:
+        etcd = self._store.etcd
+        lease = await etcd.grant(_LEASE_SECONDS)
+        try:
+            if revision := await etcd.commit(Write(PLANNER_KEY, self._identity.encode(), 0, lease=lease.id)):
+                await self._lead(lease, revision)
+        finally:
+            await etcd.revoke(lease.id)
+
+    async def _lead(self, lease: Lease, revision: int) -> None:
+        store = self._store
+        await store.feed.sync()
+        log.info("this replica is now the planner")
+        self.leading = True
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                duties = [
+                    tasks.create_task(self._keep(lease)),
+                    tasks.create_task(Office(store, Unchanged(PLANNER_KEY, revision)).run()),
+                ]
+                await store.feed.until(lambda: self._elected_at() != revision, None)
+                for duty in duties:
+                    duty.cancel()
+        finally:
+            self.leading = False
+            log.info("this replica is no longer the planner")
+
+    def _elected_at(self) -> int:
+        record = self._store.cache.singles.get(PLANNER_KEY)
+        return record.revision if record else 0
+
+    async def _keep(self, lease: Lease) -> None:
+        renewed_at = time.monotonic()
+        while time.monotonic() - renewed_at < lease.seconds:
+            await asyncio.sleep(_RENEW_SECONDS)
+            try:
+                if await self._store.etcd.renew(lease.id):
+                    renewed_at = time.monotonic()
+            except Unavailable as error:
+                log.warning("could not renew the planner's lease: %s", error)
+        raise Unavailable("the planner's lease has run out")

@@ -1,0 +1,184 @@
+"""What the planner knows of each ring, kept up to date event by event.
+
+Times are the planner's own monotonic ones, counted from when it saw a thing. A new planner starts them
+again, which only makes it wait longer. Dicts stand in for sets, so that a plan never depends on hashing.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+from vnodeslice._api.kinds import Holder, Member, Ring, SliceStatus
+from vnodeslice_server.balancer.phases import MemberEntry, RingEntry, SliceEntry, may_receive
+from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.rings import RINGS
+from vnodeslice_server.registry.slices import SLICES
+from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.entries import Entry, Event
+
+FIRST_BACKOFF_SECONDS = 10.0
+MAX_BACKOFF_SECONDS = 600.0
+_MAX_SETTLE_FACTOR = 5
+_OWNERLESS_SETTLE_FACTOR = 3
+
+
+class Backoff(NamedTuple):
+    until: float
+    seconds: float
+
+
+@dataclass
+class RingView:
+    since: float
+    """When this planner took office."""
+    ring: RingEntry | None = None
+    members: dict[str, MemberEntry] = field(default_factory=dict)
+    """By uid."""
+    slices: dict[int, SliceEntry] = field(default_factory=dict)
+    """By index, like all that follow."""
+    pending: dict[int, SliceEntry] = field(default_factory=dict)
+    resting: dict[str, dict[int, SliceEntry]] = field(default_factory=dict)
+    """The Active slices, by their owner's uid."""
+    moving: dict[int, SliceEntry] = field(default_factory=dict)
+    moving_since: dict[int, float] = field(default_factory=dict)
+    pinned: dict[int, SliceEntry] = field(default_factory=dict)
+    backoffs: dict[str, Backoff] = field(default_factory=dict)
+    ever_owned: bool = False
+    first_join: float = float("-inf")
+    last_join: float = float("-inf")
+    """The first and the last of the latest run of joins."""
+    status_written: float = float("-inf")
+
+    @property
+    def empty(self) -> bool:
+        return not (self.ring or self.members or self.slices)
+
+    def live(self, holder: Holder | None) -> MemberEntry | None:
+        return self.members.get(holder.uid) if holder else None
+
+    def has_live_owner(self) -> bool:
+        return any(uid in self.members for uid in self.resting) or any(
+            self.live(piece.obj.status.owner) for piece in self.moving.values()
+        )
+
+    def settled_at(self) -> float:
+        """When the latest joins may be planned."""
+        seconds = self.ring.obj.spec.settle_seconds if self.ring else 0
+        if self.ever_owned and not self.has_live_owner():
+            seconds *= _OWNERLESS_SETTLE_FACTOR
+        return min(self.last_join + seconds, self.first_join + _MAX_SETTLE_FACTOR * seconds)
+
+    def member_changed(self, before: MemberEntry | None, after: MemberEntry | None, now: float) -> None:
+        if before and (after is None or after.obj.metadata.uid != before.obj.metadata.uid):
+            del self.members[before.obj.metadata.uid]
+            self.backoffs.pop(before.obj.metadata.uid, None)
+        if after:
+            if after.obj.metadata.uid not in self.members:
+                if now >= self.settled_at():
+                    self.first_join = now
+                self.last_join = now
+            self.members[after.obj.metadata.uid] = after
+
+    def slice_changed(self, before: SliceEntry | None, after: SliceEntry | None, now: float) -> None:
+        since = now
+        if before:
+            began = self.moving_since.get(before.obj.spec.index, now)
+            self._forget(before)
+            if after and _step(after.obj.status) == _step(before.obj.status):
+                since = began  # only a label or a pin has changed
+            elif after:
+                self._judge(before.obj.status, after.obj.status, now - began, now)
+        if after:
+            self._remember(after, since)
+
+    def _remember(self, piece: SliceEntry, since: float) -> None:
+        index, status = piece.obj.spec.index, piece.obj.status
+        self.slices[index] = piece
+        self.ever_owned |= status.epoch > 0
+        if piece.obj.spec.pinned_to:
+            self.pinned[index] = piece
+        if status.owner is None:
+            self.pending[index] = piece
+        elif status.phase == "Active":
+            self.resting.setdefault(status.owner.uid, {})[index] = piece
+        else:
+            self.moving[index], self.moving_since[index] = piece, since
+
+    def _forget(self, piece: SliceEntry) -> None:
+        index, status = piece.obj.spec.index, piece.obj.status
+        for by_index in (self.slices, self.pending, self.moving, self.moving_since, self.pinned):
+            by_index.pop(index, None)
+        if status.owner and status.phase == "Active":
+            del self.resting[status.owner.uid][index]
+            if not self.resting[status.owner.uid]:
+                del self.resting[status.owner.uid]
+
+    def _judge(self, before: SliceStatus, after: SliceStatus, lasted: float, now: float) -> None:
+        """Back off a member that could not warm or open a slice, and forgive one that could."""
+        same_epoch = after.owner == before.owner and after.epoch == before.epoch
+        if not same_epoch:
+            if before.owner and before.phase != "Draining":
+                self._back_off(before.owner, now)  # it gave the slice up unasked
+        elif before.phase == "Warming" and before.target:
+            if after.phase == "Draining":
+                if self.backoffs.get(before.target.uid, Backoff(now, 0)).until <= now:
+                    self.backoffs.pop(before.target.uid, None)
+            elif self.ring and lasted >= self.ring.obj.spec.warm_timeout_seconds:
+                self._back_off(before.target, now)
+
+    def _back_off(self, holder: Holder, now: float) -> None:
+        last = self.backoffs.get(holder.uid)
+        if may_receive(self.live(holder)) and (last is None or last.until <= now):
+            seconds = min(2 * last.seconds, MAX_BACKOFF_SECONDS) if last else FIRST_BACKOFF_SECONDS
+            self.backoffs[holder.uid] = Backoff(now + seconds, seconds)
+
+
+def _step(status: SliceStatus) -> tuple[object, ...]:
+    return status.phase, status.epoch, status.target
+
+
+RingKey = tuple[str, str]
+
+
+class Views:
+    """The views of all rings. It observes the cache, and names each ring that changes to `changed`."""
+
+    def __init__(self, cache: Cache, changed: Callable[[RingKey], None]) -> None:
+        self.rings: dict[RingKey, RingView] = {}
+        self._cache = cache
+        self._changed = changed
+        self._since = 0.0
+
+    def restart(self, now: float) -> None:
+        known = list(self.rings)
+        self.rings, self._since = {}, now
+        # Slices before members, so that the members' joins are timed knowing whether the ring had owners.
+        cache = self._cache
+        entries: Iterable[Entry[Any]] = chain(
+            cache[RINGS.stored], cache[SLICES.stored], cache[MEMBERS.stored]
+        )
+        for entry in entries:
+            self._take(entry, None, entry, now)
+        for key in dict.fromkeys([*known, *self.rings]):
+            self._changed(key)
+
+    def observe(self, event: Event[Any]) -> None:
+        if entry := event.after or event.before:
+            self._changed(self._take(entry, event.before, event.after, event.time))
+
+    def _take(
+        self, entry: Entry[Any], before: Entry[Any] | None, after: Entry[Any] | None, now: float
+    ) -> RingKey:
+        obj = entry.obj
+        key = (obj.metadata.namespace, obj.metadata.name if isinstance(obj, Ring) else obj.spec.ring)
+        view = self.rings.get(key) or self.rings.setdefault(key, RingView(self._since))
+        if isinstance(obj, Ring):
+            view.ring = after
+        elif isinstance(obj, Member):
+            view.member_changed(before, after, now)
+        else:
+            view.slice_changed(before, after, now)
+        if view.empty:
+            del self.rings[key]
+        return key

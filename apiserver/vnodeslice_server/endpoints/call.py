@@ -1,0 +1,57 @@
+"""What the filters find out about a request, for one another and for the endpoints."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from starlette.types import Scope
+
+_SCOPE_KEY = "vnodeslice.call"
+
+
+class User(NamedTuple):
+    name: str
+    groups: tuple[str, ...] = ()
+    uid: str = ""
+    extra: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+
+ANONYMOUS = User("system:anonymous", ("system:unauthenticated",))
+
+
+class RequestInfo(NamedTuple):
+    """What is asked for, in the terms of authorization. Without a `resource` it is only a path."""
+
+    verb: str
+    path: str
+    group: str = ""
+    version: str = ""
+    resource: str = ""
+    subresource: str = ""
+    namespace: str = ""
+    name: str = ""
+
+
+Authorize = Callable[[User, RequestInfo], Awaitable[None]]
+"""Returns if the user may, and raises a StatusError if not."""
+
+
+@dataclass
+class Call:
+    info: RequestInfo
+    query: Mapping[str, str]
+    """The first value of each parameter. It is parsed once, so that what is authorized is what is served."""
+    user: User = ANONYMOUS
+
+    def attach(self, scope: Scope) -> None:
+        scope[_SCOPE_KEY] = self
+
+    @staticmethod
+    def of(scope: Scope) -> "Call":
+        call: Call = scope[_SCOPE_KEY]
+        return call
+
+
+def is_true(value: str | None) -> bool:
+    """A boolean parameter as Kubernetes reads it: even an empty one is true."""
+    return value is not None and value.lower() not in ("0", "false")

@@ -1,0 +1,49 @@
+"""Continue tokens. One names a revision and a key, so it works on any replica."""
+
+import base64
+import binascii
+import posixpath
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+
+from vnodeslice_server.machinery.errors import StatusError, bad_request
+
+LATEST = -1
+"""As a token's revision: carry on at the newest one, inconsistently."""
+_MAX_TOKEN_LENGTH = 2048
+
+
+class _Token(msgspec.Struct):
+    v: Literal["meta.k8s.io/v1"]
+    rv: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    start: str
+
+
+class Continuation(NamedTuple):
+    revision: int
+    start: str
+
+    def encode(self) -> str:
+        token = msgspec.json.encode(_Token("meta.k8s.io/v1", self.revision, self.start))
+        return base64.urlsafe_b64encode(token).rstrip(b"=").decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "Continuation":
+        if len(text) > _MAX_TOKEN_LENGTH:
+            raise _invalid("it is too long")
+        try:
+            data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+            token = msgspec.json.decode(data, type=_Token)
+        except (binascii.Error, ValueError, msgspec.DecodeError, RecursionError):
+            raise _invalid("it is not one that this server made") from None
+        if token.rv == 0:
+            raise _invalid("incorrect encoded start resourceVersion")
+        path = "/" + token.start.removeprefix("/")
+        if path == "/" or path.startswith("//") or posixpath.normpath(path) != path:
+            raise _invalid("its start key is empty or not a clean path")
+        return cls(max(token.rv, LATEST), path[1:])
+
+
+def _invalid(why: str) -> StatusError:
+    return bad_request(f"invalid continue token: continue key is not valid: {why}")

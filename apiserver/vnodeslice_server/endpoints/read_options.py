@@ -1,0 +1,135 @@
+"""The query of a get, list or watch, and the version that it asks for."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vnodeslice_server.endpoints import continuation
+from vnodeslice_server.endpoints.call import is_true
+from vnodeslice_server.endpoints.continuation import Continuation
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.machinery.errors import FieldError, Subject, show
+from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
+from vnodeslice_server.storage.entries import Selection, StoredKind
+from vnodeslice_server.storage.records import ObjectT
+from vnodeslice_server.storage.store import LATEST, Match, Version
+
+Query = Mapping[str, str]
+
+_INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
+_MATCH = "resourceVersionMatch"
+_NOT_OLDER = "NotOlderThan"
+
+
+@dataclass(frozen=True)
+class ListOptions:
+    version: Version
+    limit: int = 0
+    start: str = ""
+
+
+@dataclass(frozen=True)
+class WatchOptions:
+    version: Version
+    """With state: how fresh that must be. Without: the events after it are sent."""
+    with_state: bool
+    bookmarks: bool
+    timeout_seconds: int
+
+
+def selection(kind: StoredKind[ObjectT], namespace: str, query: Query) -> Selection[ObjectT]:
+    fields = parse_fields(query.get("fieldSelector", ""))
+    for term in fields:
+        if not kind.selectable(term.field):
+            known = ", ".join(["metadata.name", "metadata.namespace", *kind.fields])
+            raise errors.bad_request(
+                f"field label not supported: {errors.bare(term.field)} (supported: {known})"
+            )
+    return Selection(kind, namespace, parse_labels(query.get("labelSelector", "")) or None, fields)
+
+
+def get_version(query: Query) -> Version:
+    """Unset: the most recent. 0: any. N: not older than N."""
+    text = query.get("resourceVersion", "")
+    if not text:
+        return LATEST
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) < 2**63):
+        raise errors.bad_request(f"invalid resource version: {show(text)} is not a version of this server")
+    return Version(Match.NOT_OLDER, int(text)) if int(text) else Version(Match.ANY)
+
+
+def list_options(query: Query) -> ListOptions:
+    match, token, limit = query.get(_MATCH, ""), query.get("continue", ""), max(0, integer(query, "limit"))
+    integer(query, "timeoutSeconds")
+    sent = query.get("resourceVersion", "")
+    _refuse(
+        _match_problems(query, ("Exact", _NOT_OLDER)),
+        match and not sent and _forbid(_MATCH, f"{_MATCH} is forbidden unless resourceVersion is provided"),
+        match == "Exact"
+        and sent == "0"
+        and _forbid(_MATCH, f'{_MATCH} "exact" is forbidden for resourceVersion "0"'),
+        "sendInitialEvents" in query
+        and _forbid("sendInitialEvents", "sendInitialEvents is forbidden for list"),
+    )
+    version = get_version(query)
+    if token:
+        if version.revision:
+            raise errors.bad_request("specifying resource version is not allowed when using continue")
+        revision, start = Continuation.decode(token)
+        return ListOptions(
+            LATEST if revision == continuation.LATEST else Version(Match.EXACT, revision), limit, start
+        )
+    if version.match is Match.ANY:
+        return ListOptions(version)  # as from any watch cache, the limit is ignored
+    if version.revision and (match == "Exact" or (limit and not match)):
+        version = Version(Match.EXACT, version.revision)
+    return ListOptions(version, limit)
+
+
+def watch_options(query: Query) -> WatchOptions:
+    integer(query, "limit")
+    if query.get("resourceVersion", "") in ("", "0") and not (
+        query.get(_MATCH) or "sendInitialEvents" in query
+    ):
+        query = {**query, "sendInitialEvents": "true", _MATCH: _NOT_OLDER}
+    match, asked = query.get(_MATCH, ""), "sendInitialEvents" in query
+    _refuse(
+        _match_problems(query, (_NOT_OLDER,)),
+        asked
+        and match != _NOT_OLDER
+        and _forbid(_MATCH, f"sendInitialEvents requires setting {_MATCH} to {_NOT_OLDER}"),
+        match
+        and not asked
+        and _forbid(_MATCH, f"{_MATCH} is forbidden for watch unless sendInitialEvents is provided"),
+    )
+    version, with_state = get_version(query), is_true(query.get("sendInitialEvents"))
+    if version.revision and not with_state:
+        version = Version(Match.EXACT, version.revision)
+    bookmarks = is_true(query.get("allowWatchBookmarks"))
+    return WatchOptions(version, with_state, bookmarks, integer(query, "timeoutSeconds"))
+
+
+def integer(query: Query, name: str) -> int:
+    text = query.get(name) or "0"
+    if not _INTEGER.fullmatch(text) or not -(2**63) <= int(text) < 2**63:
+        raise errors.bad_request(f"{name} must be an integer, not {show(text)}")
+    return int(text)
+
+
+def _match_problems(query: Query, supported: tuple[str, ...]) -> list[FieldError]:
+    match, problems = query.get(_MATCH, ""), []
+    if match and query.get("continue"):
+        problems += _forbid(_MATCH, f"{_MATCH} is forbidden when continue is provided")
+    if match and match not in supported:
+        problems.append(FieldError.unsupported(_MATCH, match, supported))
+    return problems
+
+
+def _forbid(field: str, why: str) -> list[FieldError]:
+    return [FieldError.forbidden(field, why)]
+
+
+def _refuse(*findings: list[FieldError] | str | bool) -> None:
+    """Each finding is a rule's errors, or else the condition that did not hold."""
+    if problems := [problem for found in findings if isinstance(found, list) for problem in found]:
+        raise errors.invalid(Subject("meta.k8s.io", "ListOptions"), "", problems)

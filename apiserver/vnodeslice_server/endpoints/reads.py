@@ -1,0 +1,75 @@
+"""get, list and watch."""
+
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from vnodeslice_server.endpoints import continuation, read_options
+from vnodeslice_server.endpoints.call import Call
+from vnodeslice_server.endpoints.continuation import Continuation
+from vnodeslice_server.endpoints.negotiation import Shape, negotiate
+from vnodeslice_server.endpoints.rendering import Renderer
+from vnodeslice_server.endpoints.responses import Streamed
+from vnodeslice_server.endpoints.watching import Watch
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.registry.registry import Registry
+from vnodeslice_server.storage.errors import TooOld
+from vnodeslice_server.storage.records import ObjectT
+from vnodeslice_server.storage.store import Listing
+
+_TOKEN_EXPIRED = (
+    "The provided continue parameter is too old to display a consistent list result. Start a new list, or "
+    "use the continue token in this response to get the rest from a newer state, which may be inconsistent "
+    "with the pages so far."
+)
+
+
+def renderer_for(registry: Registry[ObjectT], request: Request, shape: Shape) -> Renderer[ObjectT]:
+    chosen = negotiate(request.headers.get("accept", ""), shape, Call.of(request.scope).query)
+    return Renderer(registry.strategy, registry.store.cache, chosen)
+
+
+async def get(registry: Registry[ObjectT], request: Request) -> Response:
+    call, strategy = Call.of(request.scope), registry.strategy
+    renderer = renderer_for(registry, request, "object")
+    version = read_options.get_version(call.query)
+    entry = await registry.store.get(strategy.stored, call.info.namespace, call.info.name, version)
+    if entry is None:
+        raise errors.not_found(strategy.resource, call.info.name)
+    return Response(renderer.one(entry), media_type=renderer.format.media_type)
+
+
+async def list_(registry: Registry[ObjectT], request: Request) -> Response:
+    renderer = renderer_for(registry, request, "list")
+    metadata, listing = await find(registry, Call.of(request.scope))
+    return Streamed(renderer.listing(metadata, listing.batches), renderer.format.media_type)
+
+
+async def watch(registry: Registry[ObjectT], request: Request) -> Response:
+    call = Call.of(request.scope)
+    selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
+    options = read_options.watch_options(call.query)
+    return Watch(registry.store, selection, options, renderer_for(registry, request, "watch"))
+
+
+async def find(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], Listing[ObjectT]]:
+    """The objects that a request's list options select, and the metadata of their list."""
+    selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
+    options = read_options.list_options(call.query)
+    try:
+        listing = await registry.store.list(
+            selection, options.version, start=options.start, limit=options.limit
+        )
+    except TooOld:
+        if not options.start:
+            raise
+        refusal = errors.expired(_TOKEN_EXPIRED)
+        refusal.metadata["continue"] = Continuation(continuation.LATEST, options.start).encode()
+        raise refusal from None
+    metadata: dict[str, Any] = {"resourceVersion": str(listing.revision)}
+    if listing.next_key:
+        metadata["continue"] = Continuation(listing.revision, listing.next_key).encode()
+        if not selection.filtered:
+            metadata["remainingItemCount"] = listing.remaining
+    return metadata, listing

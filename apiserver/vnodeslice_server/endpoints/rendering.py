@@ -1,0 +1,132 @@
+"""The bytes of objects, lists and watch events in a negotiated format."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Generic
+
+import msgspec
+from msgspec import Raw
+from msgspec.json import encode
+
+from vnodeslice._api.meta import ObjectMeta
+from vnodeslice_server.endpoints import tables
+from vnodeslice_server.endpoints.negotiation import JSON, Format
+from vnodeslice_server.machinery.bodies import encode_yaml
+from vnodeslice_server.machinery.errors import StatusError
+from vnodeslice_server.registry.strategy import Strategy
+from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.entries import Entry, Event
+from vnodeslice_server.storage.records import ObjectT
+
+INITIAL_EVENTS_END = "k8s.io/initial-events-end"
+
+
+class Renderer(Generic[ObjectT]):
+    """For one response: a watch's first table carries the column definitions, and no later one does."""
+
+    def __init__(self, strategy: Strategy[ObjectT], cache: Cache, chosen: Format) -> None:
+        self.format = chosen
+        self._strategy = strategy
+        self._cache = cache
+        self._meta_api_version = f"meta.k8s.io/{chosen.meta_version}"
+        self._columns_owed = chosen.form == "table"
+
+    def one(self, entry: Entry[ObjectT]) -> bytes:
+        return transcode(self._single(entry), self.format)
+
+    async def listing(
+        self, metadata: dict[str, Any], batches: AsyncIterator[list[Entry[ObjectT]]]
+    ) -> AsyncIterator[bytes]:
+        """A piece for each item, so that no more than one is ever held in its final form."""
+        head, member = self._list_head(metadata), "rows" if self.format.form == "table" else "items"
+        if self.format.media_type == JSON:
+            yield encode(head)[:-1] + f',"{member}":['.encode()
+            separator = b""
+            async for batch in batches:
+                for entry in batch:
+                    yield separator + self._item(entry)
+                    separator = b","
+            yield b"]}\n"
+            return
+        yield encode_yaml(head) + f"{member}:".encode()
+        separator = b"\n"
+        async for batch in batches:
+            for entry in batch:
+                yield separator + encode_yaml([msgspec.json.decode(self._item(entry))])
+                separator = b""
+        yield b" []\n" if separator else b""
+
+    def added(self, entry: Entry[ObjectT]) -> bytes:
+        return _line("ADDED", self._single(entry))
+
+    def event(self, change: str, event: Event[ObjectT]) -> bytes:
+        if self._columns_owed:
+            return _line(change, self._single(event.shown(change)))
+        signature = (change, self.format)
+        if (line := event.encodings.get(signature)) is None:
+            line = event.encodings[signature] = _line(change, self._single(event.shown(change)))
+        return line
+
+    def bookmark(self, revision: int, *, ends_initial_events: bool = False) -> bytes:
+        annotations = {INITIAL_EVENTS_END: "true"} if ends_initial_events else {}
+        metadata = ObjectMeta(resource_version=str(revision), annotations=annotations)
+        info = self._strategy.info
+        empty = encode({"apiVersion": info.api_version, "kind": info.kind, "metadata": metadata})
+        if self.format.form == "table":
+            blank = [0 if c["type"] == "integer" else "" for c in tables.column_definitions(self._strategy)]
+            include = (
+                "Metadata" if ends_initial_events and self.format.include == "None" else self.format.include
+            )
+            return _line("BOOKMARK", self._table(metadata, self._row(blank, metadata, empty, include)))
+        return _line("BOOKMARK", self._partial(metadata) if self.format.form == "metadata" else empty)
+
+    def _single(self, entry: Entry[ObjectT]) -> bytes:
+        item = self._item(entry)
+        return self._table(entry.obj.metadata, item) if self.format.form == "table" else item
+
+    def _item(self, entry: Entry[ObjectT]) -> bytes:
+        if self.format.form == "object":
+            return entry.encoded
+        if self.format.form == "metadata":
+            return self._partial(entry.obj.metadata)
+        cells = tables.cells(self._strategy, entry.obj, self._cache)
+        return self._row(cells, entry.obj.metadata, entry.encoded, self.format.include)
+
+    def _partial(self, metadata: ObjectMeta) -> bytes:
+        return encode(
+            {"kind": "PartialObjectMetadata", "apiVersion": self._meta_api_version, "metadata": metadata}
+        )
+
+    def _row(self, cells: list[Any], metadata: ObjectMeta, whole: bytes, include: str) -> bytes:
+        carried = b"null" if include == "None" else whole if include == "Object" else self._partial(metadata)
+        return encode({"cells": cells, "object": Raw(carried)})
+
+    def _table(self, metadata: ObjectMeta, row: bytes) -> bytes:
+        return encode({**self._list_head({"resourceVersion": metadata.resource_version}), "rows": [Raw(row)]})
+
+    def _list_head(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        info = self._strategy.info
+        if self.format.form == "object":
+            return {"kind": f"{info.kind}List", "apiVersion": info.api_version, "metadata": metadata}
+        head = {
+            "kind": "PartialObjectMetadataList",
+            "apiVersion": self._meta_api_version,
+            "metadata": metadata,
+        }
+        if self.format.form == "metadata":
+            return head
+        columns = tables.column_definitions(self._strategy) if self._columns_owed else None
+        self._columns_owed = False
+        return {**head, "kind": "Table", "columnDefinitions": columns}
+
+
+def error_event(error: StatusError) -> bytes:
+    return _line("ERROR", encode(error.status()))
+
+
+def transcode(document: bytes, chosen: Format) -> bytes:
+    """JSON in the format's media type."""
+    return document + b"\n" if chosen.media_type == JSON else encode_yaml(msgspec.json.decode(document))
+
+
+def _line(change: str, obj: bytes) -> bytes:
+    return b'{"type":"%s","object":%s}\n' % (change.encode(), obj)

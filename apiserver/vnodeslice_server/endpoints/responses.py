@@ -1,0 +1,75 @@
+"""Responses: a Status, and a body that is sent as it is made."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Iterable
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from vnodeslice_server.endpoints.negotiation import JSON
+from vnodeslice_server.machinery.errors import StatusError
+
+CHUNK_BYTES = 32 << 10
+_GZIP_ABOVE_BYTES = 128 << 10
+_MAX_WARNING_BYTES = 4 << 10
+
+
+def status_response(error: StatusError) -> Response:
+    headers = {"Retry-After": str(error.retry_after_seconds)} if error.retry_after_seconds else None
+    return Response(msgspec.json.encode(error.status()) + b"\n", error.code, headers, JSON)
+
+
+def with_warnings(response: Response, warnings: Iterable[str]) -> Response:
+    room = _MAX_WARNING_BYTES
+    for warning in warnings:
+        text = warning.encode("ascii", "backslashreplace").replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+        if (room := room - len(text)) < 0:
+            break
+        response.raw_headers.append((b"warning", b'299 - "%s"' % bytes(b for b in text if 32 <= b < 127)))
+    return response
+
+
+class Streamed(Response):
+    """Sends pieces in chunks, letting other requests run between them. A long body is compressed."""
+
+    def __init__(self, pieces: AsyncIterator[bytes], media_type: str) -> None:
+        self._pieces = pieces
+        self.raw_headers = [(b"content-type", media_type.encode())]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        chunk, more = await self._gather(_GZIP_ABOVE_BYTES)
+        compressor = None
+        if not more:
+            self.raw_headers.append((b"content-length", b"%d" % len(chunk)))
+        elif "gzip" in Headers(scope=scope).get("accept-encoding", ""):
+            compressor = zlib.compressobj(1, wbits=31)
+            self.raw_headers += [(b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding")]
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        hung_up = asyncio.create_task(disconnected(receive))
+        try:
+            while not hung_up.done():
+                if compressor:
+                    chunk = compressor.compress(chunk) + (b"" if more else compressor.flush())
+                await send({"type": "http.response.body", "body": chunk, "more_body": more})
+                if not more:
+                    return
+                await asyncio.sleep(0)
+                chunk, more = await self._gather(CHUNK_BYTES)
+        finally:
+            hung_up.cancel()
+
+    async def _gather(self, size: int) -> tuple[bytes, bool]:
+        pieces = []
+        async for piece in self._pieces:
+            pieces.append(piece)
+            if (size := size - len(piece)) < 0:
+                return b"".join(pieces), True
+        return b"".join(pieces), False
+
+
+async def disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

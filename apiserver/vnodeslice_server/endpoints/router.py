@@ -1,0 +1,86 @@
+"""Which endpoint serves which request."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import Receive, Scope, Send
+
+from vnodeslice._api.kinds import API_VERSION
+from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
+from vnodeslice_server.endpoints import reads, writes
+from vnodeslice_server.endpoints.call import Authorize, Call
+from vnodeslice_server.endpoints.discovery import discovery_routes
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.machinery.errors import StatusError, Subject
+from vnodeslice_server.registry.registry import Registry
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_ON_AN_OBJECT = ("get", "update", "patch", "delete")
+_ACROSS_NAMESPACES = ("list", "watch")
+
+
+class _Resources:
+    """Goes by the request info and not by the path, so that what is served is what was authorized."""
+
+    def __init__(
+        self, registries: Sequence[Registry[Any]], heartbeats: Heartbeats, authorize: Authorize
+    ) -> None:
+        verbs: dict[str, Callable[[Registry[Any], Request], Awaitable[Response]]] = {
+            "get": reads.get,
+            "list": reads.list_,
+            "watch": reads.watch,
+            "create": writes.create,
+            "update": writes.update,
+            "patch": partial(writes.patch, authorize=authorize),
+            "delete": writes.delete,
+            "deletecollection": writes.delete_collection,
+        }
+        self._endpoints: dict[str, dict[str, Endpoint]] = {
+            registry.strategy.info.plural: {
+                verb: partial(verbs[verb], registry) for verb in registry.strategy.info.verbs
+            }
+            for registry in registries
+        }
+        self._endpoints[HEARTBEATS.plural] = {"create": partial(writes.heartbeat, heartbeats)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        info = Call.of(scope).info
+        endpoints = self._endpoints.get(info.resource)
+        if endpoints is None or info.subresource or (info.verb in _ON_AN_OBJECT and not info.namespace):
+            raise _no_such_path()
+        if info.verb in _ACROSS_NAMESPACES:
+            fits = True
+        else:
+            fits = bool(info.namespace) and bool(info.name) == (info.verb in _ON_AN_OBJECT)
+        if not fits or info.verb not in endpoints:
+            raise errors.method_not_allowed(Subject(info.group, info.resource), info.verb)
+        response = await endpoints[info.verb](Request(scope, receive))
+        await response(scope, receive, send)
+
+
+def router(
+    registries: Sequence[Registry[Any]],
+    heartbeats: Heartbeats,
+    authorize: Authorize,
+    others: Sequence[BaseRoute],
+) -> Router:
+    resources = [HEARTBEATS, *(registry.strategy.info for registry in registries)]
+    routes = [
+        Route(f"/apis/{API_VERSION}/{{first}}{{rest:path}}", _Resources(registries, heartbeats, authorize)),
+        *discovery_routes(sorted(resources, key=lambda info: info.plural)),
+        *others,
+    ]
+    return Router(routes, redirect_slashes=False, default=_not_found)
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    raise _no_such_path()
+
+
+def _no_such_path() -> StatusError:
+    return StatusError(404, "NotFound", "the server could not find the requested resource")

@@ -1,0 +1,146 @@
+"""create, update, patch, delete and deletecollection, and the heartbeat."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from vnodeslice._api.kinds import Heartbeat
+from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
+from vnodeslice_server.endpoints.call import Authorize, Call, is_true
+from vnodeslice_server.endpoints.negotiation import negotiate
+from vnodeslice_server.endpoints.reads import find, renderer_for
+from vnodeslice_server.endpoints.rendering import Renderer, transcode
+from vnodeslice_server.endpoints.responses import Streamed, with_warnings
+from vnodeslice_server.endpoints.write_options import (
+    APPLY,
+    decode_object,
+    delete_options,
+    media_type,
+    read_body,
+    write_options,
+)
+from vnodeslice_server.machinery import errors, patches
+from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
+from vnodeslice_server.machinery.errors import StatusError
+from vnodeslice_server.machinery.operations import PATCH_TYPES
+from vnodeslice_server.registry.documents import FieldCheck, accept, typed
+from vnodeslice_server.registry.registry import Registry
+from vnodeslice_server.registry.strategy import Caller
+from vnodeslice_server.storage.entries import Entry
+from vnodeslice_server.storage.records import ObjectT
+
+_CONCURRENT_DELETES = 16
+
+
+async def create(registry: Registry[ObjectT], request: Request) -> Response:
+    renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
+    value, caller, check = await _sent_object(request)
+    return _answer(renderer, await registry.create(info.namespace, value, caller, check), 201, check)
+
+
+async def update(registry: Registry[ObjectT], request: Request) -> Response:
+    renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
+    value, caller, check = await _sent_object(request)
+    return _answer(
+        renderer, await registry.update(info.namespace, info.name, value, caller, check), 200, check
+    )
+
+
+async def patch(registry: Registry[ObjectT], request: Request, authorize: Authorize) -> Response:
+    call, sent_as = Call.of(request.scope), media_type(request)
+    if sent_as not in PATCH_TYPES:
+        raise errors.unsupported_media_type(PATCH_TYPES)
+    renderer, info = renderer_for(registry, request, "object"), call.info
+    caller, check = write_options(request)
+    decoded = (decode_yaml if sent_as == APPLY else decode_json)(await read_body(request))
+    check.duplicates = decoded.duplicates
+    if sent_as == APPLY:
+        entry, created = await registry.apply(
+            info.namespace,
+            info.name,
+            decoded.value,
+            caller,
+            check,
+            force=is_true(call.query.get("force")),
+            authorize_create=partial(authorize, call.user, info._replace(verb="create")),
+        )
+        return _answer(renderer, entry, 201 if created else 200, check)
+
+    def patched(document: dict[str, Any]) -> Any:
+        if sent_as == "application/json-patch+json":
+            return patches.json_patch(document, decoded.value)
+        if sent_as == "application/merge-patch+json":
+            return patches.merge_patch(document, decoded.value)
+        return patches.strategic_merge_patch(registry.schema, document, decoded.value)
+
+    return _answer(
+        renderer, await registry.patch(info.namespace, info.name, patched, caller, check), 200, check
+    )
+
+
+async def delete(registry: Registry[ObjectT], request: Request) -> Response:
+    renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
+    caller, options, awaits_dependents = await delete_options(request)
+    entry, gone = await registry.delete(info.namespace, info.name, options, caller)
+    if not gone:
+        return _answer(renderer, entry, 202 if awaits_dependents else 200, FieldCheck())
+    details = {**registry.strategy.resource.details(info.name), "uid": entry.obj.metadata.uid}
+    status = {"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success", "details": details}
+    return Response(
+        transcode(msgspec.json.encode(status), renderer.format), media_type=renderer.format.media_type
+    )
+
+
+async def delete_collection(registry: Registry[ObjectT], request: Request) -> Response:
+    renderer = renderer_for(registry, request, "list")
+    caller, options, _ = await delete_options(request)
+    metadata, listing = await find(registry, Call.of(request.scope))
+    listed = [entry async for batch in listing.batches for entry in batch]
+    left = iter(listed)
+
+    async def delete_some() -> None:
+        for entry in left:
+            try:
+                await registry.delete(entry.obj.metadata.namespace, entry.obj.metadata.name, options, caller)
+            except StatusError as error:
+                if error.code != 404:
+                    raise
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(_CONCURRENT_DELETES):
+                tasks.create_task(delete_some())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+    async def as_listed() -> AsyncIterator[list[Entry[ObjectT]]]:
+        yield listed
+
+    return Streamed(renderer.listing(metadata, as_listed()), renderer.format.media_type)
+
+
+async def heartbeat(heartbeats: Heartbeats, request: Request) -> Response:
+    call = Call.of(request.scope)
+    chosen = negotiate(request.headers.get("accept", ""), "object", call.query)
+    value, caller, check = await _sent_object(request)
+    sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
+    body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller)), chosen)
+    return with_warnings(Response(body, 201, media_type=chosen.media_type), check.warnings)
+
+
+async def _sent_object(request: Request) -> tuple[Any, Caller, FieldCheck]:
+    caller, check = write_options(request)
+    decoded = decode_object(request, await read_body(request))
+    check.duplicates = decoded.duplicates
+    return decoded.value, caller, check
+
+
+def _answer(renderer: Renderer[ObjectT], entry: Entry[ObjectT], code: int, check: FieldCheck) -> Response:
+    return with_warnings(
+        Response(renderer.one(entry), code, media_type=renderer.format.media_type), check.warnings
+    )

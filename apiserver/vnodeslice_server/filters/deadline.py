@@ -1,0 +1,43 @@
+"""Ends any request but a watch after its `timeout`, or a minute."""
+
+import asyncio
+import re
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from vnodeslice_server.endpoints.call import Call
+from vnodeslice_server.machinery import errors
+
+MAX_SECONDS = 60.0
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3_600.0}
+_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
+_MAX_LENGTH = 64
+
+
+class Deadline:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call.of(scope)
+        if call.info.verb == "watch":
+            await self._app(scope, receive, send)
+            return
+        try:
+            async with asyncio.timeout(timeout_seconds(call.query.get("timeout", ""))):
+                await self._app(scope, receive, send)
+        except TimeoutError:
+            raise errors.timeout("request did not complete within the allotted timeout") from None
+
+
+def timeout_seconds(text: str) -> float:
+    """From a Go duration, such as `1m30s`."""
+    if text in ("", "0"):
+        return MAX_SECONDS
+    if len(text) > _MAX_LENGTH or _PART.sub("", text):
+        raise errors.bad_request(
+            f"invalid timeout specified in the request URL: {errors.show(text)} is no duration"
+        )
+    return min(
+        sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text)) or MAX_SECONDS, MAX_SECONDS
+    )

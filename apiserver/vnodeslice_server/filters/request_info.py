@@ -1,0 +1,63 @@
+"""Reads the verb, resource, namespace and name out of a request."""
+
+from collections.abc import Mapping
+from urllib.parse import parse_qsl
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from vnodeslice_server.endpoints.call import Call, RequestInfo, is_true
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.machinery.errors import StatusError
+from vnodeslice_server.machinery.selectors import parse_fields
+
+_VERBS = {
+    "GET": "get",
+    "HEAD": "get",
+    "POST": "create",
+    "PUT": "update",
+    "PATCH": "patch",
+    "DELETE": "delete",
+}
+_MAX_PARAMETERS = 100
+
+
+class RequestInfoFilter:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            pairs = parse_qsl(
+                scope["query_string"].decode(), keep_blank_values=True, max_num_fields=_MAX_PARAMETERS
+            )
+        except ValueError as error:
+            raise errors.bad_request(f"the query cannot be read: {error}") from None
+        query = dict(reversed(pairs))
+        Call(request_info(scope["method"], scope["path"], query), query).attach(scope)
+        await self._app(scope, receive, send)
+
+
+def request_info(method: str, path: str, query: Mapping[str, str]) -> RequestInfo:
+    parts = path.strip("/").split("/")
+    if len(parts) < 4 or parts[0] != "apis" or not all(parts):
+        return RequestInfo(method.lower(), path)
+    _, group, version, *rest = parts
+    namespace = ""
+    if rest[0] == "namespaces" and len(rest) > 2:
+        _, namespace, *rest = rest
+    resource, name, subresource = rest[0], "".join(rest[1:2]), "/".join(rest[2:])
+    verb = _VERBS.get(method, method.lower())
+    if not name and verb == "get":
+        verb, name = "watch" if is_true(query.get("watch")) else "list", _selected_name(query)
+    elif not name and verb == "delete":
+        verb = "deletecollection"
+    return RequestInfo(verb, path, group, version, resource, subresource, namespace, name)
+
+
+def _selected_name(query: Mapping[str, str]) -> str:
+    """A list of one name is authorized as that name, so RBAC's resourceNames can allow it."""
+    try:
+        terms = parse_fields(query.get("fieldSelector", ""))
+    except StatusError:
+        return ""  # the endpoint reports it, once the caller is known to be allowed to list
+    return next((term.value for term in terms if term.field == "metadata.name" and not term.negated), "")

@@ -1,0 +1,130 @@
+"""Whose certificates the cluster trusts, and for what. Pure.
+
+TLS has checked that a peer's chain is sound and ends in one of the two bundles. Which of them it is,
+and so whether the peer may speak for others, is decided here, for each request.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from cryptography.x509.oid import NameOID
+from starlette.datastructures import Headers
+
+from vnodeslice_certs import encode_certificates, parse_certificates
+from vnodeslice_server.endpoints.call import User
+
+PEER_STATE_KEY = "vnodeslice.peer"
+
+_Identity = tuple[bytes, bytes]
+
+
+def _identity(certificate: x509.Certificate) -> _Identity:
+    """What stays the same when an authority's certificate is renewed."""
+    key = certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return certificate.subject.public_bytes(), key
+
+
+class Peer(NamedTuple):
+    """The verified client certificate of a connection."""
+
+    name: str
+    organizations: tuple[str, ...]
+    chain: tuple[_Identity, ...]
+    expires: float
+
+    @classmethod
+    def of(cls, verified_chain: Sequence[x509.Certificate]) -> "Peer":
+        subject = verified_chain[0].subject
+        names = [str(attribute.value) for attribute in subject.get_attributes_for_oid(NameOID.COMMON_NAME)]
+        return cls(
+            names[-1] if names else "",
+            tuple(
+                str(attribute.value)
+                for attribute in subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)
+            ),
+            tuple(map(_identity, verified_chain)),
+            min(certificate.not_valid_after_utc for certificate in verified_chain).timestamp(),
+        )
+
+
+@dataclass(frozen=True)
+class Trust:
+    """The contents of the ConfigMap kube-system/extension-apiserver-authentication."""
+
+    bundle: str = ""
+    """Both kinds of authority, for TLS."""
+    client_authorities: frozenset[_Identity] = frozenset()
+    proxy_authorities: frozenset[_Identity] = frozenset()
+    proxy_names: tuple[str, ...] = ()
+    username_headers: tuple[str, ...] = ()
+    uid_headers: tuple[str, ...] = ()
+    group_headers: tuple[str, ...] = ()
+    extra_prefixes: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, data: Mapping[str, str]) -> "Trust":
+        """Raises CertificateError or ValueError."""
+
+        def authorities(key: str) -> list[x509.Certificate]:
+            return parse_certificates(data[key].encode(), key) if data.get(key) else []
+
+        def strings(key: str) -> tuple[str, ...]:
+            value = json.loads(data.get(f"requestheader-{key}") or "[]") or []
+            if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+                raise ValueError(f"requestheader-{key} is not a JSON list of strings")
+            return tuple(value)
+
+        clients, proxies = authorities("client-ca-file"), authorities("requestheader-client-ca-file")
+        return cls(
+            encode_certificates(clients + proxies).decode(),
+            frozenset(map(_identity, clients)),
+            frozenset(map(_identity, proxies)),
+            strings("allowed-names"),
+            strings("username-headers"),
+            strings("uid-headers"),
+            strings("group-headers"),
+            tuple(prefix.lower() for prefix in strings("extra-headers-prefix")),
+        )
+
+    def user(self, peer: Peer, headers: Headers, now: float) -> User | None:
+        """Who the peer is or speaks for. None if its certificate proves nothing."""
+        known = self.client_authorities | self.proxy_authorities
+        authority = next((identity for identity in peer.chain if identity in known), None)
+        if authority is None or now > peer.expires:
+            return None
+        if self._is_front_proxy(peer, authority) and (user := self._forwarded(headers)):
+            return user
+        if authority in self.client_authorities and peer.name:
+            return User(peer.name, peer.organizations)
+        return None
+
+    def _is_front_proxy(self, peer: Peer, authority: _Identity) -> bool:
+        if authority not in self.proxy_authorities:
+            return False
+        # Where one authority signs both, only a name can tell the proxy from any user with a certificate.
+        return peer.name in self.proxy_names if self.proxy_names else authority not in self.client_authorities
+
+    def _forwarded(self, headers: Headers) -> User | None:
+        def values(names: Sequence[str]) -> list[str]:
+            return [_text(value) for name in names for value in headers.getlist(name) if value]
+
+        if not (names := values(self.username_headers)):
+            return None
+        extra: dict[str, tuple[str, ...]] = {}
+        for header, value in headers.items():
+            for prefix in self.extra_prefixes:
+                if header.startswith(prefix):
+                    key = unquote(header.removeprefix(prefix))
+                    extra[key] = (*extra.get(key, ()), _text(value))
+        uid = next(iter(values(self.uid_headers)), "")
+        return User(names[0], tuple(values(self.group_headers)), uid, tuple(sorted(extra.items())))
+
+
+def _text(header_value: str) -> str:
+    """Go sends names as UTF-8, and Starlette reads headers as Latin-1."""
+    return header_value.encode("latin-1").decode(errors="replace")

@@ -1,0 +1,76 @@
+"""From a client's JSON document to a typed object, with Kubernetes' checks on the way."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.machinery.errors import FieldError, Subject, show
+from vnodeslice_server.machinery.resources import ResourceInfo
+from vnodeslice_server.machinery.schema import prune, schema_of, validate
+from vnodeslice_server.storage.records import ObjectT
+
+Document = dict[str, Any]
+Validation = Literal["Ignore", "Warn", "Strict"]
+
+
+@dataclass
+class FieldCheck:
+    """What a request wants done about unknown and duplicate fields, and the warnings that came of it."""
+
+    mode: Validation = "Warn"
+    duplicates: list[str] = field(default_factory=list)
+    in_patch: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    def judge(self, unknown: list[str], info: ResourceInfo) -> None:
+        problems = [f"duplicate field {show(path)}" for path in self.duplicates]
+        problems += [f"unknown field {show(path)}" for path in unknown]
+        if self.mode == "Warn":
+            self.warnings = problems
+        elif self.mode == "Strict" and problems:
+            why = f"strict decoding error: {', '.join(problems[:100])}"
+            if self.in_patch:
+                raise errors.invalid(Subject("", ""), "", [FieldError.invalid("patch", "", why)])
+            kind = info.kind
+            raise errors.bad_request(
+                f"{kind} in version {show(info.version)} cannot be handled as a {kind}: {why}"
+            )
+
+
+def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: FieldCheck) -> Document:
+    """The known fields of a document that was sent to this URL. `name` is empty on a create."""
+    if not isinstance(value, dict):
+        raise errors.bad_request(f"the body must be an object of kind {info.kind}, not {show(value)}")
+    api_version = f"{info.group}/{info.version}"
+    for what, key, expected in (("API version", "apiVersion", api_version), ("kind", "kind", info.kind)):
+        if value.get(key) not in (None, "", expected):
+            raise errors.bad_request(
+                f"the {what} in the data ({show(value[key])}) does not match the expected {what} ({expected})"
+            )
+    document, unknown = prune(schema_of(info.type), value)
+    check.judge(unknown, info)
+    metadata = document.get("metadata", {})
+    if not isinstance(metadata, dict):
+        raise errors.bad_request(f"metadata must be an object, not {show(metadata)}")
+    if metadata.get("namespace") not in (None, "", namespace):
+        raise errors.bad_request(
+            "the namespace of the provided object does not match the namespace sent on the request"
+        )
+    if name and metadata.get("name") != name:
+        raise errors.bad_request(
+            f"the name of the object ({show(metadata.get('name', ''))}) does not match the name on the URL "
+            f"({show(name)})"
+        )
+    document.pop("status", None)  # it belongs to the server
+    metadata = {**metadata, "namespace": namespace}
+    return {**document, "apiVersion": api_version, "kind": info.kind, "metadata": metadata}
+
+
+def typed(info: ResourceInfo, cls: type[ObjectT], document: Document) -> ObjectT:
+    """The object, defaults filled in, or a 422 that names each bad field."""
+    if problems := validate(schema_of(cls), document):
+        name = document["metadata"].get("name", "")
+        raise errors.invalid(Subject(info.group, info.kind), name if isinstance(name, str) else "", problems)
+    return msgspec.convert(document, cls)

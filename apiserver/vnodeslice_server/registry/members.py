@@ -1,0 +1,93 @@
+"""The strategy of Member, whose key hangs on an etcd lease."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from vnodeslice._api.kinds import Member, MemberStatus
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.machinery.errors import FieldError
+from vnodeslice_server.registry.rings import RINGS
+from vnodeslice_server.registry.slices import OWNER_FIELD, SLICES, printable_problems
+from vnodeslice_server.registry.strategy import Admitted, Caller, Column, Strategy, describe, with_ring_label
+from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.entries import StoredKind
+from vnodeslice_server.storage.etcd import Lease
+from vnodeslice_server.storage.store import Store
+
+
+class MemberStrategy(Strategy[Member]):
+    stored = StoredKind(
+        "members",
+        Member,
+        fields={"spec.ring": lambda obj: (obj.spec.ring,), "spec.identity": lambda obj: (obj.spec.identity,)},
+    )
+    info = describe(stored)
+    columns = (
+        Column("Ring", "The ring that it has joined."),
+        Column("Phase", "Active, Leaving or Evicted."),
+        Column("Slices", "How many slices it owns.", "integer"),
+        Column("Weight", "Its share of the slices, relative to the others.", "integer"),
+        Column("Identity", "Usually its pod's name.", wide=True),
+        Column("Lease", "How long it may be silent.", wide=True),
+        Column("Address", "Its health port.", wide=True),
+    )
+    immutable = ("ring", "identity", "ring_uid")
+    hands_over = True
+    finalizers_refused = "a Member goes when its lease expires, which no finalizer could hold up"
+
+    def validate(self, obj: Member) -> list[FieldError]:
+        spec = obj.spec
+        return [
+            *(FieldError.invalid("spec.ring", spec.ring, why) for why in RINGS.name_problems(spec.ring)),
+            *printable_problems("spec.identity", spec.identity),
+            *printable_problems("spec.address", spec.address),
+        ]
+
+    async def admit(self, obj: Member, caller: Caller, store: Store) -> Admitted[Member]:
+        meta, spec = obj.metadata, obj.spec
+        ring = await store.get(RINGS.stored, meta.namespace, spec.ring)
+        if ring is None:
+            raise errors.not_found(RINGS.resource, spec.ring)
+        ring_uid = ring.obj.metadata.uid
+        if spec.ring_uid not in ("", ring_uid):
+            why = (
+                f"the Ring {errors.show(spec.ring)} has the uid {ring_uid}, not {errors.show(spec.ring_uid)}"
+            )
+            raise errors.conflict(self.resource, meta.name, why)
+        if ring.obj.metadata.deletion_timestamp:
+            raise errors.conflict(
+                self.resource, meta.name, f"the Ring {errors.show(spec.ring)} is being deleted"
+            )
+        seconds = ring.obj.spec.lease_duration_seconds
+        lease = Lease(0, seconds) if caller.dry_run else await store.etcd.grant(seconds)
+        member = replace(
+            with_ring_label(obj, spec.ring),
+            spec=replace(spec, ring_uid=ring_uid),
+            status=MemberStatus(lease_duration_seconds=lease.seconds, registered_by=caller.user),
+        )
+        return Admitted(member, (ring.unchanged(),), lease.id)
+
+    def prepare_update(self, new: Member, old: Member) -> Member:
+        spec = replace(new.spec, ring_uid=new.spec.ring_uid or old.spec.ring_uid)
+        return replace(with_ring_label(new, old.spec.ring), spec=spec)
+
+    def on_delete(self, obj: Member) -> Member:
+        if obj.status.phase != "Active":
+            return obj
+        return replace(obj, status=replace(obj.status, phase="Leaving"))
+
+    def cells(self, obj: Member, cache: Cache) -> list[Any]:
+        meta, spec, status = obj.metadata, obj.spec, obj.status
+        return [
+            spec.ring,
+            status.phase,
+            len(cache[SLICES.stored].indexed(OWNER_FIELD, meta.namespace, meta.name)),
+            spec.weight,
+            spec.identity,
+            f"{status.lease_duration_seconds}s",
+            spec.address or "<none>",
+        ]
+
+
+MEMBERS = MemberStrategy()

@@ -1,0 +1,223 @@
+"""The writes of one kind: read, decide with `lifecycle`, and compare-and-swap."""
+
+import asyncio
+import random
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Generic, NamedTuple
+
+import msgspec
+
+from vnodeslice_server.machinery import errors, managed
+from vnodeslice_server.machinery.errors import StatusError, Subject, show
+from vnodeslice_server.machinery.schema import schema_of
+from vnodeslice_server.registry import lifecycle
+from vnodeslice_server.registry.documents import Document, FieldCheck, accept, typed
+from vnodeslice_server.registry.lifecycle import DeleteOptions
+from vnodeslice_server.registry.strategy import Caller, Strategy, as_document, timestamp, with_metadata
+from vnodeslice_server.storage.entries import Entry
+from vnodeslice_server.storage.records import ObjectT, Write
+from vnodeslice_server.storage.store import Store
+
+NamespacePhase = Callable[[str], Awaitable[str | None]]
+"""Looks up a namespace's phase in the cluster: None if there is no such namespace."""
+
+MAX_OBJECT_BYTES = 1_500_000
+_ATTEMPTS = 32
+_NAME_ATTEMPTS = 8
+_NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
+_NAME_SUFFIX_LENGTH = 5
+
+
+class Deletion(NamedTuple, Generic[ObjectT]):
+    entry: Entry[ObjectT]
+    gone: bool
+
+
+class Registry(Generic[ObjectT]):
+    def __init__(self, strategy: Strategy[ObjectT], store: Store, namespace_phase: NamespacePhase) -> None:
+        self.strategy = strategy
+        self.store = store
+        self.schema = schema_of(strategy.info.type)
+        self._namespace_phase = namespace_phase
+
+    async def create(self, namespace: str, value: Any, caller: Caller, check: FieldCheck) -> Entry[ObjectT]:
+        obj = self._tracked(accept(self.strategy.info, value, namespace, "", check), None, caller)
+        if obj.metadata.name or not obj.metadata.generate_name:
+            return await self._insert(obj, caller)
+        for _ in range(_NAME_ATTEMPTS):
+            try:
+                return await self._insert(with_metadata(obj, name=self._generated_name(obj)), caller)
+            except StatusError as error:
+                if error.reason != "AlreadyExists":
+                    raise
+                failure = error
+        message = f"{failure.message}, the server was not able to generate a unique name for the object"
+        raise StatusError(409, "AlreadyExists", message, {**failure.details, "retryAfterSeconds": 1})
+
+    async def update(
+        self, namespace: str, name: str, value: Any, caller: Caller, check: FieldCheck
+    ) -> Entry[ObjectT]:
+        document = accept(self.strategy.info, value, namespace, name, check)
+        return await self._change(namespace, name, caller, lambda old: self._tracked(document, old, caller))
+
+    async def patch(
+        self, namespace: str, name: str, patch: Callable[[Document], Any], caller: Caller, check: FieldCheck
+    ) -> Entry[ObjectT]:
+        def patched(old: ObjectT) -> ObjectT:
+            document = accept(self.strategy.info, patch(as_document(old)), namespace, name, check)
+            return _at_version_of(old, self._tracked(document, old, caller))
+
+        return await self._change(namespace, name, caller, patched)
+
+    async def apply(
+        self,
+        namespace: str,
+        name: str,
+        value: Any,
+        caller: Caller,
+        check: FieldCheck,
+        *,
+        force: bool,
+        authorize_create: Callable[[], Awaitable[None]],
+    ) -> tuple[Entry[ObjectT], bool]:
+        """Server-side apply: the result, and whether it was created."""
+        config = accept(self.strategy.info, value, namespace, name, check)
+        if not value.get("apiVersion") or not value.get("kind"):
+            raise errors.bad_request("an apply patch must name its apiVersion and kind")
+
+        def applied(old: ObjectT | None) -> ObjectT:
+            live = as_document(old) if old else None
+            merged = managed.apply(
+                self.schema, live, config, manager=caller.manager, force=force, now=timestamp()
+            )
+            return self._typed(merged)
+
+        async for _ in _attempts():
+            if old := await self.store.get(self.strategy.stored, namespace, name):
+                if entry := await self._swap(old, _at_version_of(old.obj, applied(old.obj)), caller):
+                    return entry, False
+                continue
+            if "create" not in self.strategy.info.verbs:
+                raise errors.not_found(self.strategy.resource, name)
+            if uid := config["metadata"].get("uid"):
+                why = (
+                    f"uid mismatch: the provided object specified UID {show(uid)}, "
+                    "and no existing object was found"
+                )
+                raise errors.conflict(self.strategy.resource, name, why)
+            await authorize_create()
+            try:
+                return await self._insert(with_metadata(applied(None), resource_version=""), caller), True
+            except StatusError as error:
+                if error.reason != "AlreadyExists":
+                    raise
+        raise self._contended(name)
+
+    async def delete(
+        self, namespace: str, name: str, options: DeleteOptions, caller: Caller
+    ) -> Deletion[ObjectT]:
+        async for _ in _attempts():
+            old = await self._existing(namespace, name)
+            rest = lifecycle.deleted(self.strategy, old.obj, options, timestamp())
+            if entry := await self._write(old, rest, caller):
+                return Deletion(entry, gone=rest is None)
+        raise self._contended(name)
+
+    async def _insert(self, obj: ObjectT, caller: Caller) -> Entry[ObjectT]:
+        strategy, namespace, name = self.strategy, obj.metadata.namespace, obj.metadata.name
+        obj = lifecycle.created(strategy, obj, str(uuid.uuid4()), timestamp())
+        _check_size(obj)
+        await self._require_open_namespace(namespace, name)
+        key = strategy.stored.key(namespace, name)
+        async for _ in _attempts():
+            if taken := await self.store.get(strategy.stored, namespace, name):
+                terminating = bool(taken.obj.metadata.deletion_timestamp)
+                raise errors.already_exists(strategy.resource, name, terminating=terminating)
+            new, guards, lease = await strategy.admit(obj, caller, self.store)
+            if caller.dry_run:
+                return Entry.of(key, new, 0)
+            if revision := await self.store.etcd.commit(Write(key, new, 0, guards, lease)):
+                return Entry.of(key, new, revision, revision, lease)
+            if lease:
+                await self.store.etcd.revoke(lease)
+        raise self._contended(name)
+
+    async def _change(
+        self, namespace: str, name: str, caller: Caller, change: Callable[[ObjectT], ObjectT]
+    ) -> Entry[ObjectT]:
+        async for _ in _attempts():
+            old = await self._existing(namespace, name)
+            if entry := await self._swap(old, change(old.obj), caller):
+                return entry
+        raise self._contended(name)
+
+    async def _swap(self, old: Entry[ObjectT], sent: ObjectT, caller: Caller) -> Entry[ObjectT] | None:
+        new = lifecycle.updated(self.strategy, sent, old.obj)
+        if not lifecycle.is_finalized(new):
+            _check_size(new)
+            return await self._write(old, new, caller)
+        # The update that removes the last finalizer is never stored: the object goes instead.
+        return await self._write(old, None, caller) and Entry.of(old.key, new, old.revision)
+
+    async def _write(self, old: Entry[ObjectT], new: ObjectT | None, caller: Caller) -> Entry[ObjectT] | None:
+        """The entry to answer with, or None if another writer came first."""
+        if new == old.obj:
+            return old
+        revision = old.revision if caller.dry_run else await self.store.etcd.commit(old.replaced_by(new))
+        if revision is None:
+            return None
+        return Entry.of(old.key, new or old.obj, revision, old.create_revision, old.lease)
+
+    def _contended(self, name: str) -> StatusError:
+        return errors.conflict(self.strategy.resource, name, "it keeps changing; please try again")
+
+    async def _existing(self, namespace: str, name: str) -> Entry[ObjectT]:
+        if entry := await self.store.get(self.strategy.stored, namespace, name):
+            return entry
+        raise errors.not_found(self.strategy.resource, name)
+
+    async def _require_open_namespace(self, namespace: str, name: str) -> None:
+        """kube-apiserver runs no admission for an aggregated API, so this falls to us."""
+        phase = await self._namespace_phase(namespace)
+        if phase is None:
+            raise errors.not_found(Subject("", "namespaces"), namespace)
+        if phase == "Terminating":
+            why = f"unable to create new content in namespace {namespace} because it is being terminated"
+            refusal = errors.forbidden(self.strategy.resource, name, why)
+            message = f"namespace {namespace} is being terminated"
+            refusal.details["causes"] = [
+                {"reason": "NamespaceTerminating", "message": message, "field": "metadata.namespace"}
+            ]
+            raise refusal
+
+    def _typed(self, document: Document) -> ObjectT:
+        return typed(self.strategy.info, self.strategy.stored.type, document)
+
+    def _tracked(self, document: Document, old: ObjectT | None, caller: Caller) -> ObjectT:
+        """The typed object, its managedFields brought up to date."""
+        new, live = as_document(self._typed(document)), as_document(old) if old else None
+        return self._typed(
+            managed.record_update(self.schema, live, new, manager=caller.manager, now=timestamp())
+        )
+
+    def _generated_name(self, obj: ObjectT) -> str:
+        suffix = "".join(random.choices(_NAME_ALPHABET, k=_NAME_SUFFIX_LENGTH))
+        return obj.metadata.generate_name[: self.strategy.max_name_prefix] + suffix
+
+
+async def _attempts() -> AsyncIterator[int]:
+    """The tries of a compare-and-swap loop, with jittered pauses so that rivals fall out of step."""
+    for attempt in range(_ATTEMPTS):
+        yield attempt
+        await asyncio.sleep(random.uniform(0, 0.005 * attempt))
+
+
+def _at_version_of(old: ObjectT, new: ObjectT) -> ObjectT:
+    """A patch that names no version applies to whichever is the newest."""
+    return with_metadata(new, resource_version=new.metadata.resource_version or old.metadata.resource_version)
+
+
+def _check_size(obj: ObjectT) -> None:
+    if len(msgspec.json.encode(obj)) > MAX_OBJECT_BYTES:
+        raise errors.too_large(f"an object may take {MAX_OBJECT_BYTES} bytes")

@@ -1,0 +1,71 @@
+"""The `serve` command. Importing it is cheap; the server is imported when it runs."""
+
+import enum
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+class LogLevel(enum.StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def serve(
+    *,
+    tls_cert_file: Annotated[
+        Path, Option(help="The serving certificate, for SERVICE.NAMESPACE.svc. Read again when it changes.")
+    ],
+    tls_private_key_file: Annotated[Path, Option(help="Its key.")],
+    etcd_servers: Annotated[str, Option(help="Our own etcd: https://host:port, separated by commas.")],
+    etcd_cafile: Annotated[Path, Option(help="The CA that signed etcd's certificates.")],
+    etcd_certfile: Annotated[Path, Option(help="Our client certificate for etcd.")],
+    etcd_keyfile: Annotated[Path, Option(help="Its key.")],
+    etcd_prefix: Annotated[str, Option(help="What all our keys in etcd start with.")] = "/vnodeslice",
+    bind_address: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    secure_port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8443,
+    kubeconfig: Annotated[
+        Path | None, Option(help="Credentials for the cluster. Without it, the pod's are used.")
+    ] = None,
+    shutdown_delay_seconds: Annotated[
+        float, Option(min=0, help="How long to go on serving after SIGTERM, while endpoints are updated.")
+    ] = 0,
+    log_level: Annotated[
+        LogLevel, Option(case_sensitive=False, help="The least that is logged.")
+    ] = LogLevel.info,
+) -> None:
+    """Run the API server of loadbalance.k8s.io/v1."""
+    import uvloop
+
+    from vnodeslice._kube.errors import ConfigurationError
+    from vnodeslice_certs import CertificateError
+    from vnodeslice_server.serving.options import Options
+    from vnodeslice_server.serving.server import run
+    from vnodeslice_server.storage.errors import UnknownFormat
+
+    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    options = Options(
+        bind_address=bind_address,
+        secure_port=secure_port,
+        tls_cert_file=tls_cert_file,
+        tls_private_key_file=tls_private_key_file,
+        etcd_servers=etcd_servers,
+        etcd_cafile=etcd_cafile,
+        etcd_certfile=etcd_certfile,
+        etcd_keyfile=etcd_keyfile,
+        etcd_prefix=etcd_prefix,
+        kubeconfig=kubeconfig,
+        shutdown_delay_seconds=shutdown_delay_seconds,
+    )
+    try:
+        uvloop.run(run(options))
+    except* (ConfigurationError, CertificateError, UnknownFormat) as failures:
+        failure: BaseException = failures
+        while isinstance(failure, BaseExceptionGroup):
+            failure = failure.exceptions[0]
+        sys.exit(f"error: {failure}")

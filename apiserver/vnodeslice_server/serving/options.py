@@ -1,0 +1,40 @@
+"""How the server is to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from vnodeslice._kube.errors import ConfigurationError
+
+_ETCD_PORT = 2379
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    bind_address: str
+    secure_port: int
+    tls_cert_file: Path
+    tls_private_key_file: Path
+    etcd_servers: str
+    etcd_cafile: Path
+    etcd_certfile: Path
+    etcd_keyfile: Path
+    etcd_prefix: str
+    kubeconfig: Path | None
+    shutdown_delay_seconds: float
+
+    def etcd_endpoints(self) -> list[str]:
+        """Each as host:port."""
+        endpoints = []
+        for server in filter(None, map(str.strip, self.etcd_servers.split(","))):
+            try:
+                url = urlsplit(server)
+                port = url.port or _ETCD_PORT
+            except ValueError as error:
+                raise ConfigurationError(f"--etcd-servers: {server!r} is not a URL: {error}") from None
+            if url.scheme != "https" or not url.hostname:
+                raise ConfigurationError(f"--etcd-servers: {server!r} must have the form https://host:port")
+            endpoints.append(f"[{url.hostname}]:{port}" if ":" in url.hostname else f"{url.hostname}:{port}")
+        if not endpoints:
+            raise ConfigurationError("--etcd-servers names no server")
+        return endpoints

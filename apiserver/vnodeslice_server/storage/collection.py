@@ -1,0 +1,152 @@
+"""The cached objects of one kind: their present state, its indexes, and the recent past."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Generic
+
+from vnodeslice_server.storage.entries import Entry, Event, Selection, StoredKind
+from vnodeslice_server.storage.errors import TooOld
+from vnodeslice_server.storage.records import ObjectT, prefix_end
+from vnodeslice_server.storage.sortedmap import SortedMap
+from vnodeslice_server.storage.watchers import Watchers
+
+HISTORY_SECONDS = 75.0
+MIN_HISTORY_EVENTS = 100
+MAX_HISTORY_EVENTS = 102_400
+MAX_HISTORY_BYTES = 64 << 20
+MAX_UNDONE_EVENTS = 2_000
+"""Rebuilding an older state than this would hold up the event loop; etcd serves it instead."""
+_MAX_KEPT_SNAPSHOTS = 64
+_MAX_INDEX_HITS = 4_096
+
+
+class Collection(Generic[ObjectT]):
+    def __init__(self, kind: StoredKind[ObjectT]) -> None:
+        self.kind = kind
+        self.watchers = Watchers(kind)
+        self.items: SortedMap[Entry[ObjectT]] = SortedMap.of({})
+        self.oldest_revision = 0
+        """The history holds every event after this one."""
+        self._history: deque[Event[ObjectT]] = deque()
+        self._history_bytes = 0
+        self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
+        self._index: dict[tuple[str, str, str], dict[str, Entry[ObjectT]]] = {}
+
+    def __iter__(self) -> Iterator[Entry[ObjectT]]:
+        prefix = self.kind.prefix()
+        return (entry for run in self.items.runs(prefix, prefix_end(prefix)) for entry in run)
+
+    def get(self, namespace: str, name: str) -> Entry[ObjectT] | None:
+        return self.items.get(self.kind.key(namespace, name))
+
+    def indexed(self, field: str, namespace: str, value: str) -> dict[str, Entry[ObjectT]]:
+        """By key, the present objects with this value in an indexed field."""
+        return self._index.get((field, namespace, value), {})
+
+    def reset(self, entries: Iterable[Entry[ObjectT]], revision: int) -> None:
+        """Start again from a list. What happened before it is unknown, so no watch can go on."""
+        by_key = {entry.key: entry for entry in entries}
+        self.items = SortedMap.of(by_key)
+        self.oldest_revision = revision
+        self._history, self._history_bytes = deque(), 0
+        self._snapshots, self._index = {}, {}
+        for entry in by_key.values():
+            self._add_to_index(entry)
+        self.watchers.close_all()
+
+    def apply(
+        self, key: str, after: Entry[ObjectT] | None, revision: int, now: float
+    ) -> Event[ObjectT] | None:
+        before = self.items.get(key)
+        if before is None and after is None:
+            return None
+        self.items = self.items.set(key, after) if after else self.items.remove(key)
+        if before:
+            self._remove_from_index(before)
+        if after:
+            self._add_to_index(after)
+        event = Event(revision, before, after, now)
+        self._history.append(event)
+        self._history_bytes += event.size
+        self.trim(now)
+        self.watchers.dispatch(event)
+        return event
+
+    def trim(self, now: float) -> None:
+        history = self._history
+        while (
+            len(history) > MAX_HISTORY_EVENTS
+            or self._history_bytes > MAX_HISTORY_BYTES
+            or (len(history) > MIN_HISTORY_EVENTS and history[0].time < now - HISTORY_SECONDS)
+        ):
+            event = history.popleft()
+            self._history_bytes -= event.size
+            self.oldest_revision = event.revision
+        for revision in [kept for kept in self._snapshots if kept < self.oldest_revision]:
+            del self._snapshots[revision]
+
+    def events_after(self, revision: int) -> list[Event[ObjectT]]:
+        if revision < self.oldest_revision:
+            raise TooOld(revision, self.oldest_revision)
+        events = []
+        for event in reversed(self._history):
+            if event.revision <= revision:
+                break
+            events.append(event)
+        events.reverse()
+        return events
+
+    def snapshot(self, revision: int) -> SortedMap[Entry[ObjectT]] | None:
+        """The state at a revision that the cache has reached, if memory still has it."""
+        if revision in self._snapshots:
+            return self._snapshots[revision]
+        history = self._history
+        if revision < self.oldest_revision or (
+            len(history) > MAX_UNDONE_EVENTS and history[-1 - MAX_UNDONE_EVENTS].revision > revision
+        ):
+            return None
+        items = self.items
+        for event in reversed(self.events_after(revision)):
+            if event.before:
+                items = items.set(event.before.key, event.before)
+            elif event.after:
+                items = items.remove(event.after.key)
+        return items
+
+    def keep(self, revision: int, snapshot: SortedMap[Entry[ObjectT]]) -> None:
+        """Hold on to a snapshot from which a client is reading pages."""
+        self._snapshots.pop(revision, None)
+        self._snapshots[revision] = snapshot
+        if len(self._snapshots) > _MAX_KEPT_SNAPSHOTS:
+            del self._snapshots[next(iter(self._snapshots))]
+
+    def candidates(self, selection: Selection[ObjectT]) -> SortedMap[Entry[ObjectT]]:
+        """A part of the present state that holds every match, as small as an index can make it."""
+        term = selection.index_term()
+        if term is None or not selection.namespace:
+            return self.items
+        field, value = term
+        if field == "metadata.name":
+            entry = self.get(selection.namespace, value)
+            return SortedMap.of({entry.key: entry} if entry else {})
+        hits = self.indexed(field, selection.namespace, value)
+        return SortedMap.of(hits) if len(hits) <= _MAX_INDEX_HITS else self.items
+
+    def _index_keys(self, entry: Entry[ObjectT]) -> set[tuple[str, str, str]]:
+        namespace = entry.obj.metadata.namespace
+        return {
+            (field, namespace, value)
+            for field in self.kind.indexed
+            for value in self.kind.values(field, entry.obj)
+            if value
+        }
+
+    def _add_to_index(self, entry: Entry[ObjectT]) -> None:
+        for index_key in self._index_keys(entry):
+            self._index.setdefault(index_key, {})[entry.key] = entry
+
+    def _remove_from_index(self, entry: Entry[ObjectT]) -> None:
+        for index_key in self._index_keys(entry):
+            del self._index[index_key][entry.key]
+            if not self._index[index_key]:
+                del self._index[index_key]

@@ -1,0 +1,297 @@
+"""The one module that speaks to etcd.
+
+It sits on aetcd's generated stubs, because `aetcd.Client` has no TLS, no failover and no ranges at a
+revision. Every call is bounded in time and moves on to the next endpoint when one fails.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import grpc
+from aetcd import rpc
+
+from vnodeslice_server.storage import errors
+from vnodeslice_server.storage.records import Gone, Guard, Page, Record, Write, prefix_end
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_READ_SECONDS = 3.0
+_WRITE_SECONDS = 5.0
+_RENEW_SECONDS = 1.5
+_RETRY_PAUSE_SECONDS = 0.1
+# Without this a member that has lost its quorum keeps calls and watches hanging.
+_NEEDS_LEADER = (("hasleader", "true"),)
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # a watch catches up in batches of any size
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+# Failures that prove that etcd never took the request in.
+_NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "etcdserver: no leader")
+
+
+@dataclass(frozen=True)
+class EtcdOptions:
+    endpoints: Sequence[str]
+    """host:port"""
+    prefix: str
+    ca: bytes
+    certificate: bytes
+    key: bytes
+
+
+class Lease(NamedTuple):
+    id: int
+    seconds: int
+
+
+class Batch(NamedTuple):
+    """The changes to our keys among all of etcd's revisions up to `revision`."""
+
+    records: list[Record]
+    revision: int
+
+
+class _Renewals:
+    """One keep-alive stream that all renewals share. etcd answers in the order asked."""
+
+    def __init__(self, leases: Any) -> None:
+        self._unsent: asyncio.Queue[int] = asyncio.Queue()
+        self._unanswered: deque[asyncio.Future[int]] = deque()
+        self._call = leases.LeaseKeepAlive(metadata=_NEEDS_LEADER)
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def broken(self) -> bool:
+        return self._task.done() or self._task.cancelling() > 0
+
+    async def renew(self, lease: int) -> int:
+        answer: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._unanswered.append(answer)
+        self._unsent.put_nowait(lease)
+        try:
+            async with asyncio.timeout(_RENEW_SECONDS):
+                return await answer
+        except TimeoutError:
+            self.close()  # which also bounds the two queues
+            raise errors.Unavailable("etcd did not answer a lease renewal") from None
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._call.cancel()
+
+    async def _run(self) -> None:
+        sending = asyncio.create_task(self._send())
+        why = "the stream of lease renewals ended"
+        try:
+            while (reply := await self._call.read()) is not grpc.aio.EOF:
+                answer = self._unanswered.popleft()
+                if not answer.done():
+                    answer.set_result(max(reply.TTL, 0))
+        except grpc.RpcError as error:
+            why = _details(error)
+        finally:
+            sending.cancel()
+            for answer in self._unanswered:
+                if not answer.done():
+                    answer.set_exception(errors.Unavailable(why))
+
+    async def _send(self) -> None:
+        try:
+            while True:
+                await self._call.write(rpc.LeaseKeepAliveRequest(ID=await self._unsent.get()))
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            return  # the reader meets the same failure, and reports it
+
+
+class _Endpoint:
+    def __init__(self, address: str, credentials: Any) -> None:
+        self.address = address
+        self.channel = grpc.aio.secure_channel(address, credentials, options=_CHANNEL_OPTIONS)
+        self.kv = rpc.KVStub(self.channel)
+        self.leases = rpc.LeaseStub(self.channel)
+        self.watches = rpc.WatchStub(self.channel)
+        self._renewals: _Renewals | None = None
+
+    async def renew(self, lease: int) -> int:
+        if self._renewals is None or self._renewals.broken:
+            self._renewals = _Renewals(self.leases)
+        return await self._renewals.renew(lease)
+
+    async def close(self) -> None:
+        if self._renewals is not None:
+            self._renewals.close()
+        await self.channel.close()
+
+
+class Etcd:
+    def __init__(self, options: EtcdOptions) -> None:
+        credentials = grpc.ssl_channel_credentials(options.ca, options.key, options.certificate)
+        self._endpoints = deque(_Endpoint(address, credentials) for address in options.endpoints)
+        self._prefix = options.prefix.rstrip("/") + "/"
+        self._prefix_bytes = self._prefix.encode()
+
+    async def close(self) -> None:
+        for endpoint in self._endpoints:
+            await endpoint.close()
+
+    async def revision(self) -> int:
+        """A revision at least as new as every write that was acknowledged before this call."""
+        reply = await self._range(rpc.RangeRequest(key=self._prefix_bytes, count_only=True))
+        return int(reply.header.revision)
+
+    async def range(self, start: str, end: str | None, *, revision: int = 0, limit: int = 0) -> Page:
+        """Our keys in [start, end), now or at `revision`. No `end` means to the last of them."""
+        range_end = prefix_end(self._prefix).encode() if end is None else self._key(end)
+        request = rpc.RangeRequest(key=self._key(start), range_end=range_end, revision=revision, limit=limit)
+        reply = await self._range(request)
+        records = [self._record(kv, kv.value) for kv in reply.kvs]
+        return Page(records, revision or reply.header.revision, reply.count - len(records))
+
+    async def commit(self, write: Write) -> int | None:
+        """The revision of the write, or None if one of its conditions did not hold."""
+        key, value = self._key(write.key), write.encoded()
+        if value is None:
+            operation = rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key))
+        else:
+            # A put without ignore_lease would take the key off its lease for good.
+            put = rpc.PutRequest(key=key, value=value, lease=write.lease, ignore_lease=write.replaces != 0)
+            operation = rpc.RequestOp(request_put=put)
+        request = rpc.TxnRequest(compare=map(self._compare, write.conditions), success=[operation])
+        reply = await self._call(
+            lambda endpoint: endpoint.kv.Txn(request, timeout=_WRITE_SECONDS, metadata=_NEEDS_LEADER),
+            repeatable=False,
+        )
+        return int(reply.header.revision) if reply.succeeded else None
+
+    async def grant(self, seconds: int) -> Lease:
+        request = rpc.LeaseGrantRequest(TTL=seconds)
+        reply = await self._call(
+            lambda endpoint: endpoint.leases.LeaseGrant(
+                request, timeout=_WRITE_SECONDS, metadata=_NEEDS_LEADER
+            )
+        )
+        return Lease(reply.ID, reply.TTL)
+
+    async def renew(self, lease: int) -> int:
+        """The seconds that the lease now has left: 0 if etcd does not know it. This writes nothing."""
+        return await self._call(lambda endpoint: endpoint.renew(lease))
+
+    async def revoke(self, lease: int) -> None:
+        """Try once: a lease that this misses runs out by itself."""
+        try:
+            await self._endpoints[0].leases.LeaseRevoke(
+                rpc.LeaseRevokeRequest(ID=lease), timeout=_RENEW_SECONDS, metadata=_NEEDS_LEADER
+            )
+        except grpc.RpcError as error:
+            log.debug("could not revoke lease %x: %s", lease, _details(error))
+
+    async def watch(self, after: int) -> AsyncGenerator[Batch]:
+        """Every revision after `after`, in order. It watches all of etcd, so that none is ever missing."""
+
+        async def requests() -> AsyncIterator[Any]:
+            # A watch that starts at the compaction revision misses a delete there (etcd#18089), so start
+            # one earlier, which is then refused as compacted, and skip the repeat.
+            create = rpc.WatchCreateRequest(key=b"\0", range_end=b"\0", start_revision=after)
+            yield rpc.WatchRequest(create_request=create)
+
+        endpoint = self._endpoints[0]
+        call = endpoint.watches.Watch(requests(), metadata=_NEEDS_LEADER)
+        try:
+            async for reply in call:
+                if reply.compact_revision:
+                    raise errors.TooOld(after, reply.compact_revision)
+                if reply.canceled:
+                    break
+                # On etcd 3.4 the header's revision can run ahead of the events, so it is never used.
+                if events := [event for event in reply.events if event.kv.mod_revision > after]:
+                    records = [
+                        self._record(event.kv, None if event.type == rpc.Event.DELETE else event.kv.value)
+                        for event in events
+                        if event.kv.key.startswith(self._prefix_bytes)
+                    ]
+                    yield Batch(records, events[-1].kv.mod_revision)
+            why = "it ended the watch"
+        except grpc.RpcError as error:
+            why = _details(error)
+        finally:
+            call.cancel()
+        self._pass_over(endpoint)
+        raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
+
+    async def _range(self, request: Any) -> Any:
+        try:
+            return await self._call(
+                lambda endpoint: endpoint.kv.Range(request, timeout=_READ_SECONDS, metadata=_NEEDS_LEADER)
+            )
+        except _FutureRevision:
+            raise errors.TooNew(request.revision, await self.revision()) from None
+
+    async def _call(self, send: Callable[[_Endpoint], Awaitable[T]], *, repeatable: bool = True) -> T:
+        """Try each endpoint, and the first once more. A write is repeated only if it was surely not sent."""
+        for attempt in range(len(self._endpoints) + 1):
+            if attempt:
+                await asyncio.sleep(_RETRY_PAUSE_SECONDS)
+            endpoint = self._endpoints[0]
+            try:
+                return await send(endpoint)
+            except grpc.RpcError as error:
+                why = _details(error)
+                _raise_if_refused(why)
+            except errors.Unavailable as error:
+                why = str(error)
+            self._pass_over(endpoint)
+            if not repeatable and not any(sign in why for sign in _NOT_SENT):
+                break
+        raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
+
+    def _pass_over(self, failed: _Endpoint) -> None:
+        if self._endpoints[0] is failed:
+            self._endpoints.rotate(-1)
+
+    def _key(self, key: str) -> bytes:
+        return self._prefix_bytes + key.encode()
+
+    def _record(self, kv: Any, value: bytes | None) -> Record:
+        key = kv.key[len(self._prefix_bytes) :].decode(errors="replace")
+        return Record(key, value, kv.mod_revision, kv.create_revision, kv.lease)
+
+    def _compare(self, guard: Guard) -> Any:
+        compare, key = rpc.Compare, self._key(guard.key)
+        if isinstance(guard, Gone):
+            return compare(
+                key=key,
+                target=compare.CREATE,
+                result=compare.NOT_EQUAL,
+                create_revision=guard.create_revision,
+            )
+        return compare(key=key, target=compare.MOD, result=compare.EQUAL, mod_revision=guard.revision)
+
+
+class _FutureRevision(Exception):
+    pass
+
+
+def _details(error: Any) -> str:
+    return str(error.details() or error.code().name)
+
+
+def _raise_if_refused(why: str) -> None:
+    """Raise for an answer that any other endpoint would give too."""
+    if "database space exceeded" in why:
+        raise errors.OutOfSpace
+    if "required revision has been compacted" in why:
+        raise errors.TooOld(0)
+    if "required revision is a future revision" in why:
+        raise _FutureRevision
+    if "requested lease not found" in why:
+        raise errors.LeaseExpired
+    if "request is too large" in why or "larger than max" in why:
+        raise errors.ValueTooLarge

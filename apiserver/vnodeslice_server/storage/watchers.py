@@ -1,0 +1,100 @@
+"""Hands each event to the watchers that want it. No watcher can delay another, or hoard memory."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic
+
+from vnodeslice_server.storage.entries import Event, Selection, StoredKind
+from vnodeslice_server.storage.records import ObjectT
+
+# A backlog holds references to events that all watchers share, so it can be long enough for any burst.
+MAX_BACKLOG_EVENTS = 10_000
+MAX_BACKLOG_BYTES = 16 << 20
+
+_IndexTerm = tuple[str, str] | None
+
+
+def _nothing() -> None:
+    pass
+
+
+class Watcher(Generic[ObjectT]):
+    """The events that one stream still has to send."""
+
+    def __init__(self, selection: Selection[ObjectT], after: int) -> None:
+        self.selection = selection
+        self.closed = False
+        self.on_event: Callable[[], None] = _nothing
+        self.on_close: Callable[[], None] = _nothing
+        self._after = after
+        self._backlog: deque[tuple[str, Event[ObjectT]]] = deque()
+        self._backlog_bytes = 0
+
+    def take(self) -> tuple[str, Event[ObjectT]] | None:
+        if not self._backlog:
+            return None
+        taken = self._backlog.popleft()
+        self._backlog_bytes -= taken[1].size
+        return taken
+
+    def offer(self, change: str, event: Event[ObjectT]) -> None:
+        """Queue an event, or close the watcher if it is too far behind: an event is never skipped."""
+        if self.closed or event.revision <= self._after:
+            return
+        if len(self._backlog) >= MAX_BACKLOG_EVENTS or self._backlog_bytes >= MAX_BACKLOG_BYTES:
+            self.close()
+            return
+        self._backlog.append((change, event))
+        self._backlog_bytes += event.size
+        self.on_event()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._backlog.clear()
+            self.on_close()
+
+
+class Watchers(Generic[ObjectT]):
+    """The watchers of one kind, grouped by selection, and the groups by the indexed value they ask for."""
+
+    def __init__(self, kind: StoredKind[ObjectT]) -> None:
+        self._kind = kind
+        self._indexed_fields = ("metadata.name", *kind.indexed)
+        self._groups: dict[_IndexTerm, dict[Selection[ObjectT], dict[Watcher[ObjectT], None]]] = {}
+
+    def __len__(self) -> int:
+        return sum(len(group) for groups in self._groups.values() for group in groups.values())
+
+    def add(self, watcher: Watcher[ObjectT]) -> None:
+        groups = self._groups.setdefault(watcher.selection.index_term(), {})
+        groups.setdefault(watcher.selection, {})[watcher] = None
+
+    def remove(self, watcher: Watcher[ObjectT]) -> None:
+        term = watcher.selection.index_term()
+        groups = self._groups[term]
+        del groups[watcher.selection][watcher]
+        if not groups[watcher.selection]:
+            del groups[watcher.selection]
+        if not groups:
+            del self._groups[term]
+
+    def close_all(self) -> None:
+        for groups in self._groups.values():
+            for group in groups.values():
+                for watcher in group:
+                    watcher.close()
+
+    def dispatch(self, event: Event[ObjectT]) -> None:
+        if not self._groups:
+            return
+        terms: dict[_IndexTerm, None] = {None: None}
+        for entry in filter(None, (event.before, event.after)):
+            for name in self._indexed_fields:
+                for value in self._kind.values(name, entry.obj):
+                    terms[name, value] = None
+        for term in terms:
+            for selection, group in self._groups.get(term, {}).items():
+                if change := event.change_for(selection):
+                    for watcher in group:
+                        watcher.offer(change, event)
