@@ -1,0 +1,53 @@
+"""Checks on what users pass in. Each error names the argument."""
+
+import inspect
+import math
+import re
+
+_DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
+
+
+def check_label(name: str, value: object, most: int = 63) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    if len(value) > most or not _DNS_LABEL.fullmatch(value):
+        raise ValueError(
+            f"{name} must be 1 to {most} lowercase letters, digits and inner dashes, unlike {value!r}"
+        )
+
+
+def check_text(name: str, value: object, most: int) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    if not 0 < len(value) <= most or not value.isprintable():
+        raise ValueError(f"{name} must be 1 to {most} printable characters, unlike {value!r}")
+
+
+def check_integer(name: str, value: object, least: int, most: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, unlike {value}")
+
+
+def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+        raise ValueError(f"{name} must be a finite, positive number of seconds, unlike {value}")
+
+
+def check_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r}")
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def object_key(key: object) -> str:
+    """`namespace/name`, where a cluster-scoped object's `name` stands for `/name`."""
+    if not isinstance(key, str):
+        raise TypeError(f"a key must be a string such as 'namespace/name', not {key!r}")
+    return key if "/" in key else f"/{key}"

@@ -1,0 +1,165 @@
+"""The Controller: a reconcile function, run for the keys that this member owns."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, TypedDict, Unpack
+
+from vnodeslice._arguments import (
+    check_function,
+    check_integer,
+    check_seconds,
+    check_text,
+    is_async,
+    object_key,
+)
+from vnodeslice._dispatcher import Dispatcher, Predicate, Reconcile
+from vnodeslice._held import Held
+from vnodeslice._kube.errors import ConfigurationError
+from vnodeslice._member import Member
+from vnodeslice._resource import Resource, as_resource
+from vnodeslice._signals import on_termination
+from vnodeslice._singleton import Singleton
+
+log = logging.getLogger("vnodeslice")
+
+
+class MemberOptions(TypedDict, total=False):
+    namespace: str | None
+    identity: str | None
+    weight: int
+    watch_namespace: str | None
+    create_ring: bool
+    shutdown_timeout: float
+    health_port: int | None
+    health_host: str | None
+    kubeconfig: str | os.PathLike[str] | None
+    context: str | None
+
+
+class Controller:
+    """Calls `reconcile` for each object of `resource` that this replica owns, whenever it or a child changes.
+
+    Give it a `ring` and any of Member's options, or a `member` to share with other controllers. It works
+    whenever its member does, so running any one of a member's controllers runs them all.
+    """
+
+    def __init__(
+        self,
+        *,
+        resource: str | Resource,
+        reconcile: Reconcile,
+        ring: str | None = None,
+        member: Member | None = None,
+        owns: Iterable[str | Resource] = (),
+        workers: int = 8,
+        resync: float | None = None,
+        predicate: Predicate | None = None,
+        name: str | None = None,
+        **options: Unpack[MemberOptions],
+    ) -> None:
+        if unknown := sorted(options.keys() - MemberOptions.__optional_keys__):
+            raise TypeError(f"Controller() got an unexpected keyword argument {unknown[0]!r}")
+        reconciled = as_resource(resource)
+        if reconciled.key is not None:
+            raise ValueError("the reconciled resource always uses its own key; key= is for those in owns=")
+        if isinstance(owns, str | Resource):
+            raise TypeError(f"owns must be a list, such as [{owns!r}]")
+        children = [as_resource(child) for child in owns]
+        if len({child.name for child in children}) < len(children):
+            raise ValueError("owns names a resource twice")
+        check_function("reconcile", reconcile)
+        check_integer("workers", workers, 1, 100_000)
+        if resync is not None:
+            check_seconds("resync", resync)
+        if predicate is not None:
+            check_function("predicate", predicate)
+            if is_async(predicate):
+                raise TypeError("predicate must be a plain function")
+        if name is not None:
+            check_text("name", name, 253)
+
+        self.member = member = _choose_member(ring, member, options)
+        runtime = member._runtime
+        taken = {service.name for service in runtime.services if isinstance(service, Dispatcher)}
+        name = name or reconciled.name
+        if name in taken:
+            raise ValueError(f"this member already has a controller called {name!r}; give this one a name=")
+        self._dispatcher = Dispatcher(
+            runtime,
+            name,
+            member._feed(reconciled, sharded=True),
+            [member._feed(child, sharded=True, owner=reconciled.name) for child in children],
+            reconcile,
+            workers=workers,
+            resync=resync,
+            predicate=predicate,
+        )
+        if runtime.started:
+            self._dispatcher.check(runtime.membership.spec)
+        if member._health is not None:
+            member._health.watch(self._dispatcher)
+        self._dispatcher.start()
+
+    def enqueue(self, key: str) -> None:
+        """Reconcile `namespace/name` soon, if it is this member's. Any thread may call it."""
+        key = object_key(key)
+        self.member._runtime.call_soon(lambda: self._dispatcher.enqueue(key))
+
+    def enqueue_all(self) -> None:
+        """Reconcile all of this member's objects soon. Any thread may call it."""
+        self.member._runtime.call_soon(self._dispatcher.enqueue_all)
+
+    def singleton(self, name: str, function: Callable[[Held], Any]) -> None:
+        """Run `function` on one member of the ring: the one that owns the slice of `name`.
+
+        It is cancelled when that slice moves, and started again after a failure or on the next owner.
+        """
+        check_text("name", name, 253)
+        check_function("function", function)
+        runtime = self.member._runtime
+        if any(isinstance(service, Singleton) and service.name == name for service in runtime.services):
+            raise ValueError(f"this member already has a singleton called {name!r}")
+        singleton = Singleton(runtime, name, function)
+        runtime.services.append(singleton)
+        runtime.membership.listeners.append(singleton)
+        runtime.call_soon(runtime.wake)
+
+    async def serve(self, *, handle_signals: bool = True) -> None:
+        """Work until the member has left. SIGTERM, SIGINT and cancellation leave through the barrier.
+
+        Raises ConfigurationError.
+        """
+        runtime = self.member._runtime
+        signals = (
+            on_termination(lambda again: runtime.leave(at_once=again)) if handle_signals else nullcontext()
+        )
+        with signals:
+            async with self.member:
+                await self.member.wait()
+
+    def run(self) -> None:
+        """`serve` in a loop of its own. Logs to stderr unless logging is set up; a bad setup exits with 1."""
+        if not log.hasHandlers():
+            logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        try:
+            asyncio.run(self.serve())
+        except ConfigurationError as error:
+            log.critical("Cannot run: %s", error)
+            raise SystemExit(1) from None
+
+
+def _choose_member(ring: str | None, member: Member | None, options: MemberOptions) -> Member:
+    if member is None:
+        if ring is None:
+            raise TypeError("Controller() needs ring=, or a member= to share")
+        return Member(ring, **options)
+    if not isinstance(member, Member):
+        raise TypeError(f"member must be a Member, not {member!r}")
+    if ring is not None or options:
+        raise TypeError(
+            f"{'ring' if ring is not None else next(iter(options))}= belongs to the shared Member"
+        )
+    return member

@@ -1,0 +1,132 @@
+"""From the bytes of lists and watches to entries. Of any object, only a little metadata is decoded."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from vnodeslice._api.hashing import hash_key, shard_key
+from vnodeslice._api.kinds import ShardBy
+from vnodeslice._core.cache import NOWHERE, Entry, Version
+from vnodeslice._core.ranges import point_of
+
+KeyFunction = Callable[[Mapping[str, Any]], str | None]
+
+
+class _Reference(msgspec.Struct, rename="camel", gc=False):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool | None = None
+
+
+class _Metadata(msgspec.Struct, rename="camel", gc=False):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    owner_references: list[_Reference] | None = None
+
+
+class _Head(msgspec.Struct, gc=False):
+    metadata: _Metadata
+
+
+class Event(msgspec.Struct, gc=False):
+    type: str
+    object: msgspec.Raw
+
+
+class _Marks(msgspec.Struct, rename="camel", gc=False):
+    resource_version: str = ""
+    annotations: dict[str, str] | None = None
+    next: str | None = msgspec.field(default=None, name="continue")
+
+
+class Page(msgspec.Struct, gc=False):
+    """A page of a list, or the object of a bookmark."""
+
+    metadata: _Marks
+    items: list[msgspec.Raw] | None = None
+
+    @property
+    def version(self) -> Version:
+        return parse_version(self.metadata.resource_version)
+
+    @property
+    def ends_initial_events(self) -> bool:
+        return (self.metadata.annotations or {}).get("k8s.io/initial-events-end") == "true"
+
+
+decode_event = msgspec.json.Decoder(Event).decode
+decode_page = msgspec.json.Decoder(Page).decode
+_decode_head = msgspec.json.Decoder(_Head).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def parse_version(text: str) -> Version:
+    decimal = text.isascii() and text.isdigit() and text[0] != "0" and len(text) < 100
+    return int(text) if decimal else text
+
+
+class _LazyObject(Mapping[str, Any]):
+    """An object whose top-level fields are decoded only when they are read."""
+
+    def __init__(self, json: msgspec.Raw) -> None:
+        self._fields = _decode_fields(json)
+
+    def __getitem__(self, name: str) -> Any:
+        return msgspec.json.decode(self._fields[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The kind whose key an owned object takes."""
+
+    group: str
+    kind: str
+    namespaced: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an informer's objects lie in the hash space. Without `shard_by`, all lie at 0."""
+
+    shard_by: ShardBy | None
+    parent: Parent | None = None
+    key: KeyFunction | None = None
+
+    def entry(self, json: msgspec.Raw) -> Entry:
+        metadata = _decode_head(json).metadata
+        shard_by, parent = self.shard_by, ""
+        if shard_by is None:
+            point = 0
+        elif self.key is not None:
+            parent = self.key(_LazyObject(json)) or ""
+            point = point_of(shard_by, parent) if parent else NOWHERE
+        elif self.parent is not None:
+            parent, point = _place_child(shard_by, self.parent, metadata)
+        else:
+            point = hash_key(shard_by, shard_key(shard_by, metadata.namespace, metadata.name, metadata.uid))
+        key = f"{metadata.namespace}/{metadata.name}"
+        return Entry(key, metadata.uid, parse_version(metadata.resource_version), point, parent, json)
+
+
+def _place_child(shard_by: ShardBy, parent: Parent, metadata: _Metadata) -> tuple[str, int]:
+    for owner in metadata.owner_references or ():
+        if owner.controller and (owner.api_version.rpartition("/")[0], owner.kind) == (
+            parent.group,
+            parent.kind,
+        ):
+            namespace = metadata.namespace if parent.namespaced else ""
+            point = hash_key(shard_by, shard_key(shard_by, namespace, owner.name, owner.uid))
+            return f"{namespace}/{owner.name}", point
+    return "", NOWHERE

@@ -1,0 +1,231 @@
+"""What work is given while it holds a key: the token, the check, and gated writes."""
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
+
+from vnodeslice._arguments import check_seconds
+from vnodeslice._resource import Object, to_plain
+
+P = ParamSpec("P")
+T = TypeVar("T")
+H = TypeVar("H", bound="Held")
+
+PatchType = Literal["merge", "strategic", "json"]
+
+
+@dataclass(frozen=True)
+class Write:
+    """One gated write, as it is sent: preconditions and owner reference included."""
+
+    verb: Literal["create", "patch", "apply", "delete"]
+    api_version: str
+    kind: str
+    namespace: str
+    name: str
+    body: Any
+    subresource: str = ""
+    patch_type: PatchType | None = None
+    force: bool = False
+
+
+class Backend(Protocol):
+    """The member behind a `Held`, or a test's fake of it."""
+
+    @property
+    def token(self) -> int: ...
+
+    @property
+    def executor(self) -> Executor | None: ...
+
+    def check(self) -> None: ...
+
+    def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """On the event loop, something to await. On another thread, the result."""
+
+    async def send(self, write: Write) -> Object: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def is_namespaced(self, api_version: str, kind: str) -> bool: ...
+
+    def cached_version(self, api_version: str, kind: str, key: str) -> tuple[str, str] | None:
+        """The uid and resourceVersion of an object that some informer holds."""
+
+
+def either(method: Callable[Concatenate[H, P], Coroutine[Any, Any, Any]]) -> Callable[Concatenate[H, P], Any]:
+    """A method to await in an `async def`, and simply to call in a plain `def` on a thread."""
+
+    def call(self: H, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return self._backend.bridge(method(self, *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class Held:
+    """The right to work on a key, for as long as the block or handler that was given it runs.
+
+    Its writes raise NotOwned once ownership is in doubt, and ApiError or Unreachable if they fail. Each
+    returns the server's answer. Await them in an `async def`; in a plain `def` they block.
+    """
+
+    def __init__(self, key: str, backend: Backend) -> None:
+        self.key = key
+        self._backend = backend
+        self._successors: dict[tuple[str, str], str] = {}  # the version that our own write made of each
+
+    @property
+    def token(self) -> int:
+        """The fencing token. For this key it is greater than that of any earlier owner."""
+        return self._backend.token
+
+    def check(self) -> None:
+        """Raise NotOwned if ownership is in doubt. Call it just before each effect outside Kubernetes."""
+        self._backend.check()
+
+    @either
+    async def sleep(self, seconds: float) -> None:
+        """Sleep, but raise NotOwned as soon as the work must stop. A thread has no other way to be woken."""
+        check_seconds("seconds", seconds, zero=True)
+        await self._backend.sleep(seconds)
+
+    async def to_thread(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `asyncio.to_thread`, but the key stays held until the thread is done, even if cancelled."""
+
+        def call() -> T:
+            self.check()  # it may have waited for a thread
+            return function(*args, **kwargs)
+
+        loop = asyncio.get_running_loop()
+        future = loop.run_in_executor(self._backend.executor, contextvars.copy_context().run, call)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            while not future.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
+            if not future.cancelled():
+                future.exception()  # the cancellation is the outcome
+            raise
+
+    @either
+    async def patch(
+        self,
+        patch: Any,
+        *,
+        of: Any = None,
+        subresource: str = "",
+        strategic: bool = False,
+        precondition: bool = True,
+    ) -> Object:
+        """Patch the object `of`, by default a request's own. A dict is a merge patch, a list a JSON patch.
+
+        It is a conflict if the object has changed since it was read, unless `precondition` is false.
+        """
+        return await self._patch(patch, of, subresource, strategic, precondition)
+
+    @either
+    async def apply(
+        self,
+        manifest: Any,
+        *,
+        owned: bool = True,
+        subresource: str = "",
+        force: bool = True,
+        precondition: bool = True,
+    ) -> Object:
+        """Server-side apply, with the ring's name as field manager.
+
+        It is a conflict if the object differs from its cached copy, unless `precondition` is false.
+        """
+        body = await self._complete(manifest, owned)
+        api_version, kind, namespace, name = _identify(body)
+        metadata = body["metadata"]
+        if precondition:
+            cached = self._backend.cached_version(api_version, kind, f"{namespace}/{name}")
+            if cached is not None and "resourceVersion" not in metadata:
+                metadata["uid"], metadata["resourceVersion"] = cached
+            metadata.update(self._preconditions(body))
+        write = Write("apply", api_version, kind, namespace, name, body, subresource, force=force)
+        return await self._send(write, metadata.get("resourceVersion"))
+
+    @either
+    async def create(self, manifest: Any, *, owned: bool = True) -> Object:
+        """Create an object. A request's object becomes its controller owner, unless `owned` is false."""
+        body = await self._complete(manifest, owned)
+        return await self._send(Write("create", *_identify(body, named=False), body), None)
+
+    @either
+    async def delete(self, of: Any = None, *, precondition: bool = True) -> Object:
+        """Delete an object, by default a request's own, and in the background its dependents."""
+        target = self._target(of)
+        options: Object = {"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": "Background"}
+        if precondition and (preconditions := self._preconditions(target)):
+            options["preconditions"] = preconditions
+        return await self._send(Write("delete", *_identify(target), options), None)
+
+    async def _patch(
+        self, patch: Any, of: Any, subresource: str, strategic: bool, precondition: bool
+    ) -> Object:
+        target, body = self._target(of), to_plain(patch)
+        preconditions = self._preconditions(target) if precondition else {}
+        patch_type: PatchType
+        if isinstance(body, list) and not strategic:
+            patch_type = "json"
+            # Not `test`, whose failure is a 422 that cannot be told from a mistake in the patch.
+            body += [{"op": "add", "path": f"/metadata/{k}", "value": v} for k, v in preconditions.items()]
+        elif isinstance(body, dict):
+            patch_type = "strategic" if strategic else "merge"
+            if preconditions:
+                body["metadata"] = {**(body.get("metadata") or {}), **preconditions}
+        else:
+            raise TypeError(f"a patch must be a dict or, for a JSON patch, a list; not {patch!r}")
+        write = Write("patch", *_identify(target), body, subresource, patch_type)
+        return await self._send(write, preconditions.get("resourceVersion"))
+
+    async def _send(self, write: Write, based_on: str | None) -> Object:
+        answer = await self._backend.send(write)
+        metadata = answer.get("metadata") or {}
+        if based_on and metadata.get("resourceVersion", based_on) != based_on:
+            self._successors[metadata.get("uid", ""), based_on] = metadata["resourceVersion"]
+        return answer
+
+    def _preconditions(self, target: Object) -> dict[str, str]:
+        """Rule 3: a write that lands late must not undo a successor's. Our own writes are no conflict."""
+        metadata = target.get("metadata") or {}
+        uid, version = metadata.get("uid", ""), metadata.get("resourceVersion", "")
+        for _ in self._successors:
+            version = self._successors.get((uid, version), version)
+        return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
+
+    def _target(self, of: Any) -> Object:
+        if of is None:
+            raise ValueError("say which object to write: of=")
+        return _as_object(of)
+
+    async def _complete(self, manifest: Any, owned: bool) -> Object:
+        body = _as_object(manifest)
+        _identify(body, named=False)
+        return body
+
+
+def _as_object(value: Any) -> Object:
+    plain = to_plain(value)
+    if not isinstance(plain, dict):
+        raise TypeError(f"an object must be a dict or a kubernetes model, not {value!r}")
+    return plain
+
+
+def _identify(value: Object, *, named: bool = True) -> tuple[str, str, str, str]:
+    metadata = value.get("metadata")
+    if not value.get("apiVersion") or not value.get("kind") or not isinstance(metadata, dict):
+        raise ValueError("an object to write needs apiVersion, kind and metadata")
+    if named and not metadata.get("name"):
+        raise ValueError(f"the {value['kind']} to write needs metadata.name")
+    return value["apiVersion"], value["kind"], metadata.get("namespace") or "", metadata.get("name") or ""

@@ -1,0 +1,123 @@
+"""What the server says of its resources, and of what we may do with them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from vnodeslice._kube.connection import Connection
+from vnodeslice._kube.errors import ApiError, ConfigurationError
+
+_TIMEOUT_SECONDS = 10.0
+
+
+class ApiResource(NamedTuple):
+    api_version: str
+    plural: str
+    kind: str
+    namespaced: bool
+    verbs: tuple[str, ...] = ()
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        scope = ["namespaces", namespace] if namespace and self.namespaced else []
+        parts = [part for part in (*scope, self.plural, name, subresource) if part]
+        if any(part in (".", "..") or "/" in part for part in parts):
+            raise ValueError(f"a name may not hold a slash or be a dot: {parts!r}")
+        return "/".join([_root(self.api_version), *(quote(part, safe="") for part in parts)])
+
+
+class Right(NamedTuple):
+    verb: str
+    group: str
+    resource: str
+    namespace: str
+
+
+class _Listed(msgspec.Struct):
+    name: str
+    kind: str
+    namespaced: bool
+    verbs: list[str] | None = None
+
+
+class _ResourceList(msgspec.Struct):
+    resources: list[_Listed] | None = None
+
+
+class Discovery:
+    """Remembers what it found, and asks again for what it did not."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._known: dict[str, list[ApiResource]] = {}
+
+    async def by_name(self, name: str) -> ApiResource:
+        """`name` is `apiVersion/plural`. Raises ConfigurationError if the server has no such resource."""
+        api_version, _, plural = name.rpartition("/")
+        return await self._find(api_version, "plural", plural)
+
+    async def by_kind(self, api_version: str, kind: str) -> ApiResource:
+        return await self._find(api_version, "kind", kind)
+
+    async def _find(self, api_version: str, field: str, value: str) -> ApiResource:
+        if not any(getattr(known, field) == value for known in self._known.get(api_version, ())):
+            self._known[api_version] = await self._fetch(api_version, value)
+        known = {getattr(resource, field): resource for resource in self._known[api_version]}
+        if value in known:
+            return known[value]
+        close = difflib.get_close_matches(value, known, n=1)
+        hint = f"Did you mean {api_version}/{close[0]}?" if close else "See `kubectl api-resources`."
+        raise ConfigurationError(f"the cluster has no resource {f'{api_version}/{value}'!r}. {hint}")
+
+    async def _fetch(self, api_version: str, wanted: str) -> list[ApiResource]:
+        try:
+            body = await self._connection.request("GET", _root(api_version), timeout=_TIMEOUT_SECONDS)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            raise ConfigurationError(
+                f"the cluster has no resource {f'{api_version}/{wanted}'!r}, as it does not serve "
+                f"{api_version!r}. Is its CustomResourceDefinition installed? See `kubectl api-resources`."
+            ) from None
+        return [
+            ApiResource(api_version, listed.name, listed.kind, listed.namespaced, tuple(listed.verbs or ()))
+            for listed in msgspec.json.decode(body, type=_ResourceList).resources or ()
+            if "/" not in listed.name
+        ]
+
+
+async def missing_rights(connection: Connection, rights: Iterable[Right]) -> str:
+    """Those of the rights that we lack, in words; "" if none, or if the server will not say."""
+
+    async def denied(right: Right) -> bool:
+        review = {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": right._asdict()},
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        try:
+            body = await connection.request(
+                "POST", path, body=msgspec.json.encode(review), timeout=_TIMEOUT_SECONDS
+            )
+        except ApiError as error:
+            if error.code in (403, 404):
+                return False
+            raise
+        return not msgspec.json.decode(body)["status"]["allowed"]
+
+    missing: dict[str, list[str]] = {}
+    for right in rights:
+        if await denied(right):
+            missing.setdefault(f"{right.resource}.{right.group}".rstrip("."), []).append(right.verb)
+    return "; ".join(f"{', '.join(verbs)} on {resource}" for resource, verbs in missing.items())
+
+
+def _root(api_version: str) -> str:
+    return ("/apis/" if "/" in api_version else "/api/") + quote(api_version)
