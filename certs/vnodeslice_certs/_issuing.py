@@ -9,12 +9,13 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from vnodeslice_certs._inspecting import describe
 from vnodeslice_certs._pem import CertificateError, KeyPair
 
 AUTHORITY_LIFETIME = timedelta(days=3650)
 LEAF_LIFETIME = timedelta(days=365)
 # A peer whose clock is behind must not refuse a certificate that was just made.
-_BACKDATE = timedelta(hours=1)
+BACKDATE = timedelta(hours=1)
 
 
 def new_authority(
@@ -67,16 +68,9 @@ def issue(
     return KeyPair(builder.sign(authority.key, hashes.SHA256()), key)
 
 
-def is_authority(certificate: x509.Certificate) -> bool:
-    try:
-        return certificate.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
-    except x509.ExtensionNotFound:
-        return False
-
-
 def _check_can_sign(signer: x509.Certificate, now: datetime) -> None:
     name = signer.subject.rfc4514_string()
-    if not is_authority(signer):
+    if not describe(signer).authority:
         raise CertificateError(f"{name!r} is not a CA, so it cannot sign")
     if signer.not_valid_after_utc <= now:
         raise CertificateError(f"the CA {name!r} expired on {signer.not_valid_after_utc:%Y-%m-%d}")
@@ -110,7 +104,7 @@ def _start(
         .subject_name(subject)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        .not_valid_before(now - _BACKDATE)
+        .not_valid_before(now - BACKDATE)
         .not_valid_after(end)
         .add_extension(x509.BasicConstraints(authority, 0 if authority else None), critical=True)
         .add_extension(usage, critical=True)

@@ -1,7 +1,6 @@
 """Certificates and keys, to and from PEM as people really save it."""
 
 import base64
-import codecs
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ class KeyPair:
     @classmethod
     def parse(cls, certificate: bytes, key: bytes, source: str) -> "KeyPair":
         """Read a key and find its certificate, which may be anywhere in a bundle."""
-        private = _parse_key(key, f"the key of {source}")
+        private = parse_keys(key, f"the key of {source}")[0]
         for candidate in parse_certificates(certificate, source):
             if candidate.public_key() == private.public_key():
                 return cls(candidate, private)
@@ -67,7 +66,9 @@ def parse_certificates(data: bytes, source: str) -> list[x509.Certificate]:
     return found
 
 
-def _parse_key(data: bytes, source: str) -> PrivateKey:
+def parse_keys(data: bytes, source: str) -> list[PrivateKey]:
+    """Every private key in a PEM file, of which there must be one at least."""
+    keys = []
     for label, body in _blocks(data, source):
         if not label.endswith("PRIVATE KEY"):
             continue
@@ -79,14 +80,17 @@ def _parse_key(data: bytes, source: str) -> PrivateKey:
             raise CertificateError(f"{source} is damaged") from error
         if not isinstance(key, PrivateKey):
             raise CertificateError(f"{source} is neither an ECDSA nor an RSA key")
-        return key
-    raise CertificateError(f"{source} holds no PEM private key")
+        keys.append(key)
+    if not keys:
+        raise CertificateError(f"{source} holds no PEM private key")
+    return keys
 
 
 def _blocks(data: bytes, source: str) -> Iterable[tuple[str, str]]:
     """Each block's label and body, whatever the encoding, line ends, indentation and text around them."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
+    # PEM itself is ASCII, so every encoding of it is the same bytes with marks and padding between them.
+    text = data.replace(b"\0", b"").decode("ascii", errors="replace").replace("\ufffd", " ")
+    text = re.sub(r"\\[rn]", " ", text)  # as pasted from JSON
     _, *parts = _BEGIN.split(text)
     for label, rest in zip(parts[::2], parts[1::2], strict=True):
         body, end, _ = rest.partition("-----END")

@@ -22,9 +22,7 @@ _TOOLS_MODULES = {"rattler", "rich"}
 
 def main() -> None:
     try:
-        from vnodeslice_tools.commands import app
-
-        app(prog_name="vnodeslice")
+        _run()
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
         if module not in _SERVER_MODULES | _TOOLS_MODULES:
@@ -34,7 +32,15 @@ def main() -> None:
             f"error: this command needs the `{extra}` extra ({module} is missing).\n"
             f"Install vnodeslice again, from the same source, as 'vnodeslice[{extra}]'."
         )
-    except (ToolError, OSError) as error:
+
+
+def _run() -> None:
+    from vnodeslice_certs import CertificateError
+    from vnodeslice_tools.commands import app
+
+    try:
+        app(prog_name="vnodeslice")
+    except (ToolError, CertificateError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
 
 

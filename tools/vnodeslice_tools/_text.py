@@ -15,3 +15,10 @@ def log_tail(path: Path) -> str:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
         lines = file.read().decode(errors="replace").splitlines()[-20:]
     return "\n".join([f"The end of {path}:", *(f"  {line[:400]}" for line in lines)])
+
+
+def table(rows: list[list[str]]) -> str:
+    """Columns as kubectl lays them out. No cell can break its row."""
+    cells = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

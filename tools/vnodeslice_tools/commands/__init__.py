@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vnodeslice_server.serving.command import serve
-from vnodeslice_tools.commands import sandbox
+from vnodeslice_tools.commands import certs, demo, install, sandbox
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -32,5 +32,9 @@ def _root(
     """Let every replica of a Kubernetes controller work at once."""
 
 
+app.command()(demo.demo)
 app.command()(serve)
 app.add_typer(sandbox.app, name="sandbox")
+app.command()(install.install)
+app.command()(install.uninstall)
+app.add_typer(certs.app, name="certs")

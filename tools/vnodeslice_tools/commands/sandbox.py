@@ -33,18 +33,18 @@ def up(
     """Start a new, empty sandbox, and return when its API answers through kube-apiserver."""
     from vnodeslice_tools.sandbox import Sandbox
 
-    clean_up_on_signals()
-    sandbox = Sandbox.up(
-        directory,
-        replicas=replicas,
-        etcd_members=etcd_members,
-        controller_manager=controller_manager,
-        events_etcd=events_etcd,
-        server_args=server_arg or (),
-        binaries=binaries,
-        kubernetes_version=kubernetes_version,
-        progress=say,
-    )
+    with clean_up_on_signals():
+        sandbox = Sandbox.up(
+            directory,
+            replicas=replicas,
+            etcd_members=etcd_members,
+            controller_manager=controller_manager,
+            events_etcd=events_etcd,
+            server_args=server_arg or (),
+            binaries=binaries,
+            kubernetes_version=kubernetes_version,
+            progress=say,
+        )
     quoted = shlex.quote(str(sandbox.directory))
     print("The sandbox is up. To use it, and to end it:")
     print(f'  export KUBECONFIG={quoted}/kubeconfig PATH={quoted}/bin:"$PATH"')

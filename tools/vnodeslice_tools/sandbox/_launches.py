@@ -39,6 +39,15 @@ def account_kubeconfig(directory: Path, namespace: str, name: str) -> Path:
     return directory / "accounts" / f"{namespace}_{name}.kubeconfig"
 
 
+def _shipped_flags(file: str, kind: str, name: str) -> list[str]:
+    return list(shipped.container(shipped.pick(shipped.load(file), kind, name))["args"])
+
+
+def _overridden(flags: Sequence[str], own: list[str]) -> list[str]:
+    """A workload's flags, with the sandbox's addresses and paths in place of a pod's."""
+    return list({flag.partition("=")[0]: flag for flag in [*flags, *own]}.values())
+
+
 class Launches:
     """Gives each process its ports, from the block that starts at `first_port`, and its arguments."""
 
@@ -51,9 +60,10 @@ class Launches:
 
     def all(self) -> list[Launch]:
         shape = self._shape
-        core = self._etcd_cluster(["core-etcd"], [])
-        events = self._etcd_cluster(["events-etcd"], []) if shape.events_etcd else []
-        ours = self._etcd_cluster([f"etcd-{i}" for i in range(shape.etcd_members)], self._own_etcd_flags())
+        core = self._etcd_cluster(["core-etcd"])
+        events = self._etcd_cluster(["events-etcd"]) if shape.events_etcd else []
+        members = [f"etcd-{i}" for i in range(shape.etcd_members)]
+        ours = self._etcd_cluster(members, self._shipped_etcd_flags(), shape.etcd_args)
         apiserver = self._kube_apiserver(core[0], events[0] if events else None)
         servers = [self._server(f"server-{i}", ours) for i in range(shape.replicas)]
         manager = [self._controller_manager()] if shape.controller_manager else []
@@ -75,24 +85,20 @@ class Launches:
     def _program(self, name: str) -> str:
         return str(self._directory / "bin" / name)
 
-    def _own_etcd_flags(self) -> list[str]:
-        flags = [
-            "--quota-backend-bytes=8589934592",
-            "--auto-compaction-mode=periodic",
-            "--auto-compaction-retention=5m",
-            "--heartbeat-interval=250",
-            "--election-timeout=1250",
-            "--max-request-bytes=33554432",
-        ]
-        if self._etcd_version >= (3, 6):
+    def _shipped_etcd_flags(self) -> list[str]:
+        """The StatefulSet's, less its plain-text port and what this version of etcd does not know."""
+        flags = _shipped_flags("base/etcd.yaml", "StatefulSet", shipped.ETCD)
+        dropped = ["--listen-metrics-urls"]
+        if self._etcd_version < (3, 5, 2):
+            dropped.append("--experimental-enable-lease-checkpoint-persist")
+        elif self._etcd_version >= (3, 6):
+            dropped.append("--experimental-enable-lease-checkpoint")
             flags.append("--feature-gates=LeaseCheckpoint=true")
-        else:
-            flags.append("--experimental-enable-lease-checkpoint=true")
-            if self._etcd_version >= (3, 5, 2):
-                flags.append("--experimental-enable-lease-checkpoint-persist=true")
-        return [*flags, *self._shape.etcd_args]
+        return [flag for flag in flags if not flag.startswith(tuple(dropped))]
 
-    def _etcd_cluster(self, names: list[str], flags: list[str]) -> list[Launch]:
+    def _etcd_cluster(
+        self, names: list[str], base: Sequence[str] = (), last: Sequence[str] = ()
+    ) -> list[Launch]:
         pki = self._pki
         ports = {name: (self._port(), self._port()) for name in names}
         cluster = ",".join(f"{name}={url(peer)}" for name, (_, peer) in ports.items())
@@ -108,8 +114,7 @@ class Launches:
         ]
         launches = []
         for name, (client, peer) in ports.items():
-            command = [
-                self._program("etcd"),
+            own = [
                 f"--name={name}",
                 f"--data-dir={self._directory / 'data' / name}",
                 f"--wal-dir={self._directory / 'data' / f'{name}-wal'}",
@@ -120,9 +125,8 @@ class Launches:
                 f"--initial-cluster={cluster}",
                 "--logger=zap",
                 *tls,
-                *flags,
             ]
-            launches.append(Launch(name, client, command))
+            launches.append(Launch(name, client, [self._program("etcd"), *_overridden(base, own), *last]))
         return launches
 
     def _etcd_client_flags(self, members: list[Launch]) -> list[str]:
@@ -191,10 +195,7 @@ class Launches:
 
     def _server(self, name: str, etcd: list[Launch]) -> Launch:
         port = self._port()
-        command = [
-            sys.executable,
-            "-m",
-            "vnodeslice_server",
+        own = [
             f"--bind-address={HOST}",
             f"--secure-port={port}",
             f"--tls-cert-file={self._pki.serving.certificate}",
@@ -202,6 +203,8 @@ class Launches:
             *self._etcd_client_flags(etcd),
             f"--kubeconfig={server_kubeconfig(self._directory)}",
             "--shutdown-delay-seconds=0",
-            *self._shape.server_args,
         ]
-        return Launch(name, port, command)
+        flags = _overridden(_shipped_flags("base/server.yaml", "Deployment", shipped.NAME), own)
+        return Launch(
+            name, port, [sys.executable, "-m", "vnodeslice_server", *flags, *self._shape.server_args]
+        )

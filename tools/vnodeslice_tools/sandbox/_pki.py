@@ -48,7 +48,7 @@ def create_pki(pki: Pki) -> None:
 
     etcd = new_authority("sandbox-etcd-ca")
     pki.etcd_ca.write(etcd)
-    pki.etcd.write(issue(etcd, "etcd", hosts=_LOOPBACK, client=True))
+    pki.etcd.write(issue(etcd, shipped.ETCD, hosts=_LOOPBACK, client=True))
     pki.etcd_client.write(issue(etcd, "etcd-client", client=True))
 
     signer = new_authority("sandbox-service-accounts")

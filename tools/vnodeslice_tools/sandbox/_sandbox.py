@@ -33,6 +33,7 @@ _READY_TIMEOUT_SECONDS = 120
 _COMMAND_TIMEOUT_SECONDS = 180
 _TOKEN_SECONDS = 365 * 86_400
 _APISERVER = "kube-apiserver"
+_SHIPPED = ("namespace", "rbac", "user-roles", "flowcontrol")
 _APPLY = "?fieldManager=vnodeslice-sandbox&force=true"
 _AGGREGATED_DISCOVERY = (
     "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json"
@@ -235,7 +236,7 @@ class Sandbox:
         start([_APISERVER])
         for path in ("default", "kube-system/configmaps/extension-apiserver-authentication"):
             self._await_path(f"/api/v1/namespaces/{path}", [_APISERVER])
-        self._apply(shipped.load("base/namespace.yaml", "base/rbac.yaml", "base/user-roles.yaml"))
+        self._apply(shipped.load(*(f"base/{name}.yaml" for name in _SHIPPED)))
         if servers := self._named("server-"):
             self.service_account_kubeconfig(shipped.NAMESPACE, shipped.NAME)
             # Only now: the aggregator never asks again for OpenAPI that it once failed to find.

@@ -1,0 +1,51 @@
+"""What a certificate says, in plain values."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+_Extension = TypeVar("_Extension", bound=x509.ExtensionType)
+
+
+@dataclass(frozen=True)
+class Description:
+    common_name: str
+    organizations: tuple[str, ...]
+    issuer: str
+    hosts: tuple[str, ...]
+    authority: bool
+    client: bool
+    not_before: datetime
+    not_after: datetime
+    sha256: str
+
+
+def describe(certificate: x509.Certificate) -> Description:
+    names = _extension(certificate, x509.SubjectAlternativeName) or ()
+    constraints = _extension(certificate, x509.BasicConstraints)
+    return Description(
+        common_name=", ".join(_values(certificate.subject, NameOID.COMMON_NAME)),
+        organizations=_values(certificate.subject, NameOID.ORGANIZATION_NAME),
+        issuer=", ".join(_values(certificate.issuer, NameOID.COMMON_NAME)),
+        hosts=tuple(str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)),
+        authority=constraints is not None and constraints.ca,
+        client=ExtendedKeyUsageOID.CLIENT_AUTH in (_extension(certificate, x509.ExtendedKeyUsage) or ()),
+        not_before=certificate.not_valid_before_utc,
+        not_after=certificate.not_valid_after_utc,
+        sha256=certificate.fingerprint(hashes.SHA256()).hex(),
+    )
+
+
+def _extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:
+    try:
+        return certificate.extensions.get_extension_for_class(kind).value
+    except x509.ExtensionNotFound:
+        return None
+
+
+def _values(name: x509.Name, oid: x509.ObjectIdentifier) -> tuple[str, ...]:
+    return tuple(str(attribute.value) for attribute in name.get_attributes_for_oid(oid))

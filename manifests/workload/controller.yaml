@@ -1,0 +1,124 @@
+apiVersion: loadbalance.k8s.io/v1
+kind: Ring
+metadata:
+  name: web
+spec:
+  slices: 256
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: web-controller
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: web-controller-member
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: vnodeslice-member
+subjects:
+  - kind: ServiceAccount
+    name: web-controller
+---
+# What this controller reconciles.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: web-controller
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: web-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: web-controller
+subjects:
+  - kind: ServiceAccount
+    name: web-controller
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: web-controller
+spec:
+  replicas: 3
+  strategy:
+    # A new member is there to take an old one's slices, so the others' caches need not grow.
+    rollingUpdate:
+      maxUnavailable: 0
+      maxSurge: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: web-controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: web-controller
+    spec:
+      serviceAccountName: web-controller
+      # More than the controller's shutdown_timeout, so that it leaves through the barrier.
+      terminationGracePeriodSeconds: 30
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: web-controller
+      containers:
+        # It runs Controller(ring="web", resource="v1/configmaps", health_port=8080, ...).run() as process 1,
+        # with no shell in front that would keep SIGTERM from it.
+        - name: controller
+          image: web-controller
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+          ports:
+            - {name: health, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+          livenessProbe:
+            httpGet: {path: /livez, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            # Leave room for the slices of a member that dies.
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: web-controller
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: web-controller

@@ -1,0 +1,164 @@
+"""Runs an installed Deployment and StatefulSet as real processes, since a sandbox has no nodes.
+
+Each "pod" gets its container's own command, arguments, variables, Secrets and service account. Only mount
+paths, host names and ports are changed, to a folder and to loopback. Pods roll one at a time, and the
+workload's status is kept as its controller would keep it.
+"""
+
+import base64
+import re
+import subprocess
+import sys
+import threading
+import urllib.request
+
+from tests.support.api import Api
+from tests.support.waiting import wait_for
+from vnodeslice_certs import write_file
+from vnodeslice_tools import shipped
+from vnodeslice_tools._text import log_tail
+from vnodeslice_tools.sandbox import _binaries, _https, _ports
+
+_PATHS = {"StatefulSet": f"statefulsets/{shipped.ETCD}", "Deployment": f"deployments/{shipped.NAME}"}
+_FIRST_OFFSET = {2379: 10, 2380: 20, 2381: 30, 8443: 40}
+
+
+class Kubelet:
+    """A context manager. `port` is where the server's Service would be."""
+
+    def __init__(self, sandbox, namespace, directory):
+        self.sandbox, self.namespace, self.directory = sandbox, namespace, directory
+        self.pods = {}
+        self.error = None
+        self._api = Api(sandbox)
+        self._rolled_out = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+        self._old_etcd = _binaries.etcd_version(sandbox.directory / "bin" / "etcd") < (3, 5, 11)
+
+    def __enter__(self):
+        with _ports.claim_block() as listener:
+            self.port = listener.getsockname()[1]
+            replicas = [str(self.pod_port(8443, index)) for index in range(2)]
+            self._balancer = subprocess.Popen(
+                [sys.executable, "-m", "vnodeslice_tools._tcp_balancer", *replicas], stdin=listener
+            )
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+        for process in [self._balancer, *self.pods.values()]:
+            process.kill()
+            process.wait()
+        if self.error:
+            raise self.error
+
+    def pod_port(self, container_port, index):
+        return self.port + _FIRST_OFFSET[container_port] + index
+
+    def mounted(self, secret, key):
+        return self.directory / "secrets" / secret / key
+
+    def _run(self):
+        try:
+            while not self._stopping.wait(0.2):
+                found = {kind: self._api.get(self._path(kind)) for kind in _PATHS}
+                self._mount_secrets()
+                for kind, reply in found.items():
+                    if reply.ok:
+                        self._roll_out(reply.json())
+                    elif self._rolled_out.pop(kind, None):
+                        for pod in [pod for pod in self.pods if pod[0] == kind]:
+                            self.pods[pod].kill()
+                            self.pods.pop(pod).wait()
+        except Exception as error:
+            print(f"the kubelet failed: {error}", file=sys.stderr)
+            self.error = error
+
+    def _path(self, kind):
+        return f"/apis/apps/v1/namespaces/{self.namespace}/{_PATHS[kind]}"
+
+    def _mount_secrets(self):
+        for secret in self._api.read(f"/api/v1/namespaces/{self.namespace}/secrets")["items"]:
+            for key, value in secret["data"].items():
+                path = self.mounted(secret["metadata"]["name"], key)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if not path.exists() or path.read_bytes() != base64.b64decode(value):
+                    write_file(path, base64.b64decode(value), private=True)
+
+    def _roll_out(self, workload):
+        kind, count, template = workload["kind"], workload["spec"]["replicas"], workload["spec"]["template"]
+        if self._rolled_out.get(kind) != template:
+            batches = [[index] for index in range(count)] if kind in self._rolled_out else [range(count)]
+            for batch in batches:
+                for index in batch:
+                    self._start(workload, index)
+                for index in batch:
+                    self._await_ready(workload, index)
+            self._rolled_out[kind] = template
+        generation = workload["metadata"]["generation"]
+        if workload["status"].get("observedGeneration") != generation:
+            status = dict.fromkeys(
+                ["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], count
+            )
+            self._api.merge(
+                f"{self._path(kind)}/status", {"status": status | {"observedGeneration": generation}}
+            )
+
+    def _start(self, workload, index):
+        if old := self.pods.get((workload["kind"], index)):
+            old.terminate()
+            old.wait(60)
+        name = f"{workload['metadata']['name']}-{index}"
+        pod, container = workload["spec"]["template"]["spec"], shipped.container(workload)
+        variables = {variable["name"]: variable.get("value", name) for variable in container["env"]}
+        secrets = {v["name"]: v["secret"]["secretName"] for v in pod["volumes"] if "secret" in v}
+
+        def local(argument):
+            argument = re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], argument)
+            for mount in container["volumeMounts"]:
+                secret = secrets.get(mount["name"])
+                folder = self.mounted(secret, "") if secret else self.directory / name / mount["name"]
+                folder.mkdir(parents=True, exist_ok=True)
+                if f"={mount['mountPath']}/" in argument:
+                    return argument.replace(f"={mount['mountPath']}/", f"={folder}/")
+            member = rf"{shipped.ETCD}-(\d)\.{shipped.ETCD}\.{self.namespace}\.svc:(\d+)"
+            argument = re.sub(member, lambda m: f"127.0.0.1:{self.pod_port(int(m[2]), int(m[1]))}", argument)
+            argument = re.sub(
+                r"(?<=[:=])(2379|2380|2381|8443)$", lambda m: str(self.pod_port(int(m[1]), index)), argument
+            )
+            assert ".svc" not in argument, f"{argument} names a host that is not here"
+            return argument.replace("0.0.0.0", "127.0.0.1")
+
+        program, *arguments = container["command"] + [local(argument) for argument in container["args"]]
+        if program == "etcd":
+            unknown = "--experimental-enable-lease-checkpoint-persist=true" if self._old_etcd else None
+            command = [self.sandbox.directory / "bin" / "etcd", *(a for a in arguments if a != unknown)]
+        else:
+            kubeconfig = self.sandbox.service_account_kubeconfig(self.namespace, pod["serviceAccountName"])
+            command = [sys.executable, "-m", "vnodeslice_tools", *arguments, f"--kubeconfig={kubeconfig}"]
+        with (self.directory / f"{name}.log").open("ab") as log:
+            self.pods[workload["kind"], index] = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def _await_ready(self, workload, index):
+        container = shipped.container(workload)
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        log = self.directory / f"{workload['metadata']['name']}-{index}.log"
+
+        def passes(probe):
+            assert self.pods[workload["kind"], index].poll() is None, log_tail(log)
+            port, path = self.pod_port(ports[probe["port"]], index), probe["path"]
+            if probe["scheme"] == "HTTPS":
+                return _https.request(port, path, ca=self.mounted("vnodeslice-serving", "ca.crt"))[0] == 200
+            try:
+                with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                    f"http://127.0.0.1:{port}{'/health' if self._old_etcd else path}", timeout=5
+                ):
+                    return True
+            except OSError:
+                return False
+
+        for name in ("startupProbe", "readinessProbe", "livenessProbe"):
+            wait_for(lambda name=name: passes(container[name]["httpGet"]), f"{name}, see {log}", 90, 0.2)

@@ -1,0 +1,26 @@
+"""`vnodeslice demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vnodeslice_tools.commands._shared import Binaries, KubernetesVersion, clean_up_on_signals
+
+
+def demo(
+    objects: Annotated[int, typer.Option(min=1, max=10_000, help="How many ConfigMaps to reconcile.")] = 1000,
+    keep: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Put the sandbox in this folder, and leave it running.")
+    ] = None,
+    binaries: Binaries = None,
+    kubernetes_version: KubernetesVersion = None,
+) -> None:
+    """Run a sharded controller on a real control plane while replicas join, leave and die.
+
+    It fails if any key was worked on by two replicas at once, or forgotten.
+    """
+    from vnodeslice_tools.demo import story
+
+    with clean_up_on_signals():
+        story.run(objects=objects, keep=keep, binaries=binaries, kubernetes_version=kubernetes_version)

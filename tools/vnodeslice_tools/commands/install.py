@@ -1,0 +1,166 @@
+"""`vnodeslice install` and `vnodeslice uninstall`."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from vnodeslice_tools.commands._shared import (
+    Context,
+    Kubeconfig,
+    Output,
+    OutputFormat,
+    ServerNamespace,
+    clean_up_on_signals,
+    say,
+)
+from vnodeslice_tools.errors import ToolError
+
+if TYPE_CHECKING:
+    from vnodeslice_tools.installation.rendering import ExternalEtcd
+
+
+def install(
+    image: Annotated[str, typer.Option(help="The image that you built from the Dockerfile.")],
+    storage_class: Annotated[
+        str | None, typer.Option(help="For etcd's volumes. Default: the cluster's.")
+    ] = None,
+    patch: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="A YAML file of changes to the objects, each with its kind and name. May be repeated."
+        ),
+    ] = None,
+    etcd_servers: Annotated[
+        str | None, typer.Option(help="Use your own etcd, at these comma-separated https://HOST:PORT.")
+    ] = None,
+    etcd_cafile: Annotated[Path | None, typer.Option(help="Your etcd's CA.")] = None,
+    etcd_certfile: Annotated[Path | None, typer.Option(help="A client certificate for your etcd.")] = None,
+    etcd_keyfile: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the YAML, keys included, and reach no cluster.")
+    ] = False,
+    certs_dir: Annotated[
+        Path | None, typer.Option(help="With --print: take the certificates that `certs issue` put here.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Have the cluster check every object, and change nothing.")
+    ] = False,
+    timeout: Annotated[
+        int, typer.Option(min=1, help="Seconds to wait for the pods, and then for the API.")
+    ] = 600,
+    namespace: ServerNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: OutputFormat = Output.TEXT,
+) -> None:
+    """Install the server and its etcd, or upgrade them. The APIService is registered last."""
+    import yaml
+
+    from vnodeslice_tools import shipped
+    from vnodeslice_tools.cluster import Cluster
+    from vnodeslice_tools.installation import certificates, lifecycle, live, rendering
+
+    if certs_dir and not print_only:
+        raise ToolError("--certs-dir goes with --print; otherwise the certificates are kept in the cluster")
+    if dry_run and print_only:
+        raise ToolError("give either --print or --dry-run")
+    external = _external_etcd(etcd_servers, etcd_cafile, etcd_certfile, etcd_keyfile)
+    patches = [document for path in patch or () for document in _read_patches(path)]
+
+    def settings(where: str) -> rendering.Settings:
+        return rendering.Settings(
+            namespace=where, image=image, storage_class=storage_class, external_etcd=external, patches=patches
+        )
+
+    if print_only:
+        chosen = settings(namespace or shipped.NAMESPACE)
+        names = ["serving"] if external else ["serving", "etcd"]
+        if certs_dir:
+            trusts = {name: certificates.for_namespace(certs_dir, chosen.namespace, name) for name in names}
+        else:
+            say("These hold new certificates. To print the same ones for an upgrade, use --certs-dir.")
+            trusts = {
+                name: certificates.complete(None, chosen.namespace, name, datetime.now(UTC)) for name in names
+            }
+        objects = rendering.render(chosen, trusts)
+        if output is Output.JSON:
+            print(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}, indent=2))
+        else:
+            print(yaml.safe_dump_all(objects, sort_keys=False), end="")
+        return
+
+    with clean_up_on_signals(), Cluster(kubeconfig, context) as cluster:
+        chosen = settings(live.server_namespace(cluster, namespace))
+        objects = lifecycle.install(cluster, chosen, dry_run=dry_run, timeout_seconds=timeout, progress=say)
+    closing = (
+        "Nothing was changed." if dry_run else f"vnodeslice answers from the namespace {chosen.namespace}."
+    )
+    _report(output, chosen.namespace, "accepted" if dry_run else "applied", objects, closing)
+
+
+def uninstall(
+    delete_data: Annotated[
+        bool,
+        typer.Option(
+            "--delete-data", help="Also delete etcd's volumes and the certificates. Tokens then start again."
+        ),
+    ] = False,
+    namespace: ServerNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: OutputFormat = Output.TEXT,
+) -> None:
+    """Remove the APIService, then the server and its etcd. Every sharded controller stops working."""
+    from vnodeslice_tools.cluster import Cluster
+    from vnodeslice_tools.installation import lifecycle, live
+
+    with Cluster(kubeconfig, context) as cluster:
+        where = live.server_namespace(cluster, namespace)
+        deleted = lifecycle.uninstall(cluster, where, delete_data=delete_data)
+    if not deleted:
+        closing = f"Found nothing to delete in the namespace {where}."
+    elif delete_data:
+        closing = f"The namespace {where} stays."
+    else:
+        closing = f"etcd's volumes and the certificates stay, for the next `vnodeslice install -n {where}`."
+    _report(output, where, "deleted", deleted, closing)
+
+
+def _external_etcd(
+    servers: str | None, ca: Path | None, certificate: Path | None, key: Path | None
+) -> "ExternalEtcd | None":
+    from vnodeslice_certs import PairFiles, encode_certificates, parse_certificates, read_file
+    from vnodeslice_tools.installation.rendering import ExternalEtcd
+
+    if servers is None and not (ca or certificate or key):
+        return None
+    if not (servers and ca and certificate and key):
+        raise ToolError("--etcd-servers, --etcd-cafile, --etcd-certfile and --etcd-keyfile go together")
+    bundle = encode_certificates(parse_certificates(read_file(ca), str(ca)))
+    addresses = ",".join(server.strip().rstrip("/") for server in servers.split(","))
+    return ExternalEtcd(addresses, bundle, PairFiles(certificate, key).read())
+
+
+def _read_patches(path: Path) -> list[Any]:
+    import yaml
+
+    try:
+        documents = [document for document in yaml.safe_load_all(path.read_bytes()) if document is not None]
+        return list(json.loads(json.dumps(documents)))
+    except yaml.YAMLError as error:
+        raise ToolError(f"{path} is not YAML: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise ToolError(
+            f"{path} holds a value that Kubernetes cannot take; put it in quotes ({error})"
+        ) from None
+
+
+def _report(output: Output, namespace: str, verb: str, objects: list[dict[str, Any]], closing: str) -> None:
+    names = [f"{item['kind']}/{item['metadata']['name']}" for item in objects]
+    if output is Output.JSON:
+        print(json.dumps({"namespace": namespace, verb: names}, indent=2))
+    else:
+        print("\n".join([*(f"{name} {verb}" for name in names), closing]))

@@ -1,0 +1,175 @@
+"""The demo's steps, and the figures that it closes with."""
+
+import math
+import shlex
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vnodeslice_tools._text import printable
+from vnodeslice_tools.cluster import TimedOut
+from vnodeslice_tools.demo.fleet import Fleet
+from vnodeslice_tools.demo.replica import WORK_SECONDS
+from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.history import Kind, Verdict, Work
+from vnodeslice_tools.sandbox import Sandbox
+
+_NAMESPACE = "demo"
+_LEASE_SECONDS = 10
+_SLICE_ROWS = 5
+_FINDINGS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Kill:
+    member: str
+    time: float
+
+
+def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_version: str | None) -> None:
+    """Raises ToolError if the promise was broken. Only a sandbox that is to be kept is left running."""
+    directory = keep or Path(tempfile.mkdtemp(prefix="vnodeslice-demo-"))
+    sandbox = None
+    kept = keep_logs = False
+    try:
+        _heading("A real control plane on loopback")
+        sandbox = Sandbox.up(
+            directory, binaries=binaries, kubernetes_version=kubernetes_version, progress=_say
+        )
+        _heading(f"A Ring and {objects:,} ConfigMaps")
+        with Fleet(
+            sandbox, _NAMESPACE, objects=objects, ring_spec={"leaseDurationSeconds": _LEASE_SECONDS}
+        ) as fleet:
+            _tell(sandbox, fleet)
+        kept = keep is not None
+    except ToolError as error:
+        keep_logs = (directory / "logs").is_dir()
+        raise ToolError(
+            f"{error}\nThe logs and records are in {directory}." if keep_logs else str(error)
+        ) from None
+    finally:
+        if sandbox and not kept:
+            sandbox.down()
+        if keep is None:
+            shutil.rmtree(directory / "data" if keep_logs else directory, ignore_errors=True)
+    _say(_how_to_explore(sandbox, fleet) if kept else _how_to_keep())
+
+
+def _tell(sandbox: Sandbox, fleet: Fleet) -> None:
+    def step(title: str, action: Callable[[], object]) -> None:
+        _heading(title)
+        action()
+        fleet.settle()
+        _show(sandbox)
+
+    def grow() -> None:
+        fleet.start("demo-1")
+        fleet.start("demo-2")
+
+    kills: list[Kill] = []
+    unsettled = None
+    try:
+        step("One replica takes every slice", lambda: fleet.start("demo-0"))
+        step("Two more join, and each is handed its share", grow)
+        step(
+            "demo-0 gets SIGTERM, and hands its slices over before it exits",
+            lambda: fleet.terminate("demo-0"),
+        )
+        step(
+            f"demo-1 gets SIGKILL, and its slices move once its {_LEASE_SECONDS} s lease has run out",
+            lambda: kills.append(Kill("demo-1", fleet.kill("demo-1"))),
+        )
+    except TimedOut as error:
+        unsettled = error
+    verdict = fleet.verdict()
+    _heading("From the replicas' own records")
+    conclude(fleet.keys, fleet.history(), verdict, kills)
+    if unsettled:
+        raise unsettled
+
+
+def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: Sequence[Kill]) -> None:
+    """Print the figures, and raise ToolError if there is any finding."""
+    forgotten = {finding.key for finding in verdict.of(Kind.UNOWNED, Kind.UNRECONCILED)}
+    writes = sum(len(work.writes) for work in history)
+    rows = {
+        "reconciles": f"{len(history):,}, of {WORK_SECONDS * 1000:.0f} ms each, back to back on every key",
+        "keys covered": f"{len(keys) - len(forgotten):,} of {len(keys):,}",
+        "overlaps": f"{len(verdict.of(Kind.OVERLAP)):,}",
+        "bad tokens": f"{len(verdict.of(Kind.TOKEN_WENT_BACK, Kind.TOKEN_SHARED, Kind.STALE_WRITE)):,}",
+        "missed writes": f"{len(verdict.of(Kind.MISSED_WRITE)):,} of {writes:,}",
+    }
+    planned = verdict.handoffs
+    failovers = []
+    for kill in kills:
+        failed = [h for h in planned if h.before.member == kill.member and h.after.start > kill.time]
+        planned = [h for h in planned if h.before.member != kill.member or h.after.start <= kill.time]
+        failovers += [handoff.after.start - kill.time for handoff in failed]
+    if pauses := sorted(handoff.pause * 1000 for handoff in planned):
+        p99 = pauses[math.ceil(0.99 * len(pauses)) - 1]
+        rows["handoff pause"] = (
+            f"median {statistics.median(pauses):,.0f} ms, p99 {p99:,.0f} ms, in {len(pauses):,} moves"
+        )
+    if failovers:
+        rows["failover time"] = (
+            f"{max(failovers):.1f} s from the kill until all its {len(failovers):,} keys were at work "
+            f"(lease: {_LEASE_SECONDS} s)"
+        )
+    for name, value in rows.items():
+        _say(f"{name:<15}{value}")
+    if verdict.findings:
+        shown = "\n".join(f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN])
+        raise ToolError(f"the promise was broken {len(verdict.findings):,} times, first:\n{shown}")
+
+
+def _show(sandbox: Sandbox) -> None:
+    _say("$ kubectl get rings,members")
+    _say(sandbox.kubectl("get", "rings,members", "-n", _NAMESPACE).stdout)
+    _say("$ kubectl get virtualnodeslices")
+    header, *rows = sandbox.kubectl("get", "virtualnodeslices", "-n", _NAMESPACE).stdout.splitlines()
+    # From all over the ring, since neighbours often have the same owner.
+    sample = rows[:: max(1, len(rows) // _SLICE_ROWS)][:_SLICE_ROWS]
+    _say("\n".join([header, *sample, f"({len(sample)} of {len(rows)} rows)"]))
+
+
+def _command() -> str:
+    """How to call us, also from a virtual environment that is not on the PATH."""
+    script = Path(sys.executable).with_name("vnodeslice")
+    if shutil.which("vnodeslice") == str(script):
+        return "vnodeslice"
+    return (
+        shlex.quote(str(script)) if script.exists() else f"{shlex.quote(sys.executable)} -m vnodeslice_tools"
+    )
+
+
+def _how_to_keep() -> str:
+    return (
+        "\nEverything has been cleaned up. To keep a sandbox to explore:\n"
+        f"  {_command()} demo --keep sandbox        # this one, with its Ring and ConfigMaps\n"
+        f"  {_command()} sandbox up --dir sandbox   # an empty one"
+    )
+
+
+def _how_to_explore(sandbox: Sandbox, fleet: Fleet) -> str:
+    directory = shlex.quote(str(sandbox.directory))
+    replica = (
+        f"{shlex.quote(sys.executable)} -m vnodeslice_tools.demo.replica mine {directory}/run/mine.jsonl"
+    )
+    return (
+        "\nThe replicas have ended, and the sandbox is still up. To start a replica, look, and end it all:\n"
+        f"  KUBECONFIG={shlex.quote(str(fleet.kubeconfig))} {replica} &\n"
+        f"  {directory}/bin/kubectl --kubeconfig {directory}/kubeconfig -n {_NAMESPACE} get rings,members\n"
+        f"  kill $!; wait; {_command()} sandbox down --dir {directory}"
+    )
+
+
+def _heading(title: str) -> None:
+    print(f"\n\033[1m== {title}\033[0m" if sys.stdout.isatty() else f"\n== {title}", flush=True)
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

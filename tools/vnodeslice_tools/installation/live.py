@@ -1,0 +1,67 @@
+"""What a cluster holds of an installation."""
+
+import base64
+
+from vnodeslice_tools import shipped
+from vnodeslice_tools.cluster import Cluster
+from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.installation.rendering import base_in, check_namespace, etcd_servers, secret_name
+from vnodeslice_tools.shipped import Manifest
+
+_WORKLOADS = {"Deployment": ("deployments", shipped.NAME), "StatefulSet": ("statefulsets", shipped.ETCD)}
+
+
+def server_namespace(cluster: Cluster, asked: str | None) -> str:
+    """A cluster has one installation at most. Its binding tells where, even with no APIService yet."""
+    if asked is not None:
+        check_namespace(asked)
+    binding = cluster.find("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/vnodeslice-server")
+    if not binding or not binding.get("subjects"):
+        return asked or shipped.NAMESPACE
+    found = str(binding["subjects"][0]["namespace"])
+    if asked not in {None, found}:
+        raise ToolError(f"vnodeslice is installed in the namespace {found}, not {asked}")
+    return found
+
+
+def secret(cluster: Cluster, namespace: str, name: str) -> Manifest | None:
+    found: Manifest | None = cluster.find(f"/api/v1/namespaces/{namespace}/secrets/{secret_name(name)}")
+    return found
+
+
+def secret_value(item: Manifest, key: str) -> bytes:
+    if key not in item.get("data", {}):
+        raise ToolError(f"the Secret {item['metadata']['name']} has no {key}")
+    return base64.b64decode(item["data"][key])
+
+
+def workload(cluster: Cluster, namespace: str, kind: str) -> Manifest | None:
+    plural, name = _WORKLOADS[kind]
+    found: Manifest | None = cluster.find(f"/apis/apps/v1/namespaces/{namespace}/{plural}/{name}")
+    return found
+
+
+def workloads(cluster: Cluster, namespace: str) -> list[Manifest]:
+    return [found for kind in _WORKLOADS if (found := workload(cluster, namespace, kind))]
+
+
+def external_etcd_servers(cluster: Cluster, namespace: str) -> str | None:
+    """The addresses of the server's etcd, if it is installed and that is not the shipped one."""
+    deployment = workload(cluster, namespace, "Deployment")
+    own = etcd_servers(shipped.pick(base_in(namespace), "Deployment", shipped.NAME))
+    return etcd_servers(deployment) if deployment and etcd_servers(deployment) != own else None
+
+
+def unfinished_rollout(cluster: Cluster, namespace: str) -> str | None:
+    """What keeps every pod of the server and its etcd from being current and available."""
+    for item in workloads(cluster, namespace):
+        status, wanted = item.get("status", {}), item["spec"]["replicas"]
+        name = f"the {item['kind']} {item['metadata']['name']}"
+        if status.get("observedGeneration", 0) < item["metadata"]["generation"]:
+            return f"{name} has not begun its rollout"
+        total, updated, available = (
+            status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")
+        )
+        if not total == updated == available == wanted:
+            return f"{name} wants {wanted} pods and has {total}: {updated} up to date, {available} available"
+    return None
