@@ -106,7 +106,9 @@ class _Round:
             elif status.phase == "Warming":
                 if target is None or self._due(view.moving_since[index] + self._spec.warm_timeout_seconds):
                     yield phases.stop_warming(piece, self._at)
-                    bound_for = view.live(status.owner)
+                    # A late target keeps its count for this round, or it would be sent another slice
+                    # before the view has seen it fail.
+                    bound_for = target or view.live(status.owner)
                 else:
                     supply.warming.setdefault(target.obj.metadata.uid, {})[index] = piece
             if bound_for:

@@ -23,9 +23,6 @@ class SortedMap(Generic[V]):
         chunks = [ordered[at : at + _LEAF_SIZE] for at in range(0, len(ordered), _LEAF_SIZE)]
         return cls([keys[-1] for keys in chunks], [(keys, [items[key] for key in keys]) for keys in chunks])
 
-    def __len__(self) -> int:
-        return sum(len(keys) for keys, _ in self._leaves)
-
     def get(self, key: str) -> V | None:
         leaf, at = self._locate(key)
         if leaf == len(self._leaves):

@@ -1,0 +1,125 @@
+"""The cache through restarts, compactions, freezes and the loss of a real etcd."""
+
+import asyncio
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.storage.widgets import WIDGETS, connect, following, loaded, names, put, remove, select, taken
+from tests.support import wait_for_async
+from vnodeslice_server.storage import etcd as etcd_module
+from vnodeslice_server.storage import feed
+from vnodeslice_server.storage.errors import OutOfTouch, TooOld, Unavailable
+from vnodeslice_server.storage.store import LATEST, Match, Version
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_module_sandbox):
+    return new_module_sandbox(replicas=0)
+
+
+@pytest.fixture
+async def etcd(sandbox):
+    etcd = connect(sandbox)
+    yield etcd
+    await etcd.close()
+
+
+async def until_it_answers(etcd):
+    async def answers():
+        try:
+            return await etcd.revision()
+        except Unavailable:
+            return None
+
+    await wait_for_async(answers, "etcd")
+
+
+async def reach(store, revision):
+    assert await store.feed.until(lambda: store.cache.revision >= revision, 60)
+
+
+async def test_a_watch_goes_on_across_a_restart_without_gap_or_repeat(sandbox, etcd, monkeypatch):
+    monkeypatch.setattr(feed, "_OUT_OF_TOUCH_SECONDS", 120)
+    async with following(await loaded(etcd)) as store:
+        with store.subscribe(select(), LATEST, with_state=False) as subscription:
+            before = await put(etcd, "a")
+            lease = await etcd.grant(60)
+            assert await etcd.renew(lease.id)
+            await asyncio.to_thread(sandbox.restart, "etcd-0")
+            await until_it_answers(etcd)
+            after = await remove(etcd, "a")
+            await reach(store, after)
+            assert taken(subscription.watcher) == [("ADDED", "a", before), ("DELETED", "a", after)]
+            assert await etcd.renew(lease.id)
+
+
+async def test_a_delete_at_the_compaction_revision_is_not_lost(sandbox, etcd):
+    await put(etcd, "a")
+    store = await loaded(etcd)
+    with store.subscribe(select(), LATEST, with_state=False) as subscription:
+        revision = await remove(etcd, "a")
+        sandbox.etcdctl("etcd-0", "compact", "--physical", str(revision))
+        async with following(store):
+            await reach(store, revision)
+        assert list(store.cache[WIDGETS]) == []
+        assert subscription.watcher.closed, "it missed an event, so it has to be told"
+
+
+async def test_a_compaction_behind_the_cache_disturbs_no_watch_and_expires_only_what_etcd_would_serve(
+    sandbox, etcd
+):
+    old = await put(etcd, "a")
+    await put(etcd, "b")
+    store = await loaded(etcd)
+    start = store.cache.revision
+    with store.subscribe(select(), LATEST, with_state=False) as subscription:
+        sandbox.etcdctl("etcd-0", "compact", "--physical", str(start))
+        async with following(store):
+            revision = await put(etcd, "c")
+            await reach(store, revision)
+            sandbox.etcdctl("etcd-0", "compact", "--physical", str(revision))
+            assert await names((await store.list(select(), Version(Match.EXACT, start))).batches) == [
+                "a",
+                "b",
+            ]
+            with pytest.raises(TooOld):
+                await store.list(select(), Version(Match.EXACT, old))
+        assert taken(subscription.watcher) == [("ADDED", "c", revision)]
+
+
+async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_ones(sandbox, etcd, monkeypatch):
+    monkeypatch.setattr(feed, "_OUT_OF_TOUCH_SECONDS", 2)
+    monkeypatch.setattr(etcd_module, "_READ_SECONDS", 0.5)
+    pid = sandbox.process("etcd-0").pid
+    async with following(await loaded(etcd)) as store:
+        with store.subscribe(select(), LATEST, with_state=False) as subscription:
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                await wait_for_async(lambda: subscription.watcher.closed, "the watch to be closed")
+                with pytest.raises(OutOfTouch):
+                    await store.prepare_watch(Version(Match.ANY))
+                with pytest.raises(Unavailable):
+                    await store.get(WIDGETS, "ns", "a")
+            finally:
+                os.kill(pid, signal.SIGCONT)
+        await wait_for_async(lambda: store.feed.in_touch, "etcd to be heard again")
+        await reach(store, await put(etcd, "a"))
+
+
+async def test_a_wiped_etcd_is_noticed_and_listed_again(sandbox, etcd):
+    for number in range(10):
+        await put(etcd, f"old{number}")
+    async with following(await loaded(etcd)) as store:
+        await asyncio.to_thread(sandbox.stop, "etcd-0")
+        for folder in (sandbox.directory / "data").glob("etcd-0*"):
+            shutil.rmtree(folder)
+        await asyncio.to_thread(sandbox.restart, "etcd-0")
+        await until_it_answers(etcd)
+        await put(etcd, "new")
+        assert await names((await store.list(select())).batches) == ["new"]
+        await wait_for_async(
+            lambda: [e.obj.metadata.name for e in store.cache[WIDGETS]] == ["new"], "the relist"
+        )

@@ -1,0 +1,85 @@
+"""A kind that the server does not have, and ways to write and read it."""
+
+import asyncio
+import contextlib
+import uuid
+
+from vnodeslice._api.meta import Object, ObjectMeta
+from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
+from vnodeslice_server.storage.entries import Selection, StoredKind
+from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
+from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.store import Store
+
+
+class Widget(Object, frozen=True, kw_only=True):
+    colour: str = ""
+
+
+WIDGETS = StoredKind("widgets", Widget, {"colour": lambda obj: (obj.colour,)}, indexed=("colour",))
+
+
+def widget(key, colour="", **labels):
+    namespace, _, name = key.rpartition("/")
+    return Widget(metadata=ObjectMeta(name=name, namespace=namespace or "ns", labels=labels), colour=colour)
+
+
+def select(namespace="", labels="", fields=""):
+    return Selection(WIDGETS, namespace, parse_labels(labels) or None, parse_fields(fields))
+
+
+def connect(sandbox, prefix=None):
+    pki = sandbox.pki
+    return Etcd(
+        EtcdOptions(
+            [sandbox.url("etcd-0").removeprefix("https://")],
+            prefix or f"/test-{uuid.uuid4()}",
+            pki.etcd_ca.certificate.read_bytes(),
+            pki.etcd_client.certificate.read_bytes(),
+            pki.etcd_client.key.read_bytes(),
+        )
+    )
+
+
+@contextlib.asynccontextmanager
+async def following(store):
+    task = asyncio.create_task(store.feed.run())
+    try:
+        yield store
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+async def loaded(etcd):
+    store = Store(etcd, [WIDGETS])
+    await store.feed.load()
+    return store
+
+
+async def put(etcd, key, colour="", **labels):
+    """Create or replace a widget, and return the revision."""
+    obj = widget(key, colour, **labels)
+    return await _write(etcd, WIDGETS.key_of(obj), obj)
+
+
+async def remove(etcd, key):
+    return await _write(etcd, WIDGETS.key_of(widget(key)), None)
+
+
+async def _write(etcd, key, value):
+    records = (await etcd.range(key, key + "\0")).records
+    revision = await etcd.commit(Write(key, value, records[0].revision if records else 0))
+    assert revision
+    return revision
+
+
+async def names(batches):
+    return [entry.obj.metadata.name async for batch in batches for entry in batch]
+
+
+def taken(watcher):
+    """What a watcher holds: (change, name, revision as shown)."""
+    shown = [(change, event.shown(change).obj.metadata) for change, event in iter(watcher.take, None)]
+    return [(change, meta.name, int(meta.resource_version)) for change, meta in shown]
