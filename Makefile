@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint pins clean
+.PHONY: install demo test test-package lint pins clean
 
 install: .venv/.installed
 
@@ -23,6 +23,10 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Installs a wheel and a git URL outside the checkout, and runs the demo from each.
+test-package: install
+	$(BIN)/pytest tests/tools/installed.py
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:

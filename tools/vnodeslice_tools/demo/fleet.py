@@ -61,7 +61,12 @@ class Fleet:
     def start(self, identity: str) -> None:
         records = self.directory / f"{identity}.jsonl"
         records.touch(exist_ok=False)
-        arguments = [identity, str(records), f"--namespace={self.namespace}", f"--workers={len(self.keys)}"]
+        arguments = [
+            identity,
+            str(records),
+            f"--namespace={self.namespace}",
+            f"--workers={len(self.keys) or 1}",
+        ]
         with records.with_suffix(".log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "vnodeslice_tools.demo.replica", *arguments],

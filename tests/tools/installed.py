@@ -1,0 +1,61 @@
+"""`make test-package`: install vnodeslice outside the checkout, as users do, and run it there.
+
+It needs the package index and takes minutes, so its name keeps it out of `make test`.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+def install(folder, requirement):
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    subprocess.run([folder / "venv/bin/pip", "install", "--quiet", requirement], check=True)
+    return lambda program, *args: subprocess.run(
+        [folder / "venv/bin" / program, *args], cwd=folder, capture_output=True, text=True, check=False
+    )
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the source distribution, which is thereby tried too."""
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_a_plain_install_is_only_the_client(wheel, tmp_path):
+    run = install(tmp_path, str(wheel))
+    installed = {
+        package["name"].lower() for package in json.loads(run("pip", "list", "--format=json").stdout)
+    }
+    assert not installed & {
+        "starlette",
+        "hypercorn",
+        "grpcio",
+        "aetcd",
+        "cryptography",
+        "typer",
+        "py-rattler",
+        "uvloop",
+    }
+    assert run("python", "-c", "from vnodeslice import Controller, Member").returncode == 0
+    refusal = run("vnodeslice", "demo")
+    assert (refusal.returncode, refusal.stderr.count("\n")) == (1, 2)
+    assert "'vnodeslice[tools]'" in refusal.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs(request, tmp_path, source):
+    """The git URL installs the last commit, not the work tree."""
+    url = request.getfixturevalue("wheel").as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    result = install(tmp_path, f"vnodeslice[tools] @ {url}")("vnodeslice", "demo")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "1,000 of 1,000" in result.stdout

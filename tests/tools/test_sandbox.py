@@ -1,0 +1,224 @@
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import API, Api, wait_for
+from tests.support.commands import call, run
+from vnodeslice_tools import shipped
+from vnodeslice_tools.sandbox import Sandbox, SandboxError, _binaries, _ports
+from vnodeslice_tools.sandbox._processes import Launch, Processes
+
+NAMES = {
+    "kube-apiserver",
+    "core-etcd",
+    "events-etcd",
+    "etcd-0",
+    "etcd-1",
+    "etcd-2",
+    "server-0",
+    "server-1",
+    "balancer",
+}
+
+
+@pytest.fixture(scope="module")
+def sandbox(tmp_path_factory):
+    """Started by the command, which has long ended when the tests use it."""
+    directory = tmp_path_factory.mktemp("a sandbox")
+    result = run("sandbox", "up", "--dir", directory, "--replicas", 2, "--etcd-members", 3, "--events-etcd")
+    assert result.returncode == 0, result.stderr
+    with Sandbox.open(directory) as sandbox:
+        yield sandbox
+        assert run("sandbox", "down", "--dir", directory).returncode == 0
+        assert [process.name for process in sandbox.processes() if listens(process.port)] == []
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_its_files(sandbox):
+    listing = json.loads((sandbox.directory / "sandbox.json").read_text())
+    assert list(listing) == ["processes"]
+    assert {process["name"] for process in listing["processes"]} == NAMES
+    assert all(
+        list(process) == ["name", "pid", "port"] and listens(process["port"])
+        for process in listing["processes"]
+    )
+    secrets = [
+        sandbox.kubeconfig,
+        *sandbox.pki.directory.glob("*.key"),
+        *sandbox.directory.glob("accounts/*"),
+    ]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in secrets} == {0o600}
+    assert "No resources found" in sandbox.kubectl("get", "rings,members,vns").stderr
+
+
+def test_no_process_is_told_to_listen_beyond_loopback_or_in_plain_text(sandbox):
+    launches = (sandbox.directory / "launches.json").read_text()
+    assert not any(text in launches for text in ("0.0.0.0", "http://", "$(", ".svc:"))
+
+
+def test_our_etcd_has_the_statefulsets_tuning_and_refuses_a_stranger(sandbox):
+    metrics = Api(sandbox, "etcd-0", cert=sandbox.pki.etcd_client)
+    metrics.verify = str(sandbox.pki.etcd_ca.certificate)
+    assert "etcd_server_quota_backend_bytes 8.589934592e+09" in metrics.get("/metrics").text
+    assert list((sandbox.directory / "data" / "etcd-0-wal").glob("*.wal"))
+    metrics.close()
+    metrics.cert = None
+    with pytest.raises(OSError, match=r"SSL|Connection"):
+        metrics.get("/metrics")
+
+
+def test_events_go_to_their_own_etcd(sandbox, api, namespace):
+    event = {"metadata": {"name": "e"}, "involvedObject": {"namespace": namespace}}
+    api.create(f"/api/v1/namespaces/{namespace}/events", event)
+    key = f"/registry/events/{namespace}/e"
+    found = [
+        name
+        for name in ("core-etcd", "events-etcd")
+        if sandbox.etcdctl(name, "get", key, "--keys-only").stdout
+    ]
+    assert found == ["events-etcd"]
+
+
+def test_the_server_and_a_member_have_no_more_than_the_shipped_roles(sandbox, namespace):
+    server = Api(sandbox, kubeconfig=sandbox.service_account_kubeconfig(shipped.NAMESPACE, shipped.NAME))
+    assert server.get("/api/v1/namespaces").status_code == 200
+    assert server.get(f"/api/v1/namespaces/{shipped.NAMESPACE}/secrets").status_code == 403
+    member = Api(sandbox, kubeconfig=sandbox.service_account_kubeconfig(namespace, "m"))
+    rings = f"{API}/namespaces/{namespace}/rings"
+    assert member.get(rings).status_code == 403
+    sandbox.grant_member(namespace, "m")
+    assert member.get(rings).status_code == 200
+    assert member.post(rings, json={"metadata": {"name": "r"}}).status_code == 403
+    assert member.get(f"{API}/namespaces/default/rings").status_code == 403
+
+
+def test_kube_apiserver_gives_heartbeats_their_own_priority_level(sandbox, namespace, api):
+    level = api.read(
+        "/apis/flowcontrol.apiserver.k8s.io/v1/prioritylevelconfigurations/vnodeslice-heartbeats"
+    )
+    member = Api(sandbox, kubeconfig=sandbox.service_account_kubeconfig(namespace, "m"))
+
+    def is_protected(resource):
+        reply = member.post(f"{API}/namespaces/{namespace}/{resource}", json={})
+        return level["metadata"]["uid"] in reply.headers["X-Kubernetes-PF-PriorityLevel-UID"]
+
+    assert (is_protected("heartbeats"), is_protected("members")) == (True, False)
+
+
+def test_the_balancer_skips_a_dead_replica_and_restart_keeps_port_and_data(sandbox, api, namespace):
+    ring = api.create(
+        f"{API}/namespaces/{namespace}/rings", {"metadata": {"name": "r"}, "spec": {"slices": 1}}
+    )
+    before = sandbox.process("server-0")
+    sandbox.stop("server-0", grace_seconds=0)
+    for _ in range(4):
+        with Api(sandbox, "balancer") as fresh:
+            assert fresh.get("/livez").status_code == 200
+    sandbox.stop("server-1", grace_seconds=0)
+    sandbox.stop("etcd-1", grace_seconds=0)
+    sandbox.stop("etcd-2", grace_seconds=0)
+    assert api.get(f"{API}/rings").status_code == 503
+
+    for name in ("etcd-0", "etcd-1", "etcd-2", "balancer", "server-0", "server-1"):
+        call("sandbox", "restart", name, "--dir", sandbox.directory)
+    after = sandbox.process("server-0")
+    assert (after.port, after.pid != before.pid) == (before.port, True)
+    assert api.read(f"{API}/namespaces/{namespace}/rings/r")["metadata"]["uid"] == ring["metadata"]["uid"]
+
+
+def test_mistakes_leave_a_running_sandbox_alone(sandbox, tmp_path):
+    with pytest.raises(SandboxError, match="a sandbox is running"):
+        Sandbox.up(sandbox.directory)
+    with pytest.raises(SandboxError, match=r"no process 'server-9'; it has .*server-1"):
+        sandbox.restart("server-9")
+    result = run("sandbox", "down", "--dir", tmp_path)
+    assert (result.returncode, "there is no sandbox" in result.stderr) == (1, True)
+    assert all(sandbox.running(name) for name in NAMES)
+
+
+def test_a_failed_start_beside_another_sandbox_shows_the_log_and_leaves_nothing_running(sandbox, tmp_path):
+    with pytest.raises(SandboxError, match=r"(?s)server-0 ended unexpectedly.*--no-such-flag"):
+        Sandbox.up(tmp_path, server_args=["--no-such-flag"])
+    failed = Sandbox.open(tmp_path)
+    assert len(failed.processes()) == 5
+    assert not any(failed.running(process.name) or listens(process.port) for process in failed.processes())
+    assert all(sandbox.running(name) for name in NAMES)
+
+
+def test_a_folder_of_someone_elses_is_not_cleared(tmp_path):
+    (tmp_path / "data").write_text("mine")
+    with pytest.raises(SandboxError, match="is no sandbox, yet holds data"):
+        Sandbox.up(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"replicas": -1}, "replicas must be"),
+        ({"etcd_members": 0}, "etcd members must be"),
+        ({"kubernetes_version": "../latest"}, "not a Kubernetes version"),
+    ],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(SandboxError, match=message):
+        Sandbox.up(tmp_path, **options)
+
+
+def test_a_folder_of_binaries_overrides_only_those_that_it_holds(tmp_path):
+    with pytest.raises(SandboxError, match="holds none of"):
+        _binaries.find_programs(["etcd"], tmp_path, None, print)
+    (tmp_path / "etcd").touch(mode=0o755)
+    found = _binaries.find_programs(["etcd", "kubectl"], tmp_path, None, print)
+    assert found["etcd"] == tmp_path / "etcd"
+    assert found["kubectl"].is_file()
+
+
+def test_sandboxes_that_start_at_once_get_different_ports(monkeypatch):
+    monkeypatch.setattr(_ports, "_BLOCKS", _ports._BLOCKS[:40])
+    with ThreadPoolExecutor(20) as pool:
+        claims = list(pool.map(lambda _: _ports.claim_block(), range(20)))
+    firsts = {claim.getsockname()[1] for claim in claims}
+    for claim in claims:
+        claim.close()
+    assert len(firsts) == 20
+
+
+@pytest.fixture
+def processes(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "run").mkdir()
+    return Processes(tmp_path)
+
+
+IDLE = [sys.executable, "-c", "import signal; signal.pause()"]
+
+
+def test_a_pid_that_has_gone_to_another_process_is_not_signalled(processes, tmp_path):
+    ours = processes.start(Launch("p", 1, IDLE))
+    os.kill(ours.pid, signal.SIGKILL)
+    wait_for(lambda: not processes.running("p"), "it to end")
+    with subprocess.Popen(IDLE) as other:
+        listing = tmp_path / "sandbox.json"
+        listing.write_text(listing.read_text().replace(str(ours.pid), str(other.pid)))
+        processes.stop(["p"], grace_seconds=1)
+        other.send_signal(signal.SIGUSR1)
+    assert other.returncode == -signal.SIGUSR1
+
+
+def test_a_frozen_process_is_ended_too(processes):
+    os.kill(processes.start(Launch("p", 1, IDLE)).pid, signal.SIGSTOP)
+    assert processes.running("p")
+    processes.stop(["p"], grace_seconds=5)
+    assert not processes.running("p")
