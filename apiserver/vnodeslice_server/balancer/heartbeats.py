@@ -41,12 +41,16 @@ class Heartbeats:
         self._store = store
         self._reporting: dict[str, asyncio.Task[None]] = {}
 
-    async def beat(self, heartbeat: Heartbeat, caller: Caller) -> Heartbeat:
+    async def beat(
+        self, heartbeat: Heartbeat, caller: Caller, applying: Callable[[], None] = lambda: None
+    ) -> Heartbeat:
+        """`applying` is called before the wait for writes, which must not hold up others' renewals."""
         namespace, spec = heartbeat.metadata.namespace, heartbeat.spec
         member = await self._registration(namespace, spec.member)
         self._require_sender(member, caller)
         if spec.stopped:
             if not caller.dry_run:
+                applying()
                 await self._apply(member, lambda now, at: reports.writes_to_stop(now, self._store.cache, at))
             return heartbeat
         if member.obj.status.phase == "Evicted":  # which never goes back, so even a stale cache may say it
@@ -55,6 +59,7 @@ class Heartbeats:
         if not caller.dry_run:
             seconds = await self._renew(member, spec.member)
             if spec.ready or spec.released:
+                applying()
                 await self._report(member, heartbeat, seconds * _REPORT_SHARE_OF_LEASE)
         status = HeartbeatStatus(phase=member.obj.status.phase, lease_duration_seconds=seconds)
         return replace(heartbeat, status=status)

@@ -1,7 +1,7 @@
 """What the filters find out about a request, for one another and for the endpoints."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from starlette.types import Scope
@@ -36,12 +36,20 @@ Authorize = Callable[[User, RequestInfo], Awaitable[None]]
 """Returns if the user may, and raises a StatusError if not."""
 
 
+def _nothing() -> None:
+    pass
+
+
 @dataclass
 class Call:
     info: RequestInfo
     query: Mapping[str, str]
     """The first value of each parameter. It is parsed once, so that what is authorized is what is served."""
     user: User = ANONYMOUS
+    response_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    """Added to the response, whether it serves or refuses."""
+    release_seats: Callable[[], None] = _nothing
+    """For an endpoint that has done its work and will now mostly wait. It may be called more than once."""
 
     def attach(self, scope: Scope) -> None:
         scope[_SCOPE_KEY] = self

@@ -9,6 +9,7 @@ from typing import Generic
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from vnodeslice_server.endpoints.call import Call
 from vnodeslice_server.endpoints.negotiation import JSON
 from vnodeslice_server.endpoints.read_options import WatchOptions
 from vnodeslice_server.endpoints.rendering import Renderer, error_event
@@ -40,7 +41,7 @@ class Watch(Response, Generic[ObjectT]):
         self._unsent_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        self._send, self._call = send, Call.of(scope)
         seconds = self._options.timeout_seconds or random.uniform(*_DEFAULT_TIMEOUT_SECONDS)
         self._ends_at = self._loop.time() + max(0, min(seconds, _MAX_TIMEOUT_SECONDS))
         try:
@@ -85,6 +86,7 @@ class Watch(Response, Generic[ObjectT]):
         watcher, renderer, bookmarks = subscription.watcher, self._renderer, self._options.bookmarks
         if not await self._catch_up(subscription):
             return
+        self._call.release_seats()
         told = subscription.past[-1].revision if subscription.past else subscription.revision
         bookmark_at = self._next_bookmark()
         while not self._over(subscription):

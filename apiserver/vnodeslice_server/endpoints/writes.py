@@ -129,7 +129,7 @@ async def heartbeat(heartbeats: Heartbeats, request: Request) -> Response:
     chosen = negotiate(request.headers.get("accept", ""), "object", call.query)
     value, caller, check = await _sent_object(request)
     sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
-    body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller)), chosen)
+    body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller, call.release_seats)), chosen)
     return with_warnings(Response(body, 201, media_type=chosen.media_type), check.warnings)
 
 

@@ -1,4 +1,4 @@
-"""The outermost filter: whatever goes wrong further in, the client gets a Status."""
+"""Whatever goes wrong further in, the client gets a Status."""
 
 import logging
 

@@ -32,8 +32,9 @@ class RequestInfoFilter:
             )
         except ValueError as error:
             raise errors.bad_request(f"the query cannot be read: {error}") from None
-        query = dict(reversed(pairs))
-        Call(request_info(scope["method"], scope["path"], query), query).attach(scope)
+        call = Call.of(scope)
+        call.query = dict(reversed(pairs))
+        call.info = request_info(scope["method"], scope["path"], call.query)
         await self._app(scope, receive, send)
 
 

@@ -6,7 +6,7 @@ and so whether the peer may speak for others, is decided here, for each request.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -65,6 +65,8 @@ class Trust:
     uid_headers: tuple[str, ...] = ()
     group_headers: tuple[str, ...] = ()
     extra_prefixes: tuple[str, ...] = ()
+    expiries: Mapping[str, float] = field(default_factory=dict)
+    """When the last authority of each kind expires."""
 
     @classmethod
     def parse(cls, data: Mapping[str, str]) -> "Trust":
@@ -89,6 +91,11 @@ class Trust:
             strings("uid-headers"),
             strings("group-headers"),
             tuple(prefix.lower() for prefix in strings("extra-headers-prefix")),
+            {
+                name: max(certificate.not_valid_after_utc for certificate in bundle).timestamp()
+                for name, bundle in (("client-ca", clients), ("front-proxy-ca", proxies))
+                if bundle
+            },
         )
 
     def user(self, peer: Peer, headers: Headers, now: float) -> User | None:

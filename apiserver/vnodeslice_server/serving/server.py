@@ -6,23 +6,25 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from prometheus_client import Gauge
 from starlette.types import ASGIApp
 
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ConfigurationError
-from vnodeslice_certs import PairFiles, encode_certificates, parse_certificates, read_file
+from vnodeslice_certs import PairFiles
 from vnodeslice_server.balancer.election import Election
-from vnodeslice_server.balancer.heartbeats import Heartbeats
+from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
 from vnodeslice_server.endpoints.router import router
 from vnodeslice_server.filters.authentication import Authentication, Authenticator
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
 from vnodeslice_server.filters.cluster import Cluster
 from vnodeslice_server.filters.deadline import Deadline
+from vnodeslice_server.filters.recording import Recording
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.request_info import RequestInfoFilter
 from vnodeslice_server.registry.members import MEMBERS
@@ -30,17 +32,23 @@ from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.registry.strategy import Strategy
+from vnodeslice_server.reporting.chronicle import Chronicle
+from vnodeslice_server.reporting.etcd import EtcdMetrics
+from vnodeslice_server.reporting.events import Events
+from vnodeslice_server.reporting.state import CacheMetrics, RingMetrics
+from vnodeslice_server.serving.etcd_access import EtcdAccess
 from vnodeslice_server.serving.health import health_routes
 from vnodeslice_server.serving.listener import Listener
+from vnodeslice_server.serving.monitoring import Monitoring
 from vnodeslice_server.serving.options import Options
-from vnodeslice_server.serving.tls import Tls, read_chain
+from vnodeslice_server.serving.tls import Tls
 from vnodeslice_server.storage.errors import StorageError, UnknownFormat
-from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
 from vnodeslice_server.storage.store import Store
 
 log = logging.getLogger(__name__)
 
 STRATEGIES: tuple[Strategy[Any], ...] = (RINGS, MEMBERS, SLICES)
+Chore = Callable[[], Coroutine[Any, Any, None]]
 _LOAD_RETRY_SECONDS = 0.5
 _DRAIN_SECONDS = 10.0
 
@@ -48,24 +56,41 @@ _DRAIN_SECONDS = 10.0
 async def run(options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     tls = Tls(PairFiles(options.tls_cert_file, options.tls_private_key_file))
-    etcd = Etcd(_etcd_options(options))
+    access = EtcdAccess(options)
     try:
         async with Connection(
             Credentials.load(options.kubeconfig), user_agent="vnodeslice-server"
         ) as connection:
-            await Server(options, tls, etcd, Cluster(connection)).run()
+            await Server(options, tls, access, Cluster(connection)).run()
     finally:
-        await etcd.close()
+        await access.etcd.close()
 
 
 class Server:
-    def __init__(self, options: Options, tls: Tls, etcd: Etcd, cluster: Cluster) -> None:
+    def __init__(self, options: Options, tls: Tls, access: EtcdAccess, cluster: Cluster) -> None:
         self._options, self._tls, self._cluster = options, tls, cluster
-        self._store = Store(etcd, [strategy.stored for strategy in STRATEGIES])
+        self._identity = f"{socket.gethostname()}/{os.getpid()}"
+        self._store = Store(access.etcd, [strategy.stored for strategy in STRATEGIES])
         self._authenticator = Authenticator(cluster, tls.trust)
-        self._election = Election(self._store, f"{socket.gethostname()}/{os.getpid()}")
+        self._election = Election(self._store, self._identity)
+        self._monitoring = Monitoring(
+            lambda: {**tls.expiries(), **access.expiries(), **self._authenticator.trust.expiries}
+        )
+        self._chores: list[Chore] = [self._authenticator.run, tls.run, access.run, self._follow_etcd]
+        self._chores += self._reporters(access)
         self._stopping = asyncio.Event()
         self._listener = Listener(self._app())
+
+    def _reporters(self, access: EtcdAccess) -> list[Chore]:
+        store, registry = self._store, self._monitoring.registry
+        chronicle = Chronicle(store.cache)
+        store.cache.observers += [chronicle, CacheMetrics(store, registry)]
+        RingMetrics(chronicle, registry)
+        planner = Gauge("vnodeslice_planner", "1 on the replica that plans.", registry=registry)
+        planner.set_function(lambda: self._election.leading)
+        events = Events(self._cluster.connection, lambda: self._election.leading, self._identity, registry)
+        chronicle.on_happening = events.note
+        return [self._monitoring.run, EtcdMetrics(access.etcd, access.context, registry).run, events.run]
 
     def _app(self) -> ASGIApp:
         store, authorize = self._store, Authorizer(self._cluster).authorize
@@ -74,8 +99,10 @@ class Server:
             ready={"etcd": lambda: store.feed.in_touch, "shutdown": lambda: not self._stopping.is_set()},
         )
         registries = [Registry(strategy, store, self._cluster.namespace_phase) for strategy in STRATEGIES]
-        app: ASGIApp = router(registries, Heartbeats(store), authorize, health)
+        app: ASGIApp = router(registries, Heartbeats(store), authorize, [*health, self._monitoring.route])
+        resources = [HEARTBEATS.plural, *(strategy.info.plural for strategy in STRATEGIES)]
         in_request_order: list[Callable[[ASGIApp], ASGIApp]] = [
+            partial(Recording, resources=resources, registry=self._monitoring.registry),
             Recovery,
             RequestInfoFilter,
             Deadline,
@@ -90,8 +117,7 @@ class Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         async with asyncio.TaskGroup() as tasks:
-            chores = [tasks.create_task(self._authenticator.run()), tasks.create_task(self._tls.run())]
-            chores.append(tasks.create_task(self._follow_etcd()))
+            chores = [tasks.create_task(chore()) for chore in self._chores]
             planning = tasks.create_task(self._open_and_plan())
             await self._stopping.wait()
             log.info("shutting down")
@@ -128,11 +154,3 @@ class Server:
             raise ConfigurationError(f"cannot listen on {address}:{port}: {error}") from None
         log.info("serving on %s:%d", address, port)
         await self._election.run()
-
-
-def _etcd_options(options: Options) -> EtcdOptions:
-    certificate, key = read_chain(PairFiles(options.etcd_certfile, options.etcd_keyfile))
-    authorities = parse_certificates(read_file(options.etcd_cafile), str(options.etcd_cafile))
-    return EtcdOptions(
-        options.etcd_endpoints(), options.etcd_prefix, encode_certificates(authorities), certificate, key
-    )

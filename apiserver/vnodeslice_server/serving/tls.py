@@ -1,10 +1,12 @@
 """The listener's TLS settings, which follow the certificate files and the cluster's authorities."""
 
 import asyncio
+import functools
 import logging
 import ssl
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from cryptography import x509
 
@@ -19,18 +21,50 @@ from vnodeslice_certs import (
 from vnodeslice_server.filters.trust import Peer, Trust
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
 
 
 def read_chain(files: PairFiles) -> tuple[bytes, bytes]:
     """Clean PEM of a certificate, followed by the others in its file, and of its key."""
-    source, data = str(files.certificate), read_file(files.certificate)
-    pair = KeyPair.parse(data, read_file(files.key), source)
+    return _parse_chain(read_file(files.certificate), read_file(files.key), str(files.certificate))
+
+
+@functools.lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds
+def _parse_chain(data: bytes, key: bytes, source: str) -> tuple[bytes, bytes]:
+    pair = KeyPair.parse(data, key, source)
     others = [
         certificate for certificate in parse_certificates(data, source) if certificate != pair.certificate
     ]
     return encode_certificates([pair.certificate, *others]), pair.key_pem
+
+
+def load_chain(context: ssl.SSLContext, pem: tuple[bytes, bytes]) -> None:
+    with tempfile.NamedTemporaryFile() as file:  # the ssl module reads keys from files alone
+        file.write(b"".join(pem))
+        file.flush()
+        context.load_cert_chain(file.name)
+
+
+def expiries_in(pem: bytes) -> list[float]:
+    return [each.not_valid_after_utc.timestamp() for each in x509.load_pem_x509_certificates(pem)]
+
+
+async def follow_files(what: str, current: T, read: Callable[[], T], use: Callable[[T], None]) -> None:
+    """Use what `read` gives whenever it changes. Files that are broken or half replaced change nothing."""
+    complaint = ""
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        try:
+            if (found := read()) != current:
+                use(found)
+                current = found
+                log.info("now using the new %s", what)
+            complaint = ""
+        except (CertificateError, OSError) as error:
+            if complaint != (complaint := str(error)):
+                log.warning("keeping the old %s: %s", what, complaint)
 
 
 class Tls:
@@ -50,17 +84,13 @@ class Tls:
         self._current = self._make(self._pem)
 
     async def run(self) -> None:
-        complaint = ""
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            try:
-                if (pem := read_chain(self._files)) != self._pem:
-                    self._current, self._pem = self._make(pem), pem
-                    log.info("now serving the new certificate in %s", self._files.certificate)
-                complaint = ""
-            except (CertificateError, OSError) as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("keeping the old serving certificate: %s", complaint)
+        await follow_files("serving certificate", self._pem, lambda: read_chain(self._files), self._use)
+
+    def expiries(self) -> dict[str, float]:
+        return {"serving": min(expiries_in(self._pem[0]))}
+
+    def _use(self, pem: tuple[bytes, bytes]) -> None:
+        self._current, self._pem = self._make(pem), pem
 
     def _select(self, connection: Any, server_name: str | None, context: object) -> None:
         connection.context = self._current
@@ -77,10 +107,7 @@ class Tls:
         context.set_alpn_protocols(["http/1.1"])
         if self._authorities:
             context.load_verify_locations(cadata=self._authorities)
-        with tempfile.NamedTemporaryFile() as file:  # the ssl module reads keys from files alone
-            file.write(b"".join(pem))
-            file.flush()
-            context.load_cert_chain(file.name)
+        load_chain(context, pem)
         return context
 
 

@@ -6,6 +6,7 @@ revision. Every call is bounded in time and moves on to the next endpoint when o
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from vnodeslice_server.storage.records import Gone, Guard, Page, Record, Write, 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+OPERATIONS = ("range", "txn", "grant", "renew")
 _READ_SECONDS = 3.0
 _WRITE_SECONDS = 5.0
 _RENEW_SECONDS = 1.5
@@ -50,6 +52,13 @@ class EtcdOptions:
 class Lease(NamedTuple):
     id: int
     seconds: int
+
+
+class MemberStatus(NamedTuple):
+    size_bytes: int
+    in_use_bytes: int
+    errors: list[str]
+    """Alarms, among others."""
 
 
 class Batch(NamedTuple):
@@ -133,14 +142,42 @@ class _Endpoint:
 
 class Etcd:
     def __init__(self, options: EtcdOptions) -> None:
-        credentials = grpc.ssl_channel_credentials(options.ca, options.key, options.certificate)
-        self._endpoints = deque(_Endpoint(address, credentials) for address in options.endpoints)
+        self.addresses = tuple(options.endpoints)
+        self.on_call: Callable[[str, float, bool], None] = lambda operation, seconds, failed: None
+        self._endpoints = _connect(self.addresses, options)
+        self._retiring: set[asyncio.Task[None]] = set()
         self._prefix = options.prefix.rstrip("/") + "/"
         self._prefix_bytes = self._prefix.encode()
 
     async def close(self) -> None:
+        for task in self._retiring:
+            task.cancel()
+        await asyncio.gather(*self._retiring, return_exceptions=True)
         for endpoint in self._endpoints:
             await endpoint.close()
+
+    def reconnect(self, options: EtcdOptions) -> None:
+        """Use new credentials from now on. Calls under way finish on the old connections."""
+
+        async def retire(endpoints: deque[_Endpoint]) -> None:
+            try:
+                await asyncio.sleep(_WRITE_SECONDS + 1)
+            finally:
+                for endpoint in endpoints:
+                    await endpoint.close()
+
+        task = asyncio.create_task(retire(self._endpoints))
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
+        self._endpoints = _connect([endpoint.address for endpoint in self._endpoints], options)
+
+    async def status(self, address: str) -> MemberStatus:
+        channel = next(endpoint.channel for endpoint in self._endpoints if endpoint.address == address)
+        try:
+            reply = await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=_READ_SECONDS)
+        except grpc.RpcError as error:
+            raise errors.Unavailable(f"etcd at {address}: {_details(error)}") from None
+        return MemberStatus(reply.dbSize, reply.dbSizeInUse, list(reply.errors))
 
     async def revision(self) -> int:
         """A revision at least as new as every write that was acknowledged before this call."""
@@ -166,6 +203,7 @@ class Etcd:
             operation = rpc.RequestOp(request_put=put)
         request = rpc.TxnRequest(compare=map(self._compare, write.conditions), success=[operation])
         reply = await self._call(
+            "txn",
             lambda endpoint: endpoint.kv.Txn(request, timeout=_WRITE_SECONDS, metadata=_NEEDS_LEADER),
             repeatable=False,
         )
@@ -174,15 +212,16 @@ class Etcd:
     async def grant(self, seconds: int) -> Lease:
         request = rpc.LeaseGrantRequest(TTL=seconds)
         reply = await self._call(
+            "grant",
             lambda endpoint: endpoint.leases.LeaseGrant(
                 request, timeout=_WRITE_SECONDS, metadata=_NEEDS_LEADER
-            )
+            ),
         )
         return Lease(reply.ID, reply.TTL)
 
     async def renew(self, lease: int) -> int:
         """The seconds that the lease now has left: 0 if etcd does not know it. This writes nothing."""
-        return await self._call(lambda endpoint: endpoint.renew(lease))
+        return await self._call("renew", lambda endpoint: endpoint.renew(lease))
 
     async def revoke(self, lease: int) -> None:
         """Try once: a lease that this misses runs out by itself."""
@@ -221,6 +260,10 @@ class Etcd:
             why = "it ended the watch"
         except grpc.RpcError as error:
             why = _details(error)
+        except asyncio.CancelledError:  # which is also how gRPC reports that the channel was closed
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            why = "the connection was replaced"
         finally:
             call.cancel()
         self._pass_over(endpoint)
@@ -229,12 +272,25 @@ class Etcd:
     async def _range(self, request: Any) -> Any:
         try:
             return await self._call(
-                lambda endpoint: endpoint.kv.Range(request, timeout=_READ_SECONDS, metadata=_NEEDS_LEADER)
+                "range",
+                lambda endpoint: endpoint.kv.Range(request, timeout=_READ_SECONDS, metadata=_NEEDS_LEADER),
             )
         except _FutureRevision:
             raise errors.TooNew(request.revision, await self.revision()) from None
 
-    async def _call(self, send: Callable[[_Endpoint], Awaitable[T]], *, repeatable: bool = True) -> T:
+    async def _call(
+        self, operation: str, send: Callable[[_Endpoint], Awaitable[T]], *, repeatable: bool = True
+    ) -> T:
+        began, failed = time.monotonic(), False
+        try:
+            return await self._attempts(send, repeatable)
+        except (errors.Unavailable, errors.OutOfSpace):
+            failed = True
+            raise
+        finally:
+            self.on_call(operation, time.monotonic() - began, failed)
+
+    async def _attempts(self, send: Callable[[_Endpoint], Awaitable[T]], repeatable: bool) -> T:
         """Try each endpoint, and the first once more. A write is repeated only if it was surely not sent."""
         for attempt in range(len(self._endpoints) + 1):
             if attempt:
@@ -273,6 +329,11 @@ class Etcd:
                 create_revision=guard.create_revision,
             )
         return compare(key=key, target=compare.MOD, result=compare.EQUAL, mod_revision=guard.revision)
+
+
+def _connect(addresses: Sequence[str], options: EtcdOptions) -> deque[_Endpoint]:
+    credentials = grpc.ssl_channel_credentials(options.ca, options.key, options.certificate)
+    return deque(_Endpoint(address, credentials) for address in addresses)
 
 
 class _FutureRevision(Exception):

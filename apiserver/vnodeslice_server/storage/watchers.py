@@ -1,7 +1,7 @@
 """Hands each event to the watchers that want it. No watcher can delay another, or hoard memory."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic
 
 from vnodeslice_server.storage.entries import Event, Selection, StoredKind
@@ -66,6 +66,9 @@ class Watchers(Generic[ObjectT]):
     def __len__(self) -> int:
         return sum(len(group) for groups in self._groups.values() for group in groups.values())
 
+    def __iter__(self) -> Iterator[Watcher[ObjectT]]:
+        return (watcher for groups in self._groups.values() for group in groups.values() for watcher in group)
+
     def add(self, watcher: Watcher[ObjectT]) -> None:
         groups = self._groups.setdefault(watcher.selection.index_term(), {})
         groups.setdefault(watcher.selection, {})[watcher] = None
@@ -80,10 +83,8 @@ class Watchers(Generic[ObjectT]):
             del self._groups[term]
 
     def close_all(self) -> None:
-        for groups in self._groups.values():
-            for group in groups.values():
-                for watcher in group:
-                    watcher.close()
+        for watcher in self:
+            watcher.close()
 
     def dispatch(self, event: Event[ObjectT]) -> None:
         if not self._groups:

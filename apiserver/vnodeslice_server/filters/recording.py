@@ -1,0 +1,70 @@
+"""The outermost filter: counts and times every request, names it with an Audit-Id, and audits writes."""
+
+import re
+import time
+import uuid
+from collections.abc import Collection
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vnodeslice_server.endpoints.call import Call, RequestInfo
+from vnodeslice_server.filters import audit
+
+LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_VERBS = frozenset({"get", "list", "watch", *audit.WRITES})
+_AUDIT_ID = re.compile(rb"[0-9A-Za-z._-]{1,64}")
+_HUNG_UP = 499
+"""Stands for the code of a request whose client left before any answer."""
+
+
+class Recording:
+    def __init__(self, app: ASGIApp, resources: Collection[str], registry: CollectorRegistry) -> None:
+        self._app = app
+        self._resources = frozenset(resources)
+        self._requests = Counter(
+            "vnodeslice_requests", "Finished requests.", ["verb", "resource", "code"], registry=registry
+        )
+        self._durations = Histogram(
+            "vnodeslice_request_duration_seconds",
+            "How long requests took, watches aside.",
+            ["verb", "resource"],
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, audit_id, code, answer = time.monotonic(), _audit_id(scope), _HUNG_UP, b""
+        call = Call(RequestInfo(scope["method"].lower(), scope["path"]), {})
+        call.response_headers.append((b"audit-id", audit_id))
+        call.attach(scope)
+
+        async def sending(message: Message) -> None:
+            nonlocal code, answer
+            if message["type"] == "http.response.start":
+                code = message["status"]
+                message["headers"] = [*message["headers"], *call.response_headers]
+            elif code == 201:
+                answer = message["body"]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, sending)
+        finally:
+            info, seconds = call.info, time.monotonic() - began
+            # Callers choose these, so only the ones that we know become label values.
+            verb = info.verb if info.verb in _VERBS else "other"
+            resource = info.resource if not info.resource or info.resource in self._resources else "other"
+            self._requests.labels(verb, resource, code).inc()
+            if verb != "watch":
+                self._durations.labels(verb, resource).observe(seconds)
+            if audit.is_audited(info):
+                audit.write(audit.line(scope, call, audit_id.decode(), code, answer, seconds))
+
+
+def _audit_id(scope: Scope) -> bytes:
+    """kube-apiserver passes its own on, so that its audit log and ours can be joined."""
+    for name, value in scope["headers"]:
+        if name == b"audit-id" and _AUDIT_ID.fullmatch(value):
+            return bytes(value)
+    return str(uuid.uuid4()).encode()

@@ -1,0 +1,1 @@
+"""What the server tells operators: metrics of its state, and Kubernetes Events."""
