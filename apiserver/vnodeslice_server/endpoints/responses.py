@@ -19,7 +19,8 @@ _MAX_WARNING_BYTES = 4 << 10
 
 def status_response(error: StatusError) -> Response:
     headers = {"Retry-After": str(error.retry_after_seconds)} if error.retry_after_seconds else None
-    return Response(msgspec.json.encode(error.status()) + b"\n", error.code, headers, JSON)
+    response = Response(msgspec.json.encode(error.status()) + b"\n", error.code, headers, JSON)
+    return with_warnings(response, error.warnings)
 
 
 def with_warnings(response: Response, warnings: Iterable[str]) -> Response:

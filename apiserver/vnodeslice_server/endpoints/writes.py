@@ -40,15 +40,17 @@ _CONCURRENT_DELETES = 16
 async def create(registry: Registry[ObjectT], request: Request) -> Response:
     renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
     value, caller, check = await _sent_object(request)
-    return _answer(renderer, await registry.create(info.namespace, value, caller, check), 201, check)
+    with check:
+        entry = await registry.create(info.namespace, value, caller, check)
+    return _answer(renderer, entry, 201, check)
 
 
 async def update(registry: Registry[ObjectT], request: Request) -> Response:
     renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
     value, caller, check = await _sent_object(request)
-    return _answer(
-        renderer, await registry.update(info.namespace, info.name, value, caller, check), 200, check
-    )
+    with check:
+        entry = await registry.update(info.namespace, info.name, value, caller, check)
+    return _answer(renderer, entry, 200, check)
 
 
 async def patch(registry: Registry[ObjectT], request: Request, authorize: Authorize) -> Response:
@@ -60,15 +62,16 @@ async def patch(registry: Registry[ObjectT], request: Request, authorize: Author
     decoded = (decode_yaml if sent_as == APPLY else decode_json)(await read_body(request))
     check.duplicates = decoded.duplicates
     if sent_as == APPLY:
-        entry, created = await registry.apply(
-            info.namespace,
-            info.name,
-            decoded.value,
-            caller,
-            check,
-            force=is_true(call.query.get("force")),
-            authorize_create=partial(authorize, call.user, info._replace(verb="create")),
-        )
+        with check:
+            entry, created = await registry.apply(
+                info.namespace,
+                info.name,
+                decoded.value,
+                caller,
+                check,
+                force=is_true(call.query.get("force")),
+                authorize_create=partial(authorize, call.user, info._replace(verb="create")),
+            )
         return _answer(renderer, entry, 201 if created else 200, check)
 
     def patched(document: dict[str, Any]) -> Any:
@@ -78,9 +81,9 @@ async def patch(registry: Registry[ObjectT], request: Request, authorize: Author
             return patches.merge_patch(document, decoded.value)
         return patches.strategic_merge_patch(registry.schema, document, decoded.value)
 
-    return _answer(
-        renderer, await registry.patch(info.namespace, info.name, patched, caller, check), 200, check
-    )
+    with check:
+        entry = await registry.patch(info.namespace, info.name, patched, caller, check)
+    return _answer(renderer, entry, 200, check)
 
 
 async def delete(registry: Registry[ObjectT], request: Request) -> Response:
@@ -128,7 +131,8 @@ async def heartbeat(heartbeats: Heartbeats, request: Request) -> Response:
     call = Call.of(request.scope)
     chosen = negotiate(request.headers.get("accept", ""), "object", call.query)
     value, caller, check = await _sent_object(request)
-    sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
+    with check:
+        sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
     body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller, call.release_seats)), chosen)
     return with_warnings(Response(body, 201, media_type=chosen.media_type), check.warnings)
 

@@ -17,6 +17,7 @@ class StatusError(Exception):
         self.message = message
         self.details = details or {}
         self.metadata: dict[str, Any] = {}
+        self.warnings: list[str] = []
 
     @property
     def retry_after_seconds(self) -> int:
@@ -95,7 +96,7 @@ class Subject:
         return f"{self.name}.{self.group}" if self.group else self.name
 
     def details(self, name: str) -> dict[str, Any]:
-        fields = {"name": name, "group": self.group, "kind": self.name}
+        fields = {"name": name[:_MAX_SHOWN_VALUE], "group": self.group, "kind": self.name}
         return {key: value for key, value in fields.items() if value}
 
 

@@ -11,6 +11,9 @@ MAX_DEPTH = 64
 MAX_VALUES = 50_000
 # Reading YAML costs about ten times as much as reading JSON.
 MAX_YAML_VALUES = 10_000
+# A stored object is walked several times by each write. Its managedFields count only towards the second.
+MAX_OBJECT_VALUES = 5_000
+MAX_TRACKED_OBJECT_VALUES = 20_000
 MAX_NUMBER_LENGTH = 64
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import FieldError, Subject, show
+from vnodeslice_server.machinery.limits import MAX_OBJECT_VALUES, MAX_TRACKED_OBJECT_VALUES, measure
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.machinery.schema import prune, schema_of, validate
 from vnodeslice_server.storage.records import ObjectT
@@ -24,6 +25,14 @@ class FieldCheck:
     in_patch: bool = False
     warnings: list[str] = field(default_factory=list)
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A refusal carries the warnings too: a misspelt field is often its cause."""
+        if isinstance(error, errors.StatusError):
+            error.warnings = self.warnings
+
     def judge(self, unknown: list[str], info: ResourceInfo) -> None:
         problems = [f"duplicate field {show(path)}" for path in self.duplicates]
         problems += [f"unknown field {show(path)}" for path in unknown]
@@ -32,7 +41,7 @@ class FieldCheck:
         elif self.mode == "Strict" and problems:
             why = f"strict decoding error: {', '.join(problems[:100])}"
             if self.in_patch:
-                raise errors.invalid(Subject("", ""), "", [FieldError.invalid("patch", "", why)])
+                raise _invalid_patch(why)
             kind = info.kind
             raise errors.bad_request(
                 f"{kind} in version {show(info.version)} cannot be handled as a {kind}: {why}"
@@ -42,6 +51,8 @@ class FieldCheck:
 def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: FieldCheck) -> Document:
     """The known fields of a document that was sent to this URL. `name` is empty on a create."""
     if not isinstance(value, dict):
+        if check.in_patch:
+            raise _invalid_patch(f"the result must be an object of kind {info.kind}, not {show(value)}")
         raise errors.bad_request(f"the body must be an object of kind {info.kind}, not {show(value)}")
     api_version = f"{info.group}/{info.version}"
     for what, key, expected in (("API version", "apiVersion", api_version), ("kind", "kind", info.kind)):
@@ -68,9 +79,35 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
     return {**document, "apiVersion": api_version, "kind": info.kind, "metadata": metadata}
 
 
+def check_values(document: Document) -> None:
+    """Refuse an object so intricate that each write to it would hold up heartbeats."""
+    values, _ = measure(document)
+    if values > MAX_OBJECT_VALUES:
+        tracking, _ = measure(document["metadata"].get("managedFields"))
+        if values > MAX_TRACKED_OBJECT_VALUES or values - tracking > MAX_OBJECT_VALUES:
+            raise errors.too_large(
+                f"an object may hold {MAX_OBJECT_VALUES} values, "
+                f"and {MAX_TRACKED_OBJECT_VALUES} with its managedFields"
+            )
+
+
+def check_types(info: ResourceInfo, config: Document) -> None:
+    """An applied document may be incomplete, but a wrong type is reported before any conflict."""
+    problems = validate(schema_of(info.type), config)
+    _refuse(info, config, [problem for problem in problems if problem.reason == "FieldValueTypeInvalid"])
+
+
 def typed(info: ResourceInfo, cls: type[ObjectT], document: Document) -> ObjectT:
     """The object, defaults filled in, or a 422 that names each bad field."""
-    if problems := validate(schema_of(cls), document):
+    _refuse(info, document, validate(schema_of(cls), document))
+    return msgspec.convert(document, cls)
+
+
+def _refuse(info: ResourceInfo, document: Document, problems: list[FieldError]) -> None:
+    if problems:
         name = document["metadata"].get("name", "")
         raise errors.invalid(Subject(info.group, info.kind), name if isinstance(name, str) else "", problems)
-    return msgspec.convert(document, cls)
+
+
+def _invalid_patch(why: str) -> errors.StatusError:
+    return errors.invalid(Subject("", ""), "", [FieldError.invalid("patch", "", why)])

@@ -43,10 +43,17 @@ def created(strategy: Strategy[ObjectT], obj: ObjectT, uid: str, now: str) -> Ob
     return obj
 
 
+def require_uid(strategy: Strategy[ObjectT], old: ObjectT, uid: object) -> None:
+    """The uid in the body of a PUT is a precondition. In a patch it is just an immutable field."""
+    meta = old.metadata
+    if uid and uid != meta.uid:
+        why = f"Precondition failed: UID in precondition: {bare(str(uid))}, UID in object meta: {meta.uid}"
+        raise errors.conflict(strategy.resource, meta.name, why)
+
+
 def updated(strategy: Strategy[ObjectT], new: ObjectT, old: ObjectT) -> ObjectT:
     """`new` with all that belongs to the server taken from `old`."""
     sent, kept = new.metadata, old.metadata
-    _check_preconditions(strategy, old, sent.uid or None, None)
     if not sent.resource_version:
         problem = FieldError.invalid("metadata.resourceVersion", 0, "must be specified for an update")
         raise errors.invalid(strategy.resource, kept.name, [problem])
@@ -58,7 +65,7 @@ def updated(strategy: Strategy[ObjectT], new: ObjectT, old: ObjectT) -> ObjectT:
     new = strategy.prepare_update(new, old)
     new = with_metadata(
         replace(new, status=old.status) if hasattr(old, "status") else new,
-        uid=kept.uid,
+        uid=sent.uid or kept.uid,
         generation=kept.generation + (_content(new) != _content(old)),
         creation_timestamp=kept.creation_timestamp,
         deletion_timestamp=kept.deletion_timestamp or sent.deletion_timestamp,
@@ -71,12 +78,12 @@ def updated(strategy: Strategy[ObjectT], new: ObjectT, old: ObjectT) -> ObjectT:
     )
     if problems := _problems(strategy, new) + _change_problems(strategy, new, old):
         raise errors.invalid(strategy.kind, kept.name, problems)
-    return new
+    return old if _undated(new) == _undated(old) else new
 
 
 def deleted(strategy: Strategy[ObjectT], obj: ObjectT, options: DeleteOptions, now: str) -> ObjectT | None:
     """What stays of an object after a delete: None if it goes at once."""
-    _check_preconditions(strategy, obj, options.uid, options.resource_version)
+    _check_preconditions(strategy, obj, options)
     if options.propagation and not strategy.finalizers_refused:
         wanted = _PROPAGATION_FINALIZERS.get(options.propagation)
         unwanted = set(_PROPAGATION_FINALIZERS.values()) - {wanted}
@@ -96,29 +103,43 @@ def _users_finalizers(obj: Object) -> list[str]:
     return [name for name in obj.metadata.finalizers if name != HANDOVER_FINALIZER]
 
 
+def _undated(obj: Object) -> Object:
+    """An apply of `labels: {}` looks like a change each time, but only moves its manager's timestamp."""
+    entries = (replace(entry, time=None) for entry in obj.metadata.managed_fields)
+    return with_metadata(
+        obj,
+        managed_fields=sorted(entries, key=lambda entry: (entry.manager, entry.operation, entry.subresource)),
+    )
+
+
 def _content(obj: Object) -> list[Any]:
     return [getattr(obj, name) for name in obj.__struct_fields__ if name not in ("metadata", "status")]
 
 
-def _check_preconditions(strategy: Strategy[Any], obj: Object, uid: str | None, version: str | None) -> None:
+def _check_preconditions(strategy: Strategy[Any], obj: Object, options: DeleteOptions) -> None:
     meta = obj.metadata
-    for what, expected, actual in (
-        ("UID", uid, meta.uid),
-        ("ResourceVersion", version, meta.resource_version),
+    for what, expected, actual, guess in (
+        ("UID", options.uid, meta.uid, "deleted and then recreated"),
+        ("ResourceVersion", options.resource_version, meta.resource_version, "modified"),
     ):
         if expected is not None and expected != actual:
             why = (
-                f"Precondition failed: {what} in precondition: {bare(expected)}, "
-                f"{what} in object meta: {actual}"
+                f"the {what} in the precondition ({bare(expected)}) does not match the {what} in record "
+                f"({actual}). The object might have been {guess}"
             )
-            raise errors.conflict(strategy.resource, meta.name, why)
+            raise errors.conflict(strategy.kind, meta.name, why)
 
 
 def _name_problems(strategy: Strategy[Any], obj: Object) -> list[FieldError]:
     meta = obj.metadata
     if not meta.name:
         return [FieldError.required("metadata.name", "name or generateName is required")]
+    prefix = meta.generate_name[: strategy.max_name_prefix]
     return [
+        *(
+            FieldError.invalid("metadata.generateName", meta.generate_name, why)
+            for why in strategy.name_problems(prefix + "x")
+        ),
         *(FieldError.invalid("metadata.name", meta.name, why) for why in strategy.name_problems(meta.name)),
         *(
             FieldError.invalid("metadata.namespace", meta.namespace, why)
@@ -135,7 +156,7 @@ def _problems(strategy: Strategy[ObjectT], obj: ObjectT) -> list[FieldError]:
 
 
 def _change_problems(strategy: Strategy[Any], new: Any, old: Any) -> list[FieldError]:
-    problems = _changed("metadata", ("deletion_timestamp", "deletion_grace_period_seconds"), new, old)
+    problems = _changed("metadata", ("uid", "deletion_timestamp", "deletion_grace_period_seconds"), new, old)
     if strategy.immutable:
         problems += _changed("spec", strategy.immutable, new, old)
     added = sorted(set(new.metadata.finalizers) - set(old.metadata.finalizers))

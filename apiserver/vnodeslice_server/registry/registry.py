@@ -9,10 +9,17 @@ from typing import Any, Generic, NamedTuple
 import msgspec
 
 from vnodeslice_server.machinery import errors, managed
-from vnodeslice_server.machinery.errors import StatusError, Subject, show
+from vnodeslice_server.machinery.errors import StatusError, Subject, bare
 from vnodeslice_server.machinery.schema import schema_of
 from vnodeslice_server.registry import lifecycle
-from vnodeslice_server.registry.documents import Document, FieldCheck, accept, typed
+from vnodeslice_server.registry.documents import (
+    Document,
+    FieldCheck,
+    accept,
+    check_types,
+    check_values,
+    typed,
+)
 from vnodeslice_server.registry.lifecycle import DeleteOptions
 from vnodeslice_server.registry.strategy import Caller, Strategy, as_document, timestamp, with_metadata
 from vnodeslice_server.storage.entries import Entry
@@ -59,7 +66,12 @@ class Registry(Generic[ObjectT]):
         self, namespace: str, name: str, value: Any, caller: Caller, check: FieldCheck
     ) -> Entry[ObjectT]:
         document = accept(self.strategy.info, value, namespace, name, check)
-        return await self._change(namespace, name, caller, lambda old: self._tracked(document, old, caller))
+
+        def replaced(old: ObjectT) -> ObjectT:
+            lifecycle.require_uid(self.strategy, old, document["metadata"].get("uid"))
+            return self._tracked(document, old, caller)
+
+        return await self._change(namespace, name, caller, replaced)
 
     async def patch(
         self, namespace: str, name: str, patch: Callable[[Document], Any], caller: Caller, check: FieldCheck
@@ -85,6 +97,8 @@ class Registry(Generic[ObjectT]):
         config = accept(self.strategy.info, value, namespace, name, check)
         if not value.get("apiVersion") or not value.get("kind"):
             raise errors.bad_request("an apply patch must name its apiVersion and kind")
+        check_values(config)
+        check_types(self.strategy.info, config)
 
         def applied(old: ObjectT | None) -> ObjectT:
             live = as_document(old) if old else None
@@ -102,7 +116,7 @@ class Registry(Generic[ObjectT]):
                 raise errors.not_found(self.strategy.resource, name)
             if uid := config["metadata"].get("uid"):
                 why = (
-                    f"uid mismatch: the provided object specified UID {show(uid)}, "
+                    f"uid mismatch: the provided object specified uid {bare(str(uid))}, "
                     "and no existing object was found"
                 )
                 raise errors.conflict(self.strategy.resource, name, why)
@@ -192,6 +206,7 @@ class Registry(Generic[ObjectT]):
             raise refusal
 
     def _typed(self, document: Document) -> ObjectT:
+        check_values(document)
         return typed(self.strategy.info, self.strategy.stored.type, document)
 
     def _tracked(self, document: Document, old: ObjectT | None, caller: Caller) -> ObjectT:
