@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-package lint pins clean
+.PHONY: install demo test test-package test-rotation lint pins clean
 
 install: .venv/.installed
 
@@ -27,6 +27,10 @@ test: lint
 # Installs a wheel and a git URL outside the checkout, and runs the demo from each.
 test-package: install
 	$(BIN)/pytest tests/tools/installed.py
+
+# Replaces etcd's CA under load, rolling three members and two replicas for each step.
+test-rotation: install
+	$(BIN)/pytest tests/tools/etcd_rotation.py
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:

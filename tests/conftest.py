@@ -11,7 +11,7 @@ from vnodeslice_tools.sandbox import Sandbox
 
 @contextlib.contextmanager
 def _running(tmp_path_factory, **options):
-    sandbox = Sandbox.up(tmp_path_factory.mktemp("sandbox"), **options)
+    sandbox = Sandbox.up(tmp_path_factory.mktemp("sandbox"), end_with_caller=True, **options)
     try:
         yield sandbox
     finally:

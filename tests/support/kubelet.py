@@ -12,7 +12,9 @@ import sys
 import threading
 import urllib.request
 
-from tests.support.api import Api
+import yaml
+
+from tests.support.api import API, Api
 from tests.support.waiting import wait_for
 from vnodeslice_certs import write_file
 from vnodeslice_tools import shipped
@@ -21,6 +23,30 @@ from vnodeslice_tools.sandbox import _binaries, _https, _ports
 
 _PATHS = {"StatefulSet": f"statefulsets/{shipped.ETCD}", "Deployment": f"deployments/{shipped.NAME}"}
 _FIRST_OFFSET = {2379: 10, 2380: 20, 2381: 30, 8443: 40}
+
+
+def loopback(tmp_path, port):
+    """A patch that keeps kube-apiserver from dialling a ClusterIP."""
+    service = {"type": "ExternalName", "externalName": "localhost", "selector": None, "ports": None}
+    patches = [
+        {"kind": "Service", "metadata": {"name": shipped.NAME}, "spec": service},
+        {
+            "kind": "APIService",
+            "metadata": {"name": shipped.API_SERVICE},
+            "spec": {"service": {"port": port}},
+        },
+    ]
+    path = tmp_path / "loopback.yaml"
+    path.write_text(yaml.safe_dump_all(patches))
+    return ["--patch", path]
+
+
+def rolled_out(workload):
+    """The status of a workload whose pods are all current and available."""
+    counts = dict.fromkeys(
+        ["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], workload["spec"]["replicas"]
+    )
+    return {"status": counts | {"observedGeneration": workload["metadata"]["generation"]}}
 
 
 class Kubelet:
@@ -98,14 +124,8 @@ class Kubelet:
                 for index in batch:
                     self._await_ready(workload, index)
             self._rolled_out[kind] = template
-        generation = workload["metadata"]["generation"]
-        if workload["status"].get("observedGeneration") != generation:
-            status = dict.fromkeys(
-                ["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], count
-            )
-            self._api.merge(
-                f"{self._path(kind)}/status", {"status": status | {"observedGeneration": generation}}
-            )
+        if workload["status"].get("observedGeneration") != workload["metadata"]["generation"]:
+            self._api.merge(f"{self._path(kind)}/status", rolled_out(workload))
 
     def _start(self, workload, index):
         if old := self.pods.get((workload["kind"], index)):
@@ -162,3 +182,31 @@ class Kubelet:
 
         for name in ("startupProbe", "readinessProbe", "livenessProbe"):
             wait_for(lambda name=name: passes(container[name]["httpGet"]), f"{name}, see {log}", 90, 0.2)
+
+
+class Heartbeats(threading.Thread):
+    """One member that renews its lease through kube-apiserver, as fast as is decent."""
+
+    def __init__(self, sandbox):
+        super().__init__()
+        self.api, self.failures, self.stopping = Api(sandbox), [], threading.Event()
+        self.path = f"{API}/namespaces/default"
+        self.api.create(f"{self.path}/rings", {"metadata": {"name": "web"}, "spec": {"slices": 4}})
+        member = {"metadata": {"name": "m"}, "spec": {"ring": "web", "identity": "m"}}
+        self.uid = self.api.create(f"{self.path}/members", member)["metadata"]["uid"]
+
+    def run(self):
+        while not self.stopping.wait(0.05):
+            reply = self.api.post(
+                f"{self.path}/heartbeats", json={"spec": {"member": {"name": "m", "uid": self.uid}}}
+            )
+            if not reply.ok:
+                self.failures.append(reply.text)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopping.set()
+        self.join()

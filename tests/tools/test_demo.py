@@ -50,9 +50,9 @@ def test_ctrl_c_cleans_up_even_when_pressed_again(tmp_path):
             )
             (listing,) = tmp_path.glob("*/sandbox.json")
             assert len(json.loads(listing.read_text())["processes"]) == 5
-            assert len(processes_in(tmp_path)) == 5  # all but the balancer, and the replica
+            assert len(processes_in(tmp_path)) == 6  # less the balancer, plus a watchdog and a replica
             os.killpg(demo.pid, signal.SIGINT)
-            wait_for(lambda: len(processes_in(tmp_path)) < 5, "the cleaning up to begin")
+            wait_for(lambda: len(processes_in(tmp_path)) < 6, "the cleaning up to begin")
             demo.send_signal(signal.SIGINT)
             assert (demo.communicate(timeout=60)[1], demo.returncode) == (b"", 130)
         finally:

@@ -3,14 +3,13 @@
 import base64
 import json
 import ssl
-import threading
 
 import pytest
 import yaml
 
-from tests.support import API, Api, wait_for
+from tests.support import API, wait_for
 from tests.support.commands import call
-from tests.support.kubelet import Kubelet
+from tests.support.kubelet import Heartbeats, Kubelet, loopback, rolled_out
 from vnodeslice_certs import describe, parse_certificates
 from vnodeslice_tools import shipped
 from vnodeslice_tools.errors import ToolError
@@ -33,20 +32,10 @@ def vnodeslice(sandbox):
     return vnodeslice
 
 
-def loopback(tmp_path, port):
-    """A patch that keeps kube-apiserver from dialling a ClusterIP."""
-    service = {"type": "ExternalName", "externalName": "localhost", "selector": None, "ports": None}
-    patches = [
-        {"kind": "Service", "metadata": {"name": shipped.NAME}, "spec": service},
-        {
-            "kind": "APIService",
-            "metadata": {"name": shipped.API_SERVICE},
-            "spec": {"service": {"port": port}},
-        },
-    ]
-    path = tmp_path / "loopback.yaml"
-    path.write_text(yaml.safe_dump_all(patches))
-    return ["--patch", path]
+@pytest.fixture
+def no_server(sandbox, tmp_path):
+    """Points the APIService at the sandbox's balancer, which has no replicas and closes every connection."""
+    return loopback(tmp_path, sandbox.process("balancer").port)
 
 
 def kustomize(sandbox, name):
@@ -170,7 +159,7 @@ def test_a_dry_run_changes_nothing(vnodeslice, api):
     assert vnodeslice("uninstall", "-n", "default", "--delete-data")["deleted"] == []
 
 
-def test_nothing_is_applied_if_one_object_would_be_refused(vnodeslice, namespace, tmp_path):
+def test_nothing_is_applied_if_one_object_would_be_refused(vnodeslice, namespace, tmp_path, no_server):
     (tmp_path / "typo.yaml").write_text(
         "{kind: Deployment, metadata: {name: vnodeslice}, spec: {replicaz: 3}}"
     )
@@ -183,15 +172,13 @@ def test_nothing_is_applied_if_one_object_would_be_refused(vnodeslice, namespace
             namespace,
             "--patch",
             tmp_path / "typo.yaml",
-            *loopback(tmp_path, 1),
+            *no_server,
         )
     assert vnodeslice("uninstall", "-n", namespace, "--delete-data")["deleted"] == []
 
 
-def test_no_apiservice_is_left_without_a_server_behind_it(vnodeslice, sandbox, api, namespace, tmp_path):
-    # The sandbox's balancer has no replicas, so it closes every connection.
-    patch = loopback(tmp_path, sandbox.process("balancer").port)
-    install = ["install", "--image", IMAGE, "-n", namespace, "--timeout", 1, *patch]
+def test_no_apiservice_is_left_without_a_server_behind_it(vnodeslice, sandbox, api, namespace, no_server):
+    install = ["install", "--image", IMAGE, "-n", namespace, "--timeout", 1, *no_server]
     with pytest.raises(ToolError, match="APIService is not registered"):
         vnodeslice(*install, *external_etcd(sandbox))
     assert api.get(shipped.API_SERVICE_PATH).status_code == 404
@@ -201,8 +188,7 @@ def test_no_apiservice_is_left_without_a_server_behind_it(vnodeslice, sandbox, a
     )
 
     deployment = f"/apis/apps/v1/namespaces/{namespace}/deployments/vnodeslice"
-    status = dict.fromkeys(["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], 2)
-    api.merge(f"{deployment}/status", {"status": status | {"observedGeneration": 1}})
+    api.merge(f"{deployment}/status", rolled_out(api.read(deployment)))
     with pytest.raises(ToolError, match="APIService has been removed again"):
         vnodeslice(*install)
     assert api.get(shipped.API_SERVICE_PATH).status_code == 404
@@ -218,32 +204,24 @@ def test_no_apiservice_is_left_without_a_server_behind_it(vnodeslice, sandbox, a
         vnodeslice("certs", "rotate", "etcd")
 
 
-class Heartbeats(threading.Thread):
-    """One member that renews its lease through kube-apiserver, as fast as is decent."""
-
-    def __init__(self, sandbox):
-        super().__init__()
-        self.api, self.failures, self.stopping = Api(sandbox), [], threading.Event()
-        self.path = f"{API}/namespaces/default"
-        self.api.create(f"{self.path}/rings", {"metadata": {"name": "web"}, "spec": {"slices": 4}})
-        member = {"metadata": {"name": "m"}, "spec": {"ring": "web", "identity": "m"}}
-        self.uid = self.api.create(f"{self.path}/members", member)["metadata"]["uid"]
-
-    def run(self):
-        while not self.stopping.wait(0.05):
-            reply = self.api.post(
-                f"{self.path}/heartbeats", json={"spec": {"member": {"name": "m", "uid": self.uid}}}
-            )
-            if not reply.ok:
-                self.failures.append(reply.text)
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.stopping.set()
-        self.join()
+def test_each_step_for_etcds_ca_restarts_both_workloads_and_waits_for_them(
+    vnodeslice, api, namespace, no_server
+):
+    with pytest.raises(ToolError, match="not registered"):
+        vnodeslice("install", "--image", IMAGE, "-n", namespace, "--timeout", 1, *no_server)
+    paths = [
+        f"/apis/apps/v1/namespaces/{namespace}/{w}"
+        for w in ("deployments/vnodeslice", "statefulsets/vnodeslice-etcd")
+    ]
+    step = ["certs", "rotate", "etcd", "--ca", "--settle-seconds", 0]
+    for generation, name in enumerate(["trust", "switch", "retire"], start=1):
+        for path in paths:
+            with pytest.raises(ToolError, match="has not reached every pod"):
+                vnodeslice(*step)
+            workload = api.read(path)
+            assert workload["metadata"]["generation"] == generation
+            api.merge(f"{path}/status", rolled_out(workload))
+        assert vnodeslice(*step)["done"] == name
 
 
 def served_certificates(kubelet):

@@ -222,3 +222,15 @@ def test_a_frozen_process_is_ended_too(processes):
     assert processes.running("p")
     processes.stop(["p"], grace_seconds=5)
     assert not processes.running("p")
+
+
+def test_a_sandbox_can_end_with_a_caller_that_is_killed(tmp_path):
+    code = (
+        "import os, sys; from vnodeslice_tools.sandbox import Sandbox\n"
+        "die = lambda message: 'kube-apiserver' in message and os.kill(os.getpid(), 9)\n"
+        "Sandbox.up(sys.argv[1], end_with_caller=True, progress=die)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], check=False).returncode == -signal.SIGKILL
+    orphan = Sandbox.open(tmp_path)
+    assert len(orphan.processes()) == 3
+    wait_for(lambda: not any(orphan.running(process.name) for process in orphan.processes()), "it to go down")

@@ -69,8 +69,8 @@ class Fleet:
         ]
         with records.with_suffix(".log").open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", "vnodeslice_tools.demo.replica", *arguments],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-m", "vnodeslice_tools.demo.replica", *arguments, "--end-with-stdin"],
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 cwd=self.directory,
@@ -172,6 +172,8 @@ class Fleet:
     def _kill_all(self) -> None:
         for identity in self.live:
             self.kill(identity)
+        for replica in self._replicas.values():
+            replica.process.communicate()  # closes its pipe
 
     def _create_objects(self) -> None:
         rbac = "rbac.authorization.k8s.io"

@@ -7,6 +7,8 @@ slip through a gap, and the pause at a handoff is the real one.
 import argparse
 import asyncio
 import logging
+import os
+import threading
 from pathlib import Path
 
 from vnodeslice import Controller, Request, Requeue
@@ -47,13 +49,21 @@ class _Reconciler:
         self._recorder.wrote(number, began, int(written["metadata"]["resourceVersion"]))
 
 
+def _end_with_stdin() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="One replica of the demo's controller. It reads KUBECONFIG.")
     parser.add_argument("identity")
     parser.add_argument("record_file", type=Path)
     parser.add_argument("--namespace", default="demo")
     parser.add_argument("--workers", type=int, default=1000, help="as many as there are ConfigMaps")
+    parser.add_argument("--end-with-stdin", action="store_true", help="so as not to outlive a killed parent")
     arguments = parser.parse_args()
+    if arguments.end_with_stdin:
+        threading.Thread(target=_end_with_stdin, daemon=True).start()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     Controller(
         ring=RING,

@@ -38,7 +38,11 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
     try:
         _heading("A real control plane on loopback")
         sandbox = Sandbox.up(
-            directory, binaries=binaries, kubernetes_version=kubernetes_version, progress=_say
+            directory,
+            binaries=binaries,
+            kubernetes_version=kubernetes_version,
+            end_with_caller=keep is None,
+            progress=_say,
         )
         _heading(f"A Ring and {objects:,} ConfigMaps")
         with Fleet(

@@ -8,11 +8,11 @@ import contextlib
 import fcntl
 import os
 import signal
-import socket
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from vnodeslice_certs import write_file
 from vnodeslice_tools.errors import ToolError
 
 _KILL_TIMEOUT_SECONDS = 30
+_WATCHDOG = "watchdog"
 
 
 class SandboxError(ToolError):
@@ -68,6 +69,7 @@ class Processes:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._listing = directory / "sandbox.json"
+        self._watchdog_pid = directory / "run" / f"{_WATCHDOG}.pid"
 
     def all(self) -> list[Process]:
         try:
@@ -96,33 +98,61 @@ class Processes:
             pass
         return False
 
-    def start(self, launch: Launch, listener: socket.socket | None = None) -> Process:
-        """Start a process, with the listener, if there is one, as its standard input."""
-        with self._locked_listing(), self.log(launch.name).open("ab") as log:
-            if self.running(launch.name):
-                raise SandboxError(f"{launch.name} is already running")
-            with self._lock_file(launch.name).open("wb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                child = subprocess.Popen(
-                    launch.command,
-                    stdin=listener.fileno() if listener else subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    cwd=self._directory / "run",
-                    env=environment(),
-                    pass_fds=[lock.fileno()],
-                    start_new_session=True,
-                )
-                try:
-                    process = Process(launch.name, child.pid, launch.port)
-                    listed = {each.name: each for each in self.all()} | {process.name: process}
-                    text = msgspec.json.format(msgspec.json.encode(_Listing(list(listed.values()))))
-                    write_file(self._listing, text + b"\n", private=False)
-                    threading.Thread(target=child.wait, name=f"reap-{launch.name}", daemon=True).start()
-                except BaseException:
-                    child.kill()  # it may not be on record, so nobody else could end it
-                    raise
+    def start(self, launch: Launch, stdin: int = subprocess.DEVNULL) -> Process:
+        with self._locked_listing(), self._spawned(launch.name, launch.command, stdin) as pid:
+            process = Process(launch.name, pid, launch.port)
+            listed = {each.name: each for each in self.all()} | {process.name: process}
+            text = msgspec.json.format(msgspec.json.encode(_Listing(list(listed.values()))))
+            write_file(self._listing, text + b"\n", private=False)
         return process
+
+    def start_watchdog(self) -> None:
+        """It reads a pipe that only this process holds open, and that until the watchdog has ended."""
+        read_end, write_end = os.pipe()
+        command = [sys.executable, "-m", "vnodeslice_tools._watchdog", str(self._directory)]
+        with (
+            os.fdopen(read_end, "rb"),
+            self._spawned(_WATCHDOG, command, read_end, lambda: os.close(write_end)) as pid,
+        ):
+            self._watchdog_pid.write_text(str(pid))
+
+    def stop_watchdog(self) -> None:
+        """Left running, it would one day end a later sandbox in this folder."""
+        if self.running(_WATCHDOG) and (pid := int(self._watchdog_pid.read_text())) != os.getpid():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            self._await_end([_WATCHDOG], _KILL_TIMEOUT_SECONDS)
+
+    @contextlib.contextmanager
+    def _spawned(
+        self, name: str, command: list[str], stdin: int, ended: Callable[[], None] = lambda: None
+    ) -> Iterator[int]:
+        """The block is to put the pid on record. If it fails, the process is killed: nobody else could."""
+        if self.running(name):
+            raise SandboxError(f"{name} is already running")
+        with self.log(name).open("ab") as log, self._lock_file(name).open("wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            child = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=log,
+                stderr=log,
+                cwd=self._directory / "run",
+                env=environment(),
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+
+        def reap() -> None:
+            child.wait()
+            ended()
+
+        try:
+            threading.Thread(target=reap, name=f"reap-{name}", daemon=True).start()
+            yield child.pid
+        except BaseException:
+            child.kill()
+            raise
 
     def stop(self, names: list[str], grace_seconds: float) -> None:
         """Send SIGTERM, and SIGKILL to what still runs after the grace. Frozen processes end too."""
@@ -136,8 +166,9 @@ class Processes:
 
     def _signal(self, names: list[str], number: int) -> None:
         for name in names:
-            if self.running(name):
-                with contextlib.suppress(ProcessLookupError):
+            # Under the lock, since a process that is just starting is not yet listed with its new pid.
+            with self._locked_listing(), contextlib.suppress(ProcessLookupError):
+                if self.running(name):
                     os.kill(self.get(name).pid, number)
 
     def _await_end(self, names: list[str], seconds: float) -> list[str]:

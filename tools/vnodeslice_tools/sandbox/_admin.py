@@ -1,0 +1,179 @@
+"""What the sandbox does as its cluster's administrator, and how it tells that a process is ready."""
+
+import base64
+import json
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vnodeslice._api.kinds import API_VERSION, GROUP
+from vnodeslice_tools import shipped
+from vnodeslice_tools._text import log_tail
+from vnodeslice_tools.cluster import object_path
+from vnodeslice_tools.sandbox import _https
+from vnodeslice_tools.sandbox._pki import Pki
+from vnodeslice_tools.sandbox._processes import Processes, SandboxError
+
+APISERVER = "kube-apiserver"
+_READY_TIMEOUT_SECONDS = 120
+_TOKEN_SECONDS = 365 * 86_400
+_APPLY = "?fieldManager=vnodeslice-sandbox&force=true"
+_RBAC = "rbac.authorization.k8s.io"
+_DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json"
+
+
+class Admin:
+    def __init__(self, processes: Processes, pki: Pki) -> None:
+        self._processes = processes
+        self._pki = pki
+
+    def prepare_cluster(self) -> None:
+        """Apply all of the shipped base that needs no node."""
+        for path in ("default", "kube-system/configmaps/extension-apiserver-authentication"):
+            self._await_path(f"/api/v1/namespaces/{path}")
+        for name in ("namespace", "rbac", "user-roles", "flowcontrol"):
+            for item in shipped.load(f"base/{name}.yaml"):
+                self._apply(item)
+
+    def register(self, servers: list[str]) -> None:
+        """The servers must be ready: the aggregator never asks again for OpenAPI that it once missed."""
+        (api_service,) = shipped.load("base/apiservice.yaml")
+        bundle = self._pki.serving_ca.certificate.read_bytes()
+        api_service["spec"]["caBundle"] = base64.b64encode(bundle).decode()
+        api_service["spec"]["service"]["port"] = self._processes.get("balancer").port
+        self._apply(_touched_service())
+        self._apply(api_service)
+        self.await_api(servers)
+        self._await(self._undiscovered, "kube-apiserver's discovery of the API", [*servers, APISERVER])
+
+    def account_token(self, namespace: str, name: str) -> str:
+        account = {
+            "apiVersion": "v1",
+            "kind": "ServiceAccount",
+            "metadata": {"name": name, "namespace": namespace},
+        }
+        self._apply(account)
+        reply = self._send(
+            "POST", f"{object_path(account)}/token", {"spec": {"expirationSeconds": _TOKEN_SECONDS}}
+        )
+        return str(reply["status"]["token"])
+
+    def grant_member(self, namespace: str, name: str) -> None:
+        self._apply(
+            {
+                "apiVersion": f"{_RBAC}/v1",
+                "kind": "RoleBinding",
+                "metadata": {"name": f"{shipped.MEMBER_ROLE}-{name}", "namespace": namespace},
+                "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": shipped.MEMBER_ROLE},
+                "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": name}],
+            }
+        )
+        wanted = {"namespace": namespace, "group": GROUP, "resource": "heartbeats", "verb": "create"}
+        review = {"spec": {"user": f"system:serviceaccount:{namespace}:{name}", "resourceAttributes": wanted}}
+
+        def refusal() -> str | None:
+            reply = self._send("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+            return None if reply["status"]["allowed"] else "still not allowed"
+
+        self._await(refusal, "the member role to be granted", [APISERVER])
+
+    def await_ready(self, name: str) -> None:
+        if name != "balancer":  # which is given a socket that already listens
+            self._await(lambda: self._unready(name), f"{name} to be ready", [name])
+
+    def await_api(self, servers: list[str]) -> None:
+        last_touch = 0.0
+
+        def problem() -> str | None:
+            nonlocal last_touch
+            status, text = self._request("GET", f"/apis/{API_VERSION}/rings?limit=1")
+            if status == 503 and time.monotonic() - last_touch > 1:
+                last_touch = time.monotonic()
+                service = _touched_service()
+                self._request("PATCH", object_path(service) + _APPLY, service)
+            return None if status == 200 else text
+
+        self._await(problem, "the API to answer through kube-apiserver", [*servers, "balancer", APISERVER])
+
+    def _unready(self, name: str) -> str | None:
+        pki, port = self._pki, self._processes.get(name).port
+        if "etcd" in name:
+            # Unlike /health, a read needs only a quorum: a member that is out of space has started too.
+            ca, key = pki.etcd_ca.certificate, {"key": base64.b64encode(b"ready").decode()}
+            status, text = _https.request(
+                port, "/v3/kv/range", ca=ca, client=pki.etcd_client, method="POST", body=key
+            )
+        else:
+            ca = (pki.serving_ca if name.startswith("server-") else pki.cluster_ca).certificate
+            status, text = _https.request(
+                port, "/healthz" if name == "kube-controller-manager" else "/readyz", ca=ca
+            )
+        return None if status == 200 else text
+
+    def _undiscovered(self) -> str | None:
+        status, text = self._request("GET", "/apis", accept=_DISCOVERY)
+        if status != 200:
+            return text
+        # A kube-apiserver without aggregated discovery has no items, and asks our server each time.
+        groups = json.loads(text).get("items")
+        if groups is None or any(
+            g["metadata"]["name"] == GROUP and g["versions"][0].get("resources") for g in groups
+        ):
+            return None
+        return f"it lists no resources in {GROUP}"
+
+    def _await_path(self, path: str) -> None:
+        def problem() -> str | None:
+            status, text = self._request("GET", path)
+            return None if status == 200 else text
+
+        self._await(problem, path, [APISERVER])
+
+    def _await(self, problem: Callable[[], str | None], what: str, suspects: list[str]) -> None:
+        """Poll until there is no problem. Fail at once if a suspect ends, and show its log."""
+        deadline = time.monotonic() + _READY_TIMEOUT_SECONDS
+        while (last := problem()) is not None:
+            for name in suspects:
+                if not self._processes.running(name):
+                    raise SandboxError(f"{name} ended unexpectedly.\n{log_tail(self._processes.log(name))}")
+            if time.monotonic() > deadline:
+                tail = log_tail(self._processes.log(suspects[0]))
+                raise SandboxError(f"waited {_READY_TIMEOUT_SECONDS} s for {what}: {last.strip()}\n{tail}")
+            time.sleep(0.1)
+
+    def _apply(self, item: shipped.Manifest) -> None:
+        self._send("PATCH", object_path(item) + _APPLY, item)
+
+    def _send(self, method: str, path: str, body: Any) -> Any:
+        status, text = self._request(method, path, body)
+        if status not in {200, 201}:
+            raise SandboxError(f"{method} {path} failed: {text}")
+        return json.loads(text)
+
+    def _request(
+        self, method: str, path: str, body: Any = None, accept: str = "application/json"
+    ) -> tuple[int, str]:
+        port, ca = self._processes.get(APISERVER).port, self._pki.cluster_ca.certificate
+        return _https.request(
+            port,
+            path,
+            ca=ca,
+            client=self._pki.admin,
+            method=method,
+            body=body,
+            accept=accept,
+            timeout_seconds=30,
+        )
+
+
+def _touched_service() -> shipped.Manifest:
+    """The Service, different each time: a change has the aggregator probe now, not in up to 30 s."""
+    annotations = {f"{GROUP}/touched": secrets.token_hex(4)}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": shipped.NAME, "namespace": shipped.NAMESPACE, "annotations": annotations},
+        # With a ClusterIP, kube-apiserver would dial an address that is not ours.
+        "spec": {"type": "ExternalName", "externalName": "localhost"},
+    }
