@@ -102,6 +102,7 @@ class Script:
                 ("metadata", "generation", 77),
                 ("metadata", "creationTimestamp", "2001-01-01T00:00:00Z"),
                 ("status", "members", 5),
+                ("metadata", "labels", {"x": None}),
                 ("spec", "paused", "yes"),
                 ("spec", "unknown", 1),
                 ("spec", "unknown", 1),
@@ -207,7 +208,9 @@ class Script:
             {"propagationPolicy": policies, "dryRun": ["All"], "orphanDependents": [True]}, 0.2
         )
         if self.chance(0.5):
-            return Step("DELETE", self.pick(NAMES), options)
+            return Step(
+                "DELETE", self.pick(NAMES), options | (self.preconditions() if self.chance(0.3) else {})
+            )
         options |= {"dryRun": ["All"]} if "dryRun" in options else {}
         options |= self.some({"preconditions": [self.preconditions()]})
         return Step("DELETE", self.pick(NAMES), {}, {"Content-Type": "application/json"}, json.dumps(options))

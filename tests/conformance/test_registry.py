@@ -56,6 +56,13 @@ def test_a_refusal_carries_the_warnings_that_explain_it(api, rings):
     assert (reply.status_code, reply.headers["Warning"]) == (422, '299 - "unknown field \\"spec.rign\\""')
 
 
+def test_a_repeated_owner_is_dropped_with_a_warning(api, rings):
+    owner = {"apiVersion": "v1", "kind": "Secret", "name": "owner", "uid": "u"}
+    reply = api.post(rings.path, json=ring("web", ownerReferences=[owner, owner]))
+    assert reply.json()["metadata"]["ownerReferences"] == [owner]
+    assert "duplicate entries" in reply.headers["Warning"]
+
+
 @pytest.mark.parametrize(("prefix", "kept"), [("web-", "web-"), ("w" * 80, "w" * 52)], ids=["short", "long"])
 def test_generated_names(api, rings, prefix, kept):
     created = api.create(rings.path, ring("", generateName=prefix))
@@ -125,6 +132,7 @@ def test_a_replica_judges_preconditions_by_what_the_other_just_wrote(sandbox, ap
             stale = {"preconditions": {"resourceVersion": written["metadata"]["resourceVersion"]}}
             assert first.put(rings.at("web"), json=written).status_code == 409
             assert first.delete(rings.at("web"), json=stale).status_code == 409
+            assert first.delete(rings.at("web"), params=stale["preconditions"]).status_code == 409
 
 
 def test_racing_patches_and_applies_all_land(sandbox, api, rings):

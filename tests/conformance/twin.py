@@ -113,7 +113,10 @@ class Side:
         if body is not None:
             body = re.sub(r"'(\$\w+)'|(?<!\")(\$RV)", r'"\1\2"', body)
             body = re.sub(r"\$[A-Z]+", lambda found: values[found[0]] or "none", body).encode()
-        params = {key: values.get(value, value) for key, value in step.params.items()}
+        params = {
+            key: values.get(value, value) or "none" if "$" in str(value) else value
+            for key, value in step.params.items()
+        }
         path = f"{self.path}/{step.name}" if step.name else self.path
         return self.api.request(step.method, path, params=params, headers=step.headers, data=body)
 

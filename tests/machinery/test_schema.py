@@ -44,6 +44,10 @@ def test_prune_drops_unknown_fields_and_nulls():
     assert document == untouched
 
 
+def test_a_null_label_is_an_empty_one():
+    assert prune(RING, {"metadata": {"labels": {"a": None}}}) == ({"metadata": {"labels": {"a": ""}}}, [])
+
+
 @pytest.mark.parametrize(
     ("document", "field", "reason"),
     [

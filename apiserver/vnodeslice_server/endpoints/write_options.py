@@ -111,7 +111,7 @@ def _delete_query(query: Mapping[str, str]) -> _DeleteBody:
         dry_run=[query["dryRun"]] if "dryRun" in query else None,
         grace_period_seconds=integer(query, "gracePeriodSeconds"),
         orphan_dependents=is_true(query["orphanDependents"]) if "orphanDependents" in query else None,
-        preconditions=_Preconditions(query.get("uid"), None),
+        preconditions=_Preconditions(query.get("uid"), query.get("resourceVersion")),
         propagation_policy=query.get("propagationPolicy"),
     )
 

@@ -148,6 +148,8 @@ def _prune(schema: Schema, value: Any, path: str, unknown: list[str]) -> Any:
                 kept[key] = _prune(child, member, _join(path, key), unknown)
             elif member is not None:
                 kept[key] = member
+            elif child is schema.values and child.type == "string":
+                kept[key] = ""  # In YAML, a label with an empty value is easily written as null.
         return kept
     if type(value) is list and schema.items:
         return [_prune(schema.items, item, f"{path}[{index}]", unknown) for index, item in enumerate(value)]

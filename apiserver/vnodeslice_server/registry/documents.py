@@ -36,9 +36,8 @@ class FieldCheck:
     def judge(self, unknown: list[str], info: ResourceInfo) -> None:
         problems = [f"duplicate field {show(path)}" for path in self.duplicates]
         problems += [f"unknown field {show(path)}" for path in unknown]
-        if self.mode == "Warn":
-            self.warnings = problems
-        elif self.mode == "Strict" and problems:
+        self.warnings = problems if self.mode == "Warn" else []
+        if self.mode == "Strict" and problems:
             why = f"strict decoding error: {', '.join(problems[:100])}"
             if self.in_patch:
                 raise _invalid_patch(why)
@@ -76,6 +75,11 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
         )
     document.pop("status", None)  # it belongs to the server
     metadata = {**metadata, "namespace": namespace}
+    if isinstance(owners := metadata.get("ownerReferences"), list):
+        distinct = {msgspec.json.encode(owner, order="sorted"): owner for owner in owners}
+        if len(distinct) < len(owners):
+            metadata["ownerReferences"] = list(distinct.values())
+            check.warnings.append(".metadata.ownerReferences contains duplicate entries, which were dropped")
     return {**document, "apiVersion": api_version, "kind": info.kind, "metadata": metadata}
 
 
