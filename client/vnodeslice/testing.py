@@ -1,0 +1,217 @@
+"""For the tests of your controller: a fake request, and a pytest fixture for a real control plane.
+
+To use the fixture, put `pytest_plugins = ["vnodeslice.testing"]` in your top-level conftest.py.
+"""
+
+import importlib.util
+import subprocess
+import sys
+from collections.abc import Coroutine, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vnodeslice._arguments import object_key
+from vnodeslice._core.gate import NotOwned
+from vnodeslice._held import Write
+from vnodeslice._request import Request
+from vnodeslice._resource import Object, to_plain
+
+__all__ = ["FakeRequest", "RunningSandbox", "Write", "vnodeslice_sandbox"]
+
+
+class FakeRequest(Request):
+    """A Request with no cluster behind it, for `async def` and plain handlers alike.
+
+    Give it the object, or for a deleted one its `key`. `children` and `cached` map resources to objects.
+    Writes are recorded in `writes`. Those that merge are also applied to `object`; JSON patches are not.
+    """
+
+    def __init__(
+        self,
+        object: Any = None,
+        *,
+        key: str | None = None,
+        children: Mapping[str, Iterable[Any]] | None = None,
+        cached: Mapping[str, Iterable[Any]] | None = None,
+        cluster_scoped: Iterable[str] = (),
+        token: int = 1,
+    ) -> None:
+        own: Object | None = to_plain(object)
+        if own is not None:
+            if not {"apiVersion", "kind"} <= own.keys() or "name" not in own.get("metadata", {}):
+                raise ValueError("the object needs apiVersion, kind and metadata.name")
+            own["metadata"] = {"uid": "fake-uid", "resourceVersion": "1", **own["metadata"]}
+            key = _key(own)
+        elif key is None:
+            raise TypeError("FakeRequest needs an object, or the key= of a deleted one")
+        self._fake = _Fake(own, _copies(children), _copies(cached), frozenset(cluster_scoped), token)
+        super().__init__(object_key(key), self._fake, self._fake)
+
+    @property
+    def writes(self) -> list[Write]:
+        """The writes that got through the gate and succeeded, in order."""
+        return self._fake.writes
+
+    def lose_ownership(self, *, after_writes: int = 0) -> None:
+        """From now on, or after so many more writes, `check`, `sleep` and every write raise NotOwned."""
+        self._fake.lost_at = len(self.writes) + after_writes
+
+    def fail_next_write(self, error: Exception) -> None:
+        """For example with `ApiError(409, "Conflict")`."""
+        self._fake.errors.append(error)
+
+
+class _Answer(dict[str, Any]):
+    """A result that may be awaited or not."""
+
+    def __await__(self) -> Generator[None, None, "_Answer"]:
+        yield from ()
+        return self
+
+
+class _Fake:
+    executor = None
+
+    def __init__(
+        self,
+        own: Object | None,
+        children: dict[str, list[Object]],
+        cached: dict[str, list[Object]],
+        cluster_scoped: frozenset[str],
+        token: int,
+    ) -> None:
+        self.token = token
+        self.writes: list[Write] = []
+        self.errors: list[Exception] = []
+        self.lost_at: int | None = None
+        self._own = own
+        self._children = children
+        self._cached = cached
+        self._cluster_scoped = cluster_scoped
+        self._written: dict[tuple[str, str], Object] = {}
+
+    def check(self) -> None:
+        if self.lost_at is not None and len(self.writes) >= self.lost_at:
+            raise NotOwned("the test has taken its ownership away")
+
+    def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            call.send(None)  # nothing in a fake waits
+        except StopIteration as done:
+            return _Answer(done.value or {})
+        raise RuntimeError("a fake write tried to wait")
+
+    async def sleep(self, seconds: float) -> None:
+        self.check()
+
+    async def is_namespaced(self, api_version: str, kind: str) -> bool:
+        return kind not in self._cluster_scoped
+
+    def cached_version(self, api_version: str, kind: str, key: str) -> tuple[str, str] | None:
+        metadata = self._find(kind, key).get("metadata", {})
+        return (metadata["uid"], metadata["resourceVersion"]) if _VERSIONED <= metadata.keys() else None
+
+    async def send(self, write: Write) -> Object:
+        self.check()
+        if self.errors:
+            raise self.errors.pop(0)
+        self.writes.append(write)
+        if write.verb == "delete":
+            return {"apiVersion": "v1", "kind": "Status", "status": "Success"}
+        key = f"{write.namespace}/{write.name}"
+        name = {"name": write.name, **({"namespace": write.namespace} if write.namespace else {})}
+        value = {
+            "apiVersion": write.api_version,
+            "kind": write.kind,
+            "metadata": {"uid": f"fake-{key}", **name},
+        }
+        value = _merged(value, self._written.get((write.kind, key)) or self._find(write.kind, key))
+        if write.patch_type != "json":
+            value = _merged(value, write.body)
+        value = _merged(value, {"metadata": {"resourceVersion": f"{len(self.writes) + 1000}"}})
+        self._written[write.kind, key] = value
+        answer: Object = to_plain(value)
+        return answer
+
+    def own(self) -> Object | None:
+        own: Object | None = to_plain(self._own)
+        return own
+
+    def cached(self, resource: str, namespace: str, name: str) -> Object | None:
+        values = [*self._children.get(resource, ()), *self._cached.get(resource, ())]
+        found = (value for value in values if _key(value) in (f"{namespace}/{name}", f"/{name}"))
+        value: Object | None = to_plain(next(found, None))
+        return value
+
+    def children(self, resource: str) -> list[Object]:
+        return [to_plain(value) for value in sorted(self._children.get(resource, ()), key=_key)]
+
+    def _find(self, kind: str, key: str) -> Object:
+        groups = [[self._own] if self._own else [], *self._children.values(), *self._cached.values()]
+        return next((v for group in groups for v in group if (v.get("kind"), _key(v)) == (kind, key)), {})
+
+
+_VERSIONED = {"uid", "resourceVersion"}
+
+
+def _key(value: Object) -> str:
+    return f"{value['metadata'].get('namespace', '')}/{value['metadata']['name']}"
+
+
+def _copies(objects: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Object]]:
+    return {resource: to_plain(list(values)) for resource, values in (objects or {}).items()}
+
+
+def _merged(target: Any, patch: Any) -> Any:
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(target) if isinstance(target, dict) else {}
+    for name, value in patch.items():
+        if value is None:
+            result.pop(name, None)
+        else:
+            result[name] = _merged(result.get(name), value)
+    return result
+
+
+@dataclass(frozen=True)
+class RunningSandbox:
+    """A kube-apiserver, etcd and vnodeslice on loopback. It runs no pods."""
+
+    directory: Path
+
+    @property
+    def kubeconfig(self) -> Path:
+        """The administrator's."""
+        return self.directory / "kubeconfig"
+
+    def kubectl(self, *args: str, input: str | None = None) -> str:
+        """Its output. Raises RuntimeError, with its complaint, if it fails."""
+        return _run(
+            [str(self.directory / "bin" / "kubectl"), f"--kubeconfig={self.kubeconfig}", *args], input
+        )
+
+
+def _run(command: list[str], input: str | None = None) -> str:
+    result = subprocess.run(command, input=input, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def vnodeslice_sandbox(tmp_path_factory: Any) -> Iterator[RunningSandbox]:
+    """A sandbox for the whole test session. It needs `pip install 'vnodeslice[tools]'`."""
+    directory = tmp_path_factory.mktemp("vnodeslice-sandbox")
+    command = [sys.executable, "-m", "vnodeslice_tools", "sandbox"]
+    _run([*command, "up", "--dir", str(directory)])
+    try:
+        yield RunningSandbox(directory)
+    finally:
+        _run([*command, "down", "--dir", str(directory)])
+
+
+if importlib.util.find_spec("pytest"):  # FakeRequest serves unittest as well
+    import pytest
+
+    globals()["vnodeslice_sandbox"] = pytest.fixture(scope="session")(vnodeslice_sandbox)
