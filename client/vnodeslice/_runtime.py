@@ -36,6 +36,7 @@ log = logging.getLogger("vnodeslice")
 T = TypeVar("T")
 
 _RING_REREAD_SECONDS = 5.0
+_OWN_WATCH_SECONDS = 300.0  # should it die unnoticed, heartbeats bring the same news
 _decode_slice = msgspec.json.Decoder(kinds.VirtualNodeSlice).decode
 _decode_member = msgspec.json.Decoder(kinds.Member).decode
 
@@ -264,9 +265,11 @@ class Runtime:
         self.name, self.started, self._seen_gone = member.name, True, False
         self._reports = Reports()
         heartbeats.begin(member, lease)
+        # A dead watch must be noticed before a slice that drains unseen gets us evicted.
+        seconds = max(10.0, (self.gate.drain_timeout + lease.duration) / 2)
         self._watches = [
-            self._watch("virtualnodeslices", f"member={member.name}", self._slice_changed, lease.duration),
-            self._watch("members", f"metadata.name={member.name}", self._member_changed, lease.duration),
+            self._watch("virtualnodeslices", f"member={member.name}", self._slice_changed, seconds),
+            self._watch("members", f"metadata.name={member.name}", self._member_changed, _OWN_WATCH_SECONDS),
         ]
         log.info("Joined the ring %s/%s as %s", self.namespace, self.settings.spec.ring, member.name)
         self.wake()
@@ -293,7 +296,7 @@ class Runtime:
             log.info("Left the ring")
 
     def _watch(
-        self, plural: str, selector: str, listener: Callable[[Change], None], lease: float
+        self, plural: str, selector: str, listener: Callable[[Change], None], seconds: float
     ) -> Reflector:
         store = Store(sharded=False)
         store.cache.subscribe(listener)
@@ -304,8 +307,7 @@ class Runtime:
             store,
             lambda: Placement(None),
             self.wake,
-            # A dead watch must be noticed before a slice that drains unseen gets us evicted.
-            watch_seconds=max(10.0, (self.gate.drain_timeout + lease) / 2),
+            watch_seconds=seconds,
         )
 
     def _slice_changed(self, change: Change) -> None:

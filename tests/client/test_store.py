@@ -72,6 +72,20 @@ def test_a_probe_proves_only_earlier_grants_and_only_once_the_watch_has_passed_i
     assert (audit.purpose, store.begin_list(3), store.listing) == (Purpose.AUDIT, None, None)
 
 
+def test_one_event_may_pass_several_probes():
+    store = warm()
+    store.demand(A, 2)
+    store.finish_probe(store.begin_probe(), 20)
+    store.keep(B, 2)
+    run_list(store, 3, 21)  # which proves A
+    for span, version in ((A, 22), (B, 23)):
+        store.demand(span, 4)
+        store.finish_probe(store.begin_probe(), version)
+    store.drop(B)
+    store.bookmark(30)
+    assert store.is_fresh(A)
+
+
 @pytest.mark.parametrize(
     ("listed", "watched", "agrees"),
     [

@@ -133,7 +133,7 @@ class Store:
         return segment is not None and (segment.fresh if self.sharded else segment.open)
 
     def open(self, span: Range) -> None:
-        if self.sharded and (segment := self._segment(span)) and segment.fresh:
+        if self.sharded and (segment := self._segment(span)):
             self.cache.open(segment)
 
     def close(self, span: Range) -> None:
@@ -315,8 +315,9 @@ class Store:
             self._check_probes()
 
     def _check_probes(self) -> None:
-        for probe in [probe for probe in self._probes if self.watch_has_passed(probe)]:
-            self._probes.remove(probe)
+        passed = [probe for probe in self._probes if self.watch_has_passed(probe)]
+        self._probes = [probe for probe in self._probes if probe not in passed]
+        for probe in passed:
             for segment, demand in probe.demands.items():
                 self._prove(segment, demand)
 

@@ -1,0 +1,188 @@
+"""The examples, as processes on a real control plane and under `vnodeslice.testing`."""
+
+import contextlib
+import runpy
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import API, wait_for
+from vnodeslice import ApiError, NotOwned, Requeue
+from vnodeslice.testing import FakeRequest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+WEBSITE = EXAMPLES / "website"
+
+
+def stop(process):
+    process.terminate()
+    assert process.wait(40) == 0
+    assert "Traceback" not in process.output()
+
+
+def balanced(api, namespace, ring, members):
+    status = api.read(f"{API}/namespaces/{namespace}/rings/{ring}")["status"]
+    conditions = {condition["type"]: condition["status"] for condition in status.get("conditions", [])}
+    return status["members"] == members and conditions.get("Balanced") == "True"
+
+
+USERS_TEST = """
+import json, os, subprocess, sys, time
+pytest_plugins = ["vnodeslice.testing"]
+
+def test_it(vnodeslice_sandbox):
+    kubectl = vnodeslice_sandbox.kubectl
+    kubectl("create", "configmap", "mine")
+    environment = {**os.environ, "KUBECONFIG": str(vnodeslice_sandbox.kubeconfig)}
+    with subprocess.Popen([sys.executable, EXAMPLE], env=environment) as process:
+        try:
+            kubectl("wait", "configmap/mine", "--for=jsonpath={.metadata.labels.seen}=yes", "--timeout=90s")
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+"""
+
+
+def test_the_minimal_controller_in_a_users_own_test(tmp_path):
+    """It labels every ConfigMap of the cluster, so it gets the sandbox of the fixture that users get."""
+    (tmp_path / "test_mine.py").write_text(f"EXAMPLE = {str(EXAMPLES / 'minimal.py')!r}\n{USERS_TEST}")
+    command = [sys.executable, "-m", "pytest", "--basetemp", str(tmp_path / "t")]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "1 passed" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_website_operator(sandbox, api, namespace, python, tmp_path):
+    sandbox.kubectl(
+        "apply", "--namespace", namespace, "-f", str(WEBSITE / "crd.yaml"), "-f", str(WEBSITE / "rbac.yaml")
+    )
+    sandbox.kubectl("wait", "--for=condition=Established", "crd/websites.example.com")
+    kubeconfig, records = (
+        sandbox.service_account_kubeconfig(namespace, "website-operator"),
+        tmp_path / "records",
+    )
+    arguments = (WEBSITE / "website_operator.py", "--namespace", namespace, "--records", records)
+    first, second = python(kubeconfig, *arguments), python(kubeconfig, *arguments)
+    websites = f"/apis/example.com/v1/namespaces/{namespace}/websites"
+    deployments = f"/apis/apps/v1/namespaces/{namespace}/deployments"
+    core = f"/api/v1/namespaces/{namespace}"
+    for name in "abcdef":
+        spec = {"host": f"{name}.example.com"}
+        api.create(
+            websites,
+            {"apiVersion": "example.com/v1", "kind": "Website", "metadata": {"name": name}, "spec": spec},
+        )
+
+    def ready():
+        return [
+            item.get("status", {}).get("conditions", [{}])[0].get("status")
+            for item in api.read(websites)["items"]
+        ]
+
+    def images():
+        return [
+            item["spec"]["template"]["spec"]["containers"][0]["image"]
+            for item in api.read(deployments)["items"]
+        ]
+
+    def census():
+        return api.get(f"{core}/configmaps/website-census").json().get("data", {}).get("records")
+
+    wait_for(lambda: balanced(api, namespace, "websites", 2), "two members", timeout=90)
+    wait_for(lambda: ready() == ["False"] * 6 and census() == "6", "conditions and the census")
+    api.merge(f"{deployments}/a/status", {"status": {"replicas": 1, "readyReplicas": 1}})
+    wait_for(lambda: ready()[0] == "True", "a child's change to reach its parent")
+    api.create(f"{core}/configmaps", {"metadata": {"name": "website-settings"}, "data": {"image": "other"}})
+    wait_for(lambda: images() == ["other"] * 6, "the shared setting to reach all")
+    assert api.delete(f"{core}/services/b").ok
+    wait_for(lambda: api.get(f"{core}/services/b").ok, "the Service to be made again")
+
+    stop(first)
+    assert api.delete(websites).ok
+    wait_for(lambda: not api.read(websites)["items"] and census() == "0", "the finalizers")
+    assert not list(records.iterdir())
+    stop(second)
+
+
+def test_the_fenced_sqlite_loop(sandbox, api, namespace, python, tmp_path):
+    ring = {"apiVersion": "loadbalance.k8s.io/v1", "kind": "Ring", "metadata": {"name": "copies"}}
+    api.create(f"{API}/namespaces/{namespace}/rings", {**ring, "spec": {"slices": 4, "settleSeconds": 0}})
+    api.create(f"/api/v1/namespaces/{namespace}/configmaps", {"metadata": {"name": "a"}, "data": {"k": "v"}})
+    database, program = tmp_path / "copies.db", EXAMPLES / "fenced_sqlite.py"
+
+    def row():
+        with (
+            contextlib.closing(sqlite3.connect(database)) as connection,
+            contextlib.suppress(sqlite3.OperationalError),
+        ):
+            return connection.execute("SELECT key, data, token FROM copies").fetchone()
+
+    first = python(sandbox.kubeconfig, program, namespace, database)
+    key, data, token = wait_for(row, "the first copy", timeout=60)
+    assert (key, data) == (f"{namespace}/a", '{"k": "v"}')
+    second = python(sandbox.kubeconfig, program, namespace, database)
+    stop(first)
+    wait_for(lambda: (row() or [0, 0, 0])[2] > token, "the successor's copy", timeout=60)
+    stop(second)
+    assert not runpy.run_path(str(program))["store"](str(database), key, "late", token)
+    assert row()[1] == data
+
+
+def website(**metadata):
+    return yaml.safe_load(
+        "{apiVersion: example.com/v1, kind: Website, spec: {host: a.example.com, replicas: 1}}"
+    ) | {"metadata": {"name": "a", "namespace": "ns", "generation": 3, **metadata}}
+
+
+@pytest.fixture
+def reconcile(tmp_path):
+    return runpy.run_path(str(WEBSITE / "website_operator.py"))["Operator"]("ns", tmp_path).reconcile
+
+
+async def test_a_fake_request_records_writes(reconcile):
+    settings = {"metadata": {"name": "website-settings", "namespace": "ns"}, "data": {"image": "mine"}}
+    request = FakeRequest(website(), cached={"v1/configmaps": [settings]})
+    await reconcile(request)
+    assert [(write.verb, write.kind, write.subresource) for write in request.writes] == [
+        ("patch", "Website", ""),
+        ("apply", "Deployment", ""),
+        ("apply", "Service", ""),
+        ("patch", "Website", "status"),
+    ]
+    deployment = request.writes[1].body
+    assert deployment["spec"]["template"]["spec"]["containers"][0]["image"] == "mine"
+    assert deployment["metadata"]["ownerReferences"][0]["kind"] == "Website"
+    (condition,) = request.object["status"]["conditions"]
+    assert (condition["status"], condition["observedGeneration"]) == ("False", 3)
+
+    again = FakeRequest(request.object)
+    await reconcile(again)
+    assert [write.verb for write in again.writes] == ["apply", "apply"]
+
+
+async def test_a_fake_request_can_lose_ownership(reconcile, tmp_path):
+    request = FakeRequest(website())
+    request.lose_ownership(after_writes=1)
+    with pytest.raises(NotOwned):
+        await reconcile(request)
+    assert (len(request.writes), list(tmp_path.iterdir())) == (1, [])
+
+
+def test_a_fake_request_serves_plain_functions():
+    def handler(request):
+        if request.object:
+            request.patch({"spec": {"replicas": 2}})
+        return Requeue(after=request.token)
+
+    request = FakeRequest(website(), token=7)
+    request.fail_next_write(ApiError(409, "Conflict"))
+    with pytest.raises(ApiError):
+        handler(request)
+    assert handler(request) == Requeue(after=7)
+    assert request.object["spec"] == {"host": "a.example.com", "replicas": 2}
+    deleted = FakeRequest(key="ns/a")
+    handler(deleted)
+    assert (deleted.name, deleted.writes) == ("a", [])

@@ -1,0 +1,128 @@
+"""A bad set-up is named at start-up, with what to do and without a traceback."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.client.proxy import answer
+from tests.support import wait_for, wait_for_async
+from vnodeslice import ConfigurationError, Controller, Member, Requeue, Resource
+
+PROGRAM = """
+import sys, vnodeslice
+vnodeslice.Controller(ring="web", namespace=sys.argv[1], resource="v1/configmaps", reconcile=print).run()
+"""
+
+
+async def test_no_apiservice(world, proxy):
+    proxy.inject("loadbalance.k8s.io", answer(404))
+    with pytest.raises(ConfigurationError, match=r"no APIService.*vnodeslice install"):
+        await world.start(print, kubeconfig=proxy.kubeconfig)
+
+
+async def test_an_unavailable_server_is_waited_for(world, proxy, caplog):
+    world.ring()
+    proxy.inject("loadbalance.k8s.io", answer(503), times=1)
+    assert (await world.start(print, kubeconfig=proxy.kubeconfig)).member.name
+    assert "APIService is unavailable" in caplog.text
+
+
+def test_no_ring_is_waited_for_with_a_command_that_makes_it(sandbox, namespace, python):
+    process = python(sandbox.kubeconfig, "-c", PROGRAM, namespace)
+    wait_for(lambda: f"Waiting for the Ring {namespace}/web" in process.output(), "the message", timeout=60)
+    command = process.output().split("create it: ")[1].splitlines()[0]
+    environment = {"PATH": str(sandbox.directory / "bin"), "KUBECONFIG": str(sandbox.kubeconfig)}
+    subprocess.run(["/bin/sh", "-c", command], env=environment, cwd=sandbox.directory, check=True)
+    wait_for(lambda: "Joined the ring" in process.output(), "it to join")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(40) == 0
+    assert "Traceback" not in process.output()
+
+
+def test_too_little_rbac(sandbox, namespace, python):
+    process = python(sandbox.service_account_kubeconfig(namespace, "app"), "-c", PROGRAM, namespace)
+    assert process.wait(60) == 1
+    (line,) = process.output().splitlines()
+    assert "too little RBAC" in line
+    assert "create on heartbeats" in line
+    assert "--clusterrole vnodeslice-member" in line
+
+
+async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(world, sandbox):
+    kubeconfig = sandbox.service_account_kubeconfig(world.namespace, "app")
+    sandbox.grant_member(world.namespace, "app")
+    with pytest.raises(ConfigurationError, match="verb create on rings"):
+        await world.join(world.member(kubeconfig=kubeconfig, create_ring=True))
+    world.ring()
+    with pytest.raises(ConfigurationError, match="lacks list, watch on configmaps"):
+        await world.start(print, kubeconfig=kubeconfig)
+    assert not world.api.read(f"{world.ours}/members")["items"]
+    member = await world.join(world.member(kubeconfig=kubeconfig))
+    await wait_for_async(lambda: member.owns("any/key"), "ownership")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"resource": "v1/configmap"}, "Did you mean v1/configmaps"),
+        ({"owns": ["example.org/v1/things"]}, "CustomResourceDefinition"),
+        ({"resource": "v1/bindings"}, "cannot be listed and watched"),
+        ({"resource": Resource("v1/configmaps", label_selector="a in b")}, "selector for v1/configmaps"),
+        ({"resource": Resource("v1/configmaps", field_selector="data.x=y")}, "selector.*data.x"),
+        ({"owns": ["v1/nodes"]}, "cannot own the cluster-scoped"),
+        ({"owns": [Resource("v1/secrets", key=str)]}, "sharded by UID"),
+        ({"kubeconfig": "/no/such/file"}, "cannot read /no/such/file"),
+        ({"context": "other"}, "no context 'other'"),
+    ],
+)
+async def test_what_the_cluster_refuses_is_named(world, options, message):
+    world.ring(slices=1, shardBy="UID")
+    with pytest.raises(ConfigurationError, match=message):
+        await world.controller(print, **options).serve()
+
+
+async def test_a_bad_informer_made_later_ends_the_member(world):
+    world.ring(slices=1)
+    with pytest.raises(ConfigurationError, match="v1/podz"):
+        async with world.member() as member:
+            member.informer("v1/podz")
+            await member.wait()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ring": "Web"}, "ring must be"),
+        ({"ring": "w" * 58}, "1 to 57"),
+        ({"ring": None}, "needs ring="),
+        ({"namespace": "a/b"}, "namespace must be"),
+        ({"identity": "a\nb"}, "identity must be"),
+        ({"resource": "configmaps"}, "version/plural"),
+        ({"resource": "v1/ConfigMap"}, "version/plural"),
+        ({"resource": Resource("v1/pods", key=str)}, "its own key"),
+        ({"owns": "v1/secrets"}, "owns must be a list"),
+        ({"reconcile": None}, "reconcile must be a function"),
+        ({"workers": 0}, "workers must be"),
+        ({"workers": "8"}, "workers must be an integer"),
+        ({"resync": float("nan")}, "resync must be"),
+        ({"health_port": 70_000}, "health_port must be"),
+        ({"weight": -1}, "weight must be"),
+        ({"worker": 3}, "argument 'worker'"),
+        ({"member": Member("web")}, "ring= belongs to the shared Member"),
+    ],
+)
+def test_a_wrong_argument_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Controller(**{"ring": "web", "resource": "v1/configmaps", "reconcile": print, **options})
+
+
+def test_a_requeue_takes_seconds():
+    with pytest.raises(TypeError, match="after must be"):
+        Requeue(after="60s")
+
+
+def test_importing_leaves_the_slow_packages_for_later():
+    code = "import sys, vnodeslice; print(*{'kubernetes', 'prometheus_client', 'aiohttp.web'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"\n"
