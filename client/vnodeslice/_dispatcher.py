@@ -128,8 +128,8 @@ class Dispatcher:
         self._pump_at(-math.inf)
 
     def _matters(self, predicate: Predicate, change: Change) -> bool:
-        old, new = (None if entry is None else self.feed.decode(entry) for entry in (change.old, change.new))
         try:
+            old, new = (None if entry is None else self.feed.decode(entry) for entry in change[:2])
             return bool(predicate(old, new))
         except Exception:
             log.exception("The predicate of %s failed, so the change counts", self.name)

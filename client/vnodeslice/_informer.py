@@ -46,7 +46,10 @@ class Feed:
         self.informer = Informer(self)
 
     def decode(self, entry: Entry) -> Object:
-        value: Object = msgspec.json.decode(entry.json)
+        try:
+            value: Object = msgspec.json.decode(entry.json)
+        except (msgspec.MsgspecError, RecursionError):
+            raise ValueError(f"{self.resource.name} {entry.key!r} is nested too deeply to decode") from None
         if self.api is not None:  # the items of a list lack these, and mere metadata has others
             value["apiVersion"], value["kind"] = self.api.api_version, self.api.kind
         return value
@@ -133,7 +136,13 @@ class Informer:
     @overload
     def list(self, *, model: type[Model]) -> builtins.list[Model]: ...
     def list(self, *, model: type[Model] | None = None) -> builtins.list[Any]:
-        values = map(self._feed.decode, self._feed.store.cache.readable())
+        """Every object, in no order."""
+        values = []
+        for entry in self._feed.store.cache.readable():
+            try:
+                values.append(self._feed.decode(entry))
+            except ValueError as error:
+                log.error("Leaving out an object: %s", error)
         return [value if model is None else to_model(value, model) for value in values]
 
     def on_event(self, callback: Callable[[Event], object]) -> None:

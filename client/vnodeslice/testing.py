@@ -110,7 +110,7 @@ class _Fake:
 
     def cached_version(self, api_version: str, kind: str, key: str) -> tuple[str, str] | None:
         metadata = self._find(kind, key).get("metadata", {})
-        return (metadata["uid"], metadata["resourceVersion"]) if _VERSIONED <= metadata.keys() else None
+        return (metadata["uid"], metadata["resourceVersion"]) if metadata.keys() >= _VERSIONED else None
 
     async def send(self, write: Write) -> Object:
         self.check()

@@ -259,7 +259,8 @@ def reconcile(request):
     print("stuck")
     time.sleep(600)
 vnodeslice.Controller(
-    ring="web", namespace=sys.argv[1], watch_namespace=sys.argv[1], resource="v1/configmaps", reconcile=reconcile
+    ring="web", namespace=sys.argv[1], watch_namespace=sys.argv[1],
+    resource="v1/configmaps", reconcile=reconcile,
 ).run()
 """
 

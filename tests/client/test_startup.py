@@ -124,5 +124,6 @@ def test_a_requeue_takes_seconds():
 
 
 def test_importing_leaves_the_slow_packages_for_later():
-    code = "import sys, vnodeslice; print(*{'kubernetes', 'prometheus_client', 'aiohttp.web'} & set(sys.modules))"
+    slow = {"kubernetes", "prometheus_client", "aiohttp.web"}
+    code = f"import sys, vnodeslice; print(*{slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"\n"

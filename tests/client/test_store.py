@@ -9,7 +9,7 @@ import pytest
 from tests.client.cores import RANGES, A, B, C, entry, run_list
 from vnodeslice._api.hashing import hash_key
 from vnodeslice._core.cache import NOWHERE, Entry
-from vnodeslice._core.codec import Parent, Placement, parse_version
+from vnodeslice._core.codec import Parent, Placement, decode_page, parse_version
 from vnodeslice._core.store import Purpose, Store
 
 
@@ -249,3 +249,15 @@ def test_a_child_lies_with_its_controller(shard_by, namespaced, parent, hashed):
 def test_a_key_function_may_read_any_field():
     placed = place(Placement("Name", key=lambda value: value["spec"]["for"]))
     assert (placed.key, placed.parent, placed.point) == ("ns/c", "ns/w", hash_key("Name", "ns/w"))
+
+
+@pytest.mark.parametrize("depth", [900, 980, 9000])
+def test_an_object_nested_too_deeply_spoils_only_itself(depth):
+    nested = b'["]\\"[",' * depth + b"0" + b"]" * depth
+    deep = b'{"spec":%s,"metadata":{"name":"deep"}}' % nested
+    page = decode_page(b'{"items":[%s,{"metadata":{"name":"plain"}}],"metadata":{}}' % deep)
+    first, second = (Placement("Name").entry(item) for item in page.items)
+    assert (first.key, msgspec.json.decode(second.json)) == ("/deep", {"metadata": {"name": "plain"}})
+    if bytes(first.json) != deep:
+        with pytest.raises(msgspec.MsgspecError):
+            msgspec.json.decode(first.json)

@@ -1,8 +1,9 @@
 """From the bytes of lists and watches to entries. Of any object, only a little metadata is decoded."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,6 +13,10 @@ from vnodeslice._core.cache import NOWHERE, Entry, Version
 from vnodeslice._core.ranges import point_of
 
 KeyFunction = Callable[[Mapping[str, Any]], str | None]
+T = TypeVar("T")
+
+_MAX_DEPTH = 500
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[][{}]')
 
 
 class _Reference(msgspec.Struct, rename="camel", gc=False):
@@ -60,10 +65,40 @@ class Page(msgspec.Struct, gc=False):
         return (self.metadata.annotations or {}).get("k8s.io/initial-events-end") == "true"
 
 
-decode_event = msgspec.json.Decoder(Event).decode
-decode_page = msgspec.json.Decoder(Page).decode
-_decode_head = msgspec.json.Decoder(_Head).decode
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+def _decoder(kind: type[T]) -> Callable[[bytes | msgspec.Raw], T]:
+    decode = msgspec.json.Decoder(kind).decode
+
+    def at_any_depth(json: bytes | msgspec.Raw) -> T:
+        try:
+            return decode(json)
+        except RecursionError:
+            return decode(_cut_deep_parts(bytes(json)))
+
+    return at_any_depth
+
+
+def _cut_deep_parts(json: bytes) -> bytes:
+    """Kubernetes nests deeper than Python can follow, and one such object must not jam a whole informer.
+
+    What is cut becomes a number that can be skipped but not decoded, so no handler gets a maimed object.
+    """
+    parts, start, depth = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(json):
+        if token[0] in b"[{":
+            depth += 1
+            if depth == _MAX_DEPTH:
+                parts += [json[start : token.start()], b"1e999"]
+        elif token[0] in b"]}":
+            if depth == _MAX_DEPTH:
+                start = token.end()
+            depth -= 1
+    return b"".join([*parts, json[start:]])
+
+
+decode_event = _decoder(Event)
+decode_page = _decoder(Page)
+_decode_head = _decoder(_Head)
+_decode_fields = _decoder(dict[str, msgspec.Raw])
 
 
 def parse_version(text: str) -> Version:
