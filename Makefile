@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-package test-rotation lint pins clean
+.PHONY: model simulate install demo test test-package test-rotation lint pins clean
 
 install: .venv/.installed
 
@@ -31,6 +31,13 @@ test-package: install
 # Replaces etcd's CA under load, rolling three members and two replicas for each step.
 test-rotation: install
 	$(BIN)/pytest tests/tools/etcd_rotation.py
+
+simulate: install
+	$(BIN)/python -m tests.simulation 0 100000
+
+# Needs spin and a C compiler.
+model:
+	sh tests/simulation/check-model.sh
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:

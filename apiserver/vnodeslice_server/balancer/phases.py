@@ -1,7 +1,7 @@
 """Every change of ownership, each as one guarded write.
 
 The guards make a write harmless when the view that it was planned from is stale, so any number of
-planners and replicas may issue them. docs/protocol.md gives the rules, and model/handoff.pml checks them.
+planners and replicas may issue them. docs/protocol.md gives the rules, and docs/handoff.pml checks them.
 """
 
 from dataclasses import dataclass
