@@ -7,6 +7,9 @@ from typing import NamedTuple
 from starlette.types import Scope
 
 _SCOPE_KEY = "vnodeslice.call"
+HUNG_UP_STATE_KEY = "vnodeslice.hung-up"
+"""In a connection's state: a future that is done once the client has gone."""
+MAX_SECONDS = 60.0
 
 
 class User(NamedTuple):
@@ -46,6 +49,7 @@ class Call:
     query: Mapping[str, str]
     """The first value of each parameter. It is parsed once, so that what is authorized is what is served."""
     user: User = ANONYMOUS
+    timeout_seconds: float = MAX_SECONDS
     response_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     """Added to the response, whether it serves or refuses."""
     release_seats: Callable[[], None] = _nothing

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _CONFIG_MAP = "extension-apiserver-authentication"
 _AUTHENTICATED = "system:authenticated"
+_MAX_OPEN_REVIEWS = 32
+"""Anyone can send a token, and flow control comes only after this."""
 
 
 class Authenticator:
@@ -28,7 +30,7 @@ class Authenticator:
         self.loaded = asyncio.Event()
         self._cluster = cluster
         self._trust_changed = trust_changed
-        self._tokens: Verdicts[bytes, User | None] = Verdicts()
+        self._tokens: Verdicts[bytes, User | None] = Verdicts(_MAX_OPEN_REVIEWS)
 
     async def run(self) -> None:
         selector = {"fieldSelector": f"metadata.name={_CONFIG_MAP}"}

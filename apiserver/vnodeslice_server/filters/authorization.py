@@ -9,12 +9,13 @@ from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import Subject, show
 
 PROBE_PATHS = frozenset({"/healthz", "/livez", "/readyz"})
+_MAX_OPEN_REVIEWS = 1_024
 
 
 class Authorizer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._verdicts: Verdicts[tuple[User, RequestInfo], Json] = Verdicts()
+        self._verdicts: Verdicts[tuple[User, RequestInfo], Json] = Verdicts(_MAX_OPEN_REVIEWS)
 
     async def authorize(self, user: User, info: RequestInfo) -> None:
         if _always_allowed(user, info):

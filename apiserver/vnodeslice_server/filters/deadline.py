@@ -5,10 +5,9 @@ import re
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import Call
+from vnodeslice_server.endpoints.call import MAX_SECONDS, Call
 from vnodeslice_server.machinery import errors
 
-MAX_SECONDS = 60.0
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3_600.0}
 _PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
 _MAX_LENGTH = 64
@@ -23,8 +22,9 @@ class Deadline:
         if call.info.verb == "watch":
             await self._app(scope, receive, send)
             return
+        call.timeout_seconds = timeout_seconds(call.query.get("timeout", ""))
         try:
-            async with asyncio.timeout(timeout_seconds(call.query.get("timeout", ""))):
+            async with asyncio.timeout(call.timeout_seconds):
                 await self._app(scope, receive, send)
         except TimeoutError:
             raise errors.timeout("request did not complete within the allotted timeout") from None

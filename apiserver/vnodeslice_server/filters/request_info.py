@@ -19,6 +19,9 @@ _VERBS = {
     "DELETE": "delete",
 }
 _MAX_PARAMETERS = 100
+_MAX_PATH_LENGTH = 2_048
+"""No object has a longer one, and paths and names are kept with the verdicts on them."""
+_MAX_NAME_LENGTH = 253
 
 
 class RequestInfoFilter:
@@ -26,6 +29,8 @@ class RequestInfoFilter:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if len(scope["path"]) > _MAX_PATH_LENGTH:
+            raise errors.bad_request(f"the path is longer than {_MAX_PATH_LENGTH} characters")
         try:
             pairs = parse_qsl(
                 scope["query_string"].decode(), keep_blank_values=True, max_num_fields=_MAX_PARAMETERS
@@ -61,4 +66,5 @@ def _selected_name(query: Mapping[str, str]) -> str:
         terms = parse_fields(query.get("fieldSelector", ""))
     except StatusError:
         return ""  # the endpoint reports it, once the caller is known to be allowed to list
-    return next((term.value for term in terms if term.field == "metadata.name" and not term.negated), "")
+    name = next((term.value for term in terms if term.field == "metadata.name" and not term.negated), "")
+    return name if len(name) <= _MAX_NAME_LENGTH else ""

@@ -35,6 +35,15 @@ def serve(
     shutdown_delay_seconds: Annotated[
         float, Option(min=0, help="How long to go on serving after SIGTERM, while endpoints are updated.")
     ] = 0,
+    flow_control: Annotated[
+        bool, Option(help="Follow the cluster's FlowSchemas and priority levels. Without it nothing waits.")
+    ] = True,
+    flow_control_seats: Annotated[
+        int, Option(min=1, max=100_000, help="The seats that the priority levels share, in each replica.")
+    ] = 200,
+    max_connections: Annotated[
+        int, Option(min=1, help="The most that are open at once. Each watch needs one.")
+    ] = 30_000,
     log_level: Annotated[
         LogLevel, Option(case_sensitive=False, help="The least that is logged.")
     ] = LogLevel.info,
@@ -61,6 +70,9 @@ def serve(
         etcd_prefix=etcd_prefix,
         kubeconfig=kubeconfig,
         shutdown_delay_seconds=shutdown_delay_seconds,
+        flow_control=flow_control,
+        flow_control_seats=flow_control_seats,
+        max_connections=max_connections,
     )
     try:
         uvloop.run(run(options))

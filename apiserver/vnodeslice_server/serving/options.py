@@ -22,6 +22,9 @@ class Options:
     etcd_prefix: str
     kubeconfig: Path | None
     shutdown_delay_seconds: float
+    flow_control: bool
+    flow_control_seats: int
+    max_connections: int
 
     def etcd_endpoints(self) -> list[str]:
         """Each as host:port."""

@@ -1,9 +1,11 @@
 """Puts the server together, starts it, and shuts it down."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import Callable, Coroutine
@@ -24,9 +26,12 @@ from vnodeslice_server.filters.authentication import Authentication, Authenticat
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
 from vnodeslice_server.filters.cluster import Cluster
 from vnodeslice_server.filters.deadline import Deadline
+from vnodeslice_server.filters.estimator import Estimator
+from vnodeslice_server.filters.flow_control import FlowControl, Governor
 from vnodeslice_server.filters.recording import Recording
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.request_info import RequestInfoFilter
+from vnodeslice_server.filters.shutdown import ShutdownGate
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.rings import RINGS
@@ -50,7 +55,12 @@ log = logging.getLogger(__name__)
 STRATEGIES: tuple[Strategy[Any], ...] = (RINGS, MEMBERS, SLICES)
 Chore = Callable[[], Coroutine[Any, Any, None]]
 _LOAD_RETRY_SECONDS = 0.5
+_POLICY_SECONDS = 3.0
 _DRAIN_SECONDS = 10.0
+_END_WATCHES_SECONDS = 5.0
+_END_WATCHES_STEP_SECONDS = 0.05
+_MIN_WATCHES_ENDED_PER_SECOND = 200
+_RESERVED_FILES = 128
 
 
 async def run(options: Options) -> None:
@@ -79,7 +89,13 @@ class Server:
         self._chores: list[Chore] = [self._authenticator.run, tls.run, access.run, self._follow_etcd]
         self._chores += self._reporters(access)
         self._stopping = asyncio.Event()
-        self._listener = Listener(self._app())
+        self._governor: Governor | None = None
+        if options.flow_control:
+            self._governor = Governor(cluster, options.flow_control_seats, self._monitoring.registry)
+            self._chores.append(self._governor.run)
+        connections = _room_for(options.max_connections)
+        self._listener: Listener = Listener(self._app(), connections, self._monitoring.registry)
+        self._chores.append(self._listener.run)
 
     def _reporters(self, access: EtcdAccess) -> list[Chore]:
         store, registry = self._store, self._monitoring.registry
@@ -105,13 +121,18 @@ class Server:
             partial(Recording, resources=resources, registry=self._monitoring.registry),
             Recovery,
             RequestInfoFilter,
+            partial(ShutdownGate, stopped=lambda: self._listener.stopped),
             Deadline,
             partial(Authentication, authenticator=self._authenticator),
+            self._with_flow_control,
             partial(Authorization, authorize=authorize),
         ]
         for wrap in reversed(in_request_order):
             app = wrap(app)
         return app
+
+    def _with_flow_control(self, app: ASGIApp) -> ASGIApp:
+        return FlowControl(app, self._governor, Estimator(self._store.cache)) if self._governor else app
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -124,10 +145,21 @@ class Server:
             planning.cancel()  # first, so that another replica takes over while this one drains
             self._listener.closing = True
             await asyncio.sleep(self._options.shutdown_delay_seconds)
-            self._store.stop_watches()
-            await self._listener.close(_DRAIN_SECONDS)
+            await self._listener.stop()
+            await self._end_watches()
+            await self._listener.drain(_DRAIN_SECONDS)
             for chore in chores:
                 chore.cancel()
+
+    async def _end_watches(self) -> None:
+        """A few at a time, since each comes straight back to another replica."""
+        watchers = [watcher for collection in self._store.cache for watcher in collection.watchers]
+        rate = max(_MIN_WATCHES_ENDED_PER_SECOND, len(watchers) / _END_WATCHES_SECONDS)
+        for number, watcher in enumerate(watchers, 1):
+            watcher.close()
+            if number % int(rate * _END_WATCHES_STEP_SECONDS) == 0:
+                await asyncio.sleep(_END_WATCHES_STEP_SECONDS)
+        self._store.stop_watches()
 
     async def _follow_etcd(self) -> None:
         complaint = ""
@@ -146,11 +178,30 @@ class Server:
         """Nothing listens until it can answer, so a connection is never refused a request for being early."""
         await self._store.feed.loaded.wait()
         await self._authenticator.loaded.wait()
+        if self._governor:
+            with contextlib.suppress(TimeoutError):  # the built-in levels are better than no API at all
+                await asyncio.wait_for(self._governor.loaded.wait(), _POLICY_SECONDS)
         gc.freeze()  # what has been made so far stays, and need not lengthen any later collection
         address, port = self._options.bind_address, self._options.secure_port
         try:
-            await self._listener.open(address, port, self._tls.context)
+            self._listener.open(address, port, self._tls.context)
         except OSError as error:
             raise ConfigurationError(f"cannot listen on {address}:{port}: {error}") from None
         log.info("serving on %s:%d", address, port)
         await self._election.run()
+
+
+def _room_for(connections: int) -> int:
+    """Raise the limit on open files. The result leaves enough of them for etcd and the cluster."""
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + _RESERVED_FILES
+    if files == resource.RLIM_INFINITY or files >= wanted:
+        return connections
+    with contextlib.suppress(OSError, ValueError):
+        raised = wanted if most == resource.RLIM_INFINITY else min(wanted, most)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, most))
+        files = raised
+    room = max(1, files - _RESERVED_FILES)
+    if room < connections:
+        log.info("the limit of %d open files leaves room for %d connections", files, room)
+    return room

@@ -29,12 +29,17 @@ class Collection(Generic[ObjectT]):
         """The history holds every event after this one."""
         self._history: deque[Event[ObjectT]] = deque()
         self._history_bytes = 0
+        self._count = self._bytes = 0
         self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
         self._index: dict[tuple[str, str, str], dict[str, Entry[ObjectT]]] = {}
 
     def __iter__(self) -> Iterator[Entry[ObjectT]]:
         prefix = self.kind.prefix()
         return (entry for run in self.items.runs(prefix, prefix_end(prefix)) for entry in run)
+
+    @property
+    def mean_bytes(self) -> int:
+        return self._bytes // (self._count or 1)
 
     def get(self, namespace: str, name: str) -> Entry[ObjectT] | None:
         return self.items.get(self.kind.key(namespace, name))
@@ -50,6 +55,7 @@ class Collection(Generic[ObjectT]):
         self.oldest_revision = revision
         self._history, self._history_bytes = deque(), 0
         self._snapshots, self._index = {}, {}
+        self._count = self._bytes = 0
         for entry in by_key.values():
             self._add_to_index(entry)
         self.watchers.close_all()
@@ -142,10 +148,12 @@ class Collection(Generic[ObjectT]):
         }
 
     def _add_to_index(self, entry: Entry[ObjectT]) -> None:
+        self._count, self._bytes = self._count + 1, self._bytes + len(entry.encoded)
         for index_key in self._index_keys(entry):
             self._index.setdefault(index_key, {})[entry.key] = entry
 
     def _remove_from_index(self, entry: Entry[ObjectT]) -> None:
+        self._count, self._bytes = self._count - 1, self._bytes - len(entry.encoded)
         for index_key in self._index_keys(entry):
             del self._index[index_key][entry.key]
             if not self._index[index_key]:

@@ -1,0 +1,67 @@
+"""Estimates a request's work from what the cache holds, and from the watches that are open."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vnodeslice_server.endpoints import read_options
+from vnodeslice_server.endpoints.call import Call
+from vnodeslice_server.filters.audit import WRITES
+from vnodeslice_server.flowcontrol import work
+from vnodeslice_server.flowcontrol.work import ONE_SEAT, Work
+from vnodeslice_server.machinery.errors import StatusError
+from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.records import prefix_end
+
+
+class Estimator:
+    def __init__(self, cache: Cache) -> None:
+        self._collections = {collection.kind.plural: collection for collection in cache}
+        self._watches: Counter[tuple[str, str, str]] = Counter()
+
+    def estimate(self, call: Call, widest: int) -> Work:
+        info = call.info
+        if info.resource not in self._collections:
+            return ONE_SEAT
+        if info.verb in ("list", "watch", "deletecollection"):
+            try:
+                return work.of_list(self._bytes_read(call), widest)
+            except StatusError:
+                return ONE_SEAT  # the endpoint refuses it, once the caller is known to be allowed
+        if info.verb in WRITES:
+            places = {(namespace, name) for namespace in ("", info.namespace) for name in ("", info.name)}
+            return work.of_write(sum(self._watches[info.resource, *place] for place in places), widest)
+        return ONE_SEAT
+
+    @contextmanager
+    def watching(self, call: Call) -> Iterator[None]:
+        key = (call.info.resource, call.info.namespace, call.info.name)
+        # Each member watches its own slices through an index, and a write reaches two of those at most.
+        counts = int(not call.query.get("fieldSelector", "").startswith("member="))
+        self._watches[key] += counts
+        try:
+            yield
+        finally:
+            self._watches[key] -= counts
+            if not self._watches[key]:
+                del self._watches[key]
+
+    def _bytes_read(self, call: Call) -> int:
+        """What a selector has to look at counts, as well as what is sent."""
+        collection, limit = self._collections[call.info.resource], 0
+        if call.info.verb != "watch":
+            limit = read_options.list_options(call.query).limit
+        elif not read_options.watch_options(call.query).with_state:
+            return 0
+        selection = read_options.selection(collection.kind, call.info.namespace, call.query)
+        if selection.namespace and (term := selection.index_term()):
+            field, value = term
+            count = (
+                1 if field == "metadata.name" else len(collection.indexed(field, selection.namespace, value))
+            )
+        else:
+            prefix = collection.kind.prefix(selection.namespace)
+            count = collection.items.count(prefix, prefix_end(prefix))
+        if limit and not selection.filtered:
+            count = min(count, limit)
+        return count * collection.mean_bytes
