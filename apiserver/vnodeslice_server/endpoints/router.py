@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route, Router
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from vnodeslice._api.kinds import API_VERSION
@@ -67,13 +67,15 @@ def router(
     registries: Sequence[Registry[Any]],
     heartbeats: Heartbeats,
     authorize: Authorize,
-    others: Sequence[BaseRoute],
+    others: Sequence[Route],
 ) -> Router:
     resources = [HEARTBEATS, *(registry.strategy.info for registry in registries)]
+    shadowed = [route for route in others if route.path.startswith(f"/apis/{API_VERSION}/")]
     routes = [
+        *shadowed,
         Route(f"/apis/{API_VERSION}/{{first}}{{rest:path}}", _Resources(registries, heartbeats, authorize)),
         *discovery_routes(sorted(resources, key=lambda info: info.plural)),
-        *others,
+        *(route for route in others if route not in shadowed),
     ]
     return Router(routes, redirect_slashes=False, default=_not_found)
 

@@ -76,9 +76,16 @@ def _by_name(kind: type[T], built_in: Iterable[T], objects: Iterable[Json]) -> d
     found = {each.metadata.name: each for each in built_in}
     for obj in objects:
         try:
-            parsed = msgspec.convert(obj, kind)
+            parsed = msgspec.convert(_without_nulls(obj), kind)
         except msgspec.ValidationError as error:
             log.warning("ignoring the %s %r: %s", kind.__name__, obj["metadata"].get("name"), error)
         else:
             found[parsed.metadata.name] = parsed
     return found
+
+
+def _without_nulls(value: Any) -> Any:
+    """Go writes some absent lists as null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value

@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import aiohttp
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 
 from vnodeslice_server.filters.recording import LATENCY_BUCKETS
 from vnodeslice_server.storage.errors import StorageError
 from vnodeslice_server.storage.etcd import OPERATIONS, Etcd
 
 _POLL_SECONDS = 5.0
-_POLLS_PER_QUOTA = 60
-_QUOTA_SECONDS = 3.0
+_POLLS_PER_SCRAPE = 6
+_SCRAPE_SECONDS = 3.0
 _ALARMS = ("NOSPACE", "CORRUPT")
-_QUOTA = re.compile(rb"^etcd_server_quota_backend_bytes ([0-9.e+]+)$", re.MULTILINE)
+_QUOTA = re.compile(r"^etcd_server_quota_backend_bytes ([0-9.e+]+)$", re.MULTILINE)
+_FSYNC_BUCKET = re.compile(r'^etcd_disk_wal_fsync_duration_seconds_bucket{le="([^"]+)"} (\S+)$', re.MULTILINE)
+_FSYNC_SUM = re.compile(r"^etcd_disk_wal_fsync_duration_seconds_sum (\S+)$", re.MULTILINE)
 
 
 class EtcdMetrics:
@@ -43,6 +46,20 @@ class EtcdMetrics:
         )
         self._calls = {name: (durations.labels(name), failures.labels(name)) for name in OPERATIONS}
         etcd.on_call = self._called
+        self._versions: dict[str, str] = {}
+        self._fsyncs: dict[str, tuple[list[tuple[str, float]], float]] = {}
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        info = GaugeMetricFamily("vnodeslice_etcd_info", "Its version.", labels=["member", "version"])
+        for member in self._versions.items():
+            info.add_metric(member, 1)
+        fsyncs = HistogramMetricFamily(
+            "vnodeslice_etcd_wal_fsync_duration_seconds", "As etcd measures it.", labels=["member"]
+        )
+        for address, (buckets, seconds) in self._fsyncs.items():
+            fsyncs.add_metric([address], buckets, seconds)
+        yield from (info, fsyncs)
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._poll, self._etcd.addresses))
@@ -62,23 +79,28 @@ class EtcdMetrics:
                 self._up.labels(address).set(0)
                 answered = 0
             else:
-                if answered % _POLLS_PER_QUOTA == 0:
-                    await self._read_quota(address)
+                if answered % _POLLS_PER_SCRAPE == 0:
+                    await self._scrape(address)
                 answered += 1
                 self._up.labels(address).set(1)
+                self._versions[address] = status.version
                 self._size.labels(address).set(status.size_bytes)
                 self._in_use.labels(address).set(status.in_use_bytes)
                 for alarm in _ALARMS:
                     self._alarm.labels(address, alarm).set(any(alarm in error for error in status.errors))
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _read_quota(self, address: str) -> None:
-        """Before 3.6, etcd tells its quota only among its own metrics."""
+    async def _scrape(self, address: str) -> None:
+        """etcd tells these only among its own metrics, which are read at its client address."""
         with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
             async with (
-                asyncio.timeout(_QUOTA_SECONDS),
+                asyncio.timeout(_SCRAPE_SECONDS),
                 aiohttp.ClientSession() as session,
                 session.get(f"https://{address}/metrics", ssl=self._tls(), allow_redirects=False) as reply,
             ):
-                if found := _QUOTA.search(await reply.read()):
-                    self._quota.labels(address).set(float(found[1]))
+                text = await reply.text()
+            if found := _QUOTA.search(text):
+                self._quota.labels(address).set(float(found[1]))
+            buckets = [(bound, float(count)) for bound, count in _FSYNC_BUCKET.findall(text)]
+            if buckets and (found := _FSYNC_SUM.search(text)):
+                self._fsyncs[address] = buckets, float(found[1])

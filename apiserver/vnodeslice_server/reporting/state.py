@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -35,7 +36,7 @@ class CacheMetrics:
         self._events = {each.kind.type: events.labels(each.kind.plural) for each in store.cache}
         for collection in store.cache:
             plural = collection.kind.plural
-            objects.labels(plural).set_function(lambda each=collection: len(each.items))  # type: ignore[misc]
+            objects.labels(plural).set_function(partial(getattr, collection, "count"))
             watchers.labels(plural).set_function(collection.watchers.__len__)
         self._reloads = Counter(
             "vnodeslice_cache_reloads", "Times that all was listed from etcd.", registry=registry

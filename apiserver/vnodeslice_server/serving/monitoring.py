@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from vnodeslice._api.kinds import API_VERSION
 from vnodeslice_server.filters.recording import LATENCY_BUCKETS
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -21,7 +22,8 @@ class Monitoring:
     def __init__(self, expiries: Callable[[], Mapping[str, float]]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.route = Route("/metrics", self._serve)
+        # kube-apiserver forwards only the second, which is authorized as a list of the resource `metrics`.
+        self.routes = [Route(path, self._serve) for path in ("/metrics", f"/apis/{API_VERSION}/metrics")]
         self._expiries = expiries
         self._lag = Histogram(
             "vnodeslice_event_loop_lag_seconds",

@@ -115,7 +115,7 @@ class Server:
             ready={"etcd": lambda: store.feed.in_touch, "shutdown": lambda: not self._stopping.is_set()},
         )
         registries = [Registry(strategy, store, self._cluster.namespace_phase) for strategy in STRATEGIES]
-        app: ASGIApp = router(registries, Heartbeats(store), authorize, [*health, self._monitoring.route])
+        app: ASGIApp = router(registries, Heartbeats(store), authorize, [*health, *self._monitoring.routes])
         resources = [HEARTBEATS.plural, *(strategy.info.plural for strategy in STRATEGIES)]
         in_request_order: list[Callable[[ASGIApp], ASGIApp]] = [
             partial(Recording, resources=resources, registry=self._monitoring.registry),

@@ -38,6 +38,10 @@ class Collection(Generic[ObjectT]):
         return (entry for run in self.items.runs(prefix, prefix_end(prefix)) for entry in run)
 
     @property
+    def count(self) -> int:
+        return self._count
+
+    @property
     def mean_bytes(self) -> int:
         return self._bytes // (self._count or 1)
 

@@ -55,6 +55,7 @@ class Lease(NamedTuple):
 
 
 class MemberStatus(NamedTuple):
+    version: str
     size_bytes: int
     in_use_bytes: int
     errors: list[str]
@@ -177,7 +178,7 @@ class Etcd:
             reply = await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=_READ_SECONDS)
         except grpc.RpcError as error:
             raise errors.Unavailable(f"etcd at {address}: {_details(error)}") from None
-        return MemberStatus(reply.dbSize, reply.dbSizeInUse, list(reply.errors))
+        return MemberStatus(reply.version, reply.dbSize, reply.dbSizeInUse, list(reply.errors))
 
     async def revision(self) -> int:
         """A revision at least as new as every write that was acknowledged before this call."""
