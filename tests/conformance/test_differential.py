@@ -9,7 +9,7 @@ import pytest
 
 from tests.conformance.script import Script
 from tests.conformance.twin import TWIN_GROUP, Side, install_twin
-from tests.support import Api
+from tests.support import Api, wait_for
 from vnodeslice._api.kinds import GROUP
 
 SEEDS = range(int(os.environ.get("VNODESLICE_SEEDS", "4")))
@@ -26,6 +26,7 @@ def twin(sandbox):
             path = "/apis/{}/v1/namespaces/{namespace}/rings/{name}".format(TWIN_GROUP, **ring["metadata"])
             api.merge(path, {"metadata": {"finalizers": None}})
         assert api.delete(f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/rings.{TWIN_GROUP}").ok
+        wait_for(lambda: TWIN_GROUP not in api.get("/apis").text, "the CRD to go", timeout=120)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -82,10 +82,10 @@ def test_describe_and_api_resources(kubectl, rings):
 @pytest.mark.parametrize("output", ["plaintext", "plaintext-openapiv2"])
 def test_explain(kubectl, api, output):
     wait_for(lambda: "loadbalance" in api.get("/openapi/v2").text, "kube-apiserver to merge our OpenAPI")
-    explained = " ".join(kubectl("explain ring.spec -o", output).split())
+    explained = " ".join(kubectl("explain ring.spec --output", output).split())
     assert "slices <integer> How many slices the hash space is cut into." in explained
     assert "Defaults to 256." in explained
-    assert "member <" in kubectl("explain heartbeat.spec -o", output).replace("\t", " ")
+    assert "member <" in kubectl("explain heartbeat.spec --output", output).replace("\t", " ")
 
 
 def test_kube_apiservers_own_definitions_are_left_alone(api):
