@@ -4,6 +4,7 @@ It needs the package index and takes minutes, so its name keeps it out of `make 
 """
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -52,10 +53,18 @@ def test_a_plain_install_is_only_the_client(wheel, tmp_path):
     assert "'vnodeslice[tools]'" in refusal.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs(request, tmp_path, source):
-    """The git URL installs the last commit, not the work tree."""
-    url = request.getfixturevalue("wheel").as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
-    result = install(tmp_path, f"vnodeslice[tools] @ {url}")("vnodeslice", "demo")
+def check_the_demo(run):
+    result = run("vnodeslice", "demo")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "1,000 of 1,000" in result.stdout
+
+
+def test_the_demo_runs_from_a_wheel(wheel, tmp_path):
+    check_the_demo(install(tmp_path, f"{wheel}[tools]"))
+
+
+def test_the_demo_runs_from_the_last_commit_once_the_commands_advice_is_taken(tmp_path):
+    run = install(tmp_path, f"git+{ROOT.as_uri()}")
+    advice = run("vnodeslice", "demo").stderr.splitlines()[-1]
+    subprocess.run(shlex.split(advice), cwd=tmp_path, check=True)
+    check_the_demo(run)

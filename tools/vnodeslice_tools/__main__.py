@@ -1,5 +1,6 @@
 """The `vnodeslice` command. A plain install has it too, so this module needs only the standard library."""
 
+import shlex
 import sys
 
 from vnodeslice_tools._text import printable
@@ -29,8 +30,8 @@ def main() -> None:
             raise
         extra = "server" if sys.argv[1:2] == ["serve"] else "tools"
         sys.exit(
-            f"error: this command needs the `{extra}` extra ({module} is missing).\n"
-            f"Install vnodeslice again, from the same source, as 'vnodeslice[{extra}]'."
+            f"error: this command needs the `{extra}` extra ({module} is missing). To add it:\n"
+            f"  {shlex.quote(sys.executable)} -m pip install 'vnodeslice[{extra}]'"
         )
 
 
