@@ -99,6 +99,7 @@ class Level:
             if index in self._queues and len(self._queues[index].waiting) >= queuing.queue_length_limit:
                 return Refusal.QUEUE_FULL
         queue = self._queues.get(index) or self._queues.setdefault(index, _Queue(self._virtual_time))
+        self._level_with_others(queue)
         ticket = Ticket(work, index, self._virtual_time)
         self.demand.change(work.width, now)
         if index == _NO_QUEUE or (not self._waiting and self._fits(work)):
@@ -133,6 +134,14 @@ class Level:
         else:
             self._virtual_time = 0.0  # which keeps it small, and so precise
         self._advanced = now
+
+    def _level_with_others(self, queue: _Queue) -> None:
+        """A flow that uses seats which nobody wants runs ahead of virtual time. That must be no debt, or a
+        flood that came later would starve it."""
+        if not self._waiting:
+            self._virtual_time = max(self._virtual_time, queue.start)
+        elif not queue.waiting:
+            queue.start = max(queue.start, min(each.start for each in self._queues.values() if each.waiting))
 
     def _fits(self, work: Work) -> bool:
         """A request that is wider than the level runs alone."""

@@ -58,12 +58,13 @@ class _Link:
 class _Http(TCPServer):
     link: _Link
     _idle = True
-    _head_begun = False
+    _head_bytes = 0
+    """Of a request whose headers are not yet whole."""
 
     async def protocol_send(self, event: Event) -> None:
         link = self.link
         if isinstance(event, Updated):
-            self._idle, self._head_begun = event.idle, False
+            self._idle, self._head_bytes = event.idle, 0
             link.limits.met(link, "slow-headers")
         if isinstance(event, RawData):
             link.limits.expect(link, "slow-reader")
@@ -76,9 +77,10 @@ class _Http(TCPServer):
         # Drop the wrapper, which would let a client upgrade to HTTP/2.
         self.protocol = self.protocol.protocol  # type: ignore[assignment]
         with contextlib.suppress(H2CProtocolRequiredError, H2ProtocolAssumedError, OSError):
-            while data := await self.reader.read(MAX_RECV):
+            # h11 refuses long headers only while they are incomplete, so never read far past the limit.
+            while data := await self.reader.read(min(MAX_RECV, MAX_HEADER_BYTES + 1 - self._head_bytes)):
                 if self._idle:
-                    self._head_begun = True
+                    self._head_bytes += len(data)
                     self.link.limits.expect(self.link, "slow-headers")
                 await self.protocol.handle(RawData(data))
         self.link.hung_up.set_result(None)
@@ -86,7 +88,7 @@ class _Http(TCPServer):
         await self.idle_task.stop()  # or a connection that the peer has closed lingers until it fires
 
     async def _initiate_server_close(self) -> None:
-        if not self._head_begun:  # a request that is on its way gets an answer
+        if not self._head_bytes:  # a request that is on its way gets an answer
             await super()._initiate_server_close()
 
 

@@ -1,0 +1,221 @@
+"""Replicas and etcd members die and restart, and the controllers never notice."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.availability.witness import witnessed
+from tests.support import API, Api, wait_for
+from tests.support.scrape import Scrape
+
+REPLICAS = ("server-0", "server-1")
+ETCD = ("etcd-0", "etcd-1", "etcd-2")
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_module_sandbox):
+    options = {"replicas": 2, "etcd_members": 3, "events_etcd": True}
+    return new_module_sandbox(**options, server_args=["--shutdown-delay-seconds=2"])
+
+
+@pytest.fixture(scope="module")
+def witness(sandbox):
+    with witnessed(sandbox, lease_seconds=10) as witness:
+        yield witness
+
+
+def plans(sandbox, replica):
+    return Scrape.of(sandbox, replica).sum("vnodeslice_planner")
+
+
+def planner_and_other(sandbox):
+    (planner,) = wait_for(lambda: [name for name in REPLICAS if plans(sandbox, name)], "a planner")
+    return planner, next(name for name in REPLICAS if name != planner)
+
+
+def stored(sandbox, etcd, prefix):
+    reply = sandbox.etcdctl(etcd, "get", prefix, "--prefix", "--keys-only", "--write-out=json")
+    return {
+        (kv["key"], kv["mod_revision"], kv.get("lease")) for kv in json.loads(reply.stdout).get("kvs", [])
+    }
+
+
+def test_any_replica_serves_anything(sandbox, namespace):
+    path = f"{API}/namespaces/{namespace}"
+    with Api(sandbox, "server-0") as one, Api(sandbox, "server-1") as other:
+        ring = one.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": {"slices": 3}})
+        member = other.create(
+            f"{path}/members", {"metadata": {"name": "m"}, "spec": {"ring": "r", "identity": "m"}}
+        )
+        reference = {"name": "m", "uid": member["metadata"]["uid"]}
+        assert (
+            one.create(f"{path}/heartbeats", {"spec": {"member": reference}})["status"]["phase"] == "Active"
+        )
+        with one.watch(f"{path}/members", resourceVersion=ring["metadata"]["resourceVersion"]) as events:
+            assert next(events) == {"type": "ADDED", "object": member}
+        wait_for(lambda: len(other.read(f"{path}/virtualnodeslices")["items"]) == 3, "the slices")
+        token = one.read(f"{path}/virtualnodeslices", limit=2)["metadata"]["continue"]
+        assert len(other.read(f"{path}/virtualnodeslices", **{"continue": token})["items"]) == 1
+        other.create(f"{path}/heartbeats", {"spec": {"member": reference, "stopped": True}})
+        assert one.get(f"{path}/members/m").status_code == 404
+
+
+def test_events_tell_of_churn_and_nothing_of_ours_reaches_the_core_etcd(sandbox, api, namespace):
+    path = f"{API}/namespaces/{namespace}"
+
+    def join(name, lease_seconds):
+        api.merge(f"{path}/rings/r", {"spec": {"leaseDurationSeconds": lease_seconds}})
+        member = api.create(
+            f"{path}/members", {"metadata": {"name": name}, "spec": {"ring": "r", "identity": name}}
+        )
+        return {"name": name, "uid": member["metadata"]["uid"]}
+
+    def told():
+        return {
+            (e["type"], e["reason"], e["message"])
+            for e in api.read(f"/api/v1/namespaces/{namespace}/events")["items"]
+        }
+
+    def has(reason):
+        return any(each[1] == reason for each in told())
+
+    def core():
+        own = stored(sandbox, "core-etcd", "/registry/leases/kube-system/apiserver-")  # kube-apiserver's
+        return {
+            key[:2] for key in stored(sandbox, "core-etcd", "") if key[0] not in {each[0] for each in own}
+        }
+
+    before = core()
+    spec = {"slices": 2, "settleSeconds": 0, "drainTimeoutSeconds": 1}
+    api.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": spec})
+    stubborn = {"spec": {"member": join("stubborn", 4)}}
+    wait_for(
+        lambda: api.post(f"{path}/heartbeats", json=stubborn).ok and has("Rebalanced"), "the first grants"
+    )
+    api.delete(f"{path}/members/stubborn")
+    join("silent", 2)
+    api.create(f"{path}/heartbeats", {"spec": {"member": join("polite", 60), "stopped": True}})
+    wait_for(
+        lambda: api.post(f"{path}/heartbeats", json=stubborn).status_code == 410, "the eviction", interval=0.2
+    )
+    expected = {
+        ("Normal", "MemberJoined", "Joined: stubborn."),
+        ("Normal", "Rebalanced", "Every member has its share. Members: 1. Slices moved: 2."),
+        ("Normal", "MemberLeft", "Left after handing over: polite."),
+        ("Warning", "MemberExpired", "Lease expired: silent."),
+        ("Warning", "MemberEvicted", "Evicted for holding on to a Draining slice: stubborn."),
+    }
+    wait_for(lambda: expected <= told(), "the Events")
+
+    described = sandbox.kubectl("describe", "ring", "r", "-n", namespace).stdout
+    assert [described.count(message) for _, _, message in expected] == [1] * 5  # from one replica alone
+    assert len(stored(sandbox, "events-etcd", f"/registry/events/{namespace}/")) >= 5
+    assert core() == before
+    for replica in REPLICAS:
+        scrape, ring = Scrape.of(sandbox, replica), {"ring_namespace": namespace, "ring": "r"}
+        changes = ("joined", "left", "expired", "evicted")
+        assert [scrape.sum("vnodeslice_ring_member_changes_total", change=c, **ring) for c in changes] == [
+            3,
+            1,
+            1,
+            1,
+        ]
+        assert scrape.sum("vnodeslice_ring_grants_total", cause="assignment", **ring) == 2
+
+
+def test_planning_goes_on_while_events_cannot_be_stored(sandbox, api, namespace):
+    path, pid = f"{API}/namespaces/{namespace}", sandbox.process("events-etcd").pid
+    api.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": {"slices": 2, "settleSeconds": 0}})
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        api.create(f"{path}/members", {"metadata": {"name": "m"}, "spec": {"ring": "r", "identity": "m"}})
+        wait_for(lambda: api.read(f"{path}/rings/r")["status"]["activeSlices"] == 2, "the grants")
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, witness):
+    scrape, ring = Scrape.of(sandbox, "server-1"), {"ring_namespace": witness.fleet.namespace}
+    names = ("slices", "members", "unowned_slices", "moving_slices", "oldest_move_seconds")
+    assert [scrape.sum(f"vnodeslice_ring_{name}", **ring) for name in names] == [8, 2, 0, 0, 0]
+    assert scrape.sum("vnodeslice_cache_objects", resource="virtualnodeslices") == scrape.sum(
+        "vnodeslice_ring_slices"
+    )
+    assert (scrape.sum("vnodeslice_etcd_up"), scrape.sum("vnodeslice_etcd_alarm")) == (3, 0)
+    assert (
+        0
+        < scrape.sum("vnodeslice_etcd_db_size_bytes")
+        < scrape.sum("vnodeslice_etcd_quota_bytes")
+        == 3 * 2**33
+    )
+    assert scrape.sum("vnodeslice_etcd_request_duration_seconds_count", operation="range") > 0
+
+
+def test_killing_the_planner_s_replica_costs_no_lease_and_moves_no_slice(sandbox, witness):
+    planner, other = planner_and_other(sandbox)
+    sandbox.stop(planner, grace_seconds=0)
+    wait_for(lambda: plans(sandbox, other), "the other replica to plan")
+    witness.check()
+    sandbox.restart(planner)
+
+
+def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(sandbox, witness):
+    for _ in REPLICAS:
+        planner, other = planner_and_other(sandbox)
+        office, logged = (
+            stored(sandbox, "etcd-0", "/vnodeslice/planner"),
+            len(sandbox.log(planner).read_text()),
+        )
+        with Api(sandbox, planner) as leaving, leaving.watch(f"{witness.path}/members") as events:
+            os.kill(sandbox.process(planner).pid, signal.SIGTERM)
+            wait_for(lambda: leaving.get("/readyz").status_code == 500, "readiness to fail")
+            served = leaving.get(f"{witness.path}/rings")
+            assert (served.status_code, served.headers["Connection"]) == (200, "close")
+            assert {event["type"] for event in events} == {"ADDED"}  # a stream that is cut would raise
+        # Its lease could not have run out by now: it was renewed within a second of the signal, for four.
+        assert stored(sandbox, "etcd-0", "/vnodeslice/planner") != office
+        wait_for(lambda name=planner: not sandbox.running(name), "it to exit")
+        assert "Traceback" not in sandbox.log(planner).read_text()[logged:]
+        wait_for(lambda name=other: plans(sandbox, name), "the other replica to plan")
+        sandbox.restart(planner)
+        witness.check()
+
+
+def test_etcd_endpoints_fail_over(sandbox, api, witness):
+    def writes(label):
+        ring = api.read(f"{witness.path}/rings")["items"][0]["metadata"]["name"]
+        patch = {"json": {"metadata": {"labels": {"lost": label}}}}
+        patch["headers"] = {"Content-Type": "application/merge-patch+json"}
+        for replica in REPLICAS:
+            with Api(sandbox, replica) as direct:
+                wait_for(
+                    lambda: direct.patch(f"{witness.path}/rings/{ring}", **patch).ok, f"a write at {replica}"
+                )
+
+    def up():
+        return Scrape.of(sandbox, "server-0").sum("vnodeslice_etcd_up")
+
+    # Both replicas start on the first endpoint, and move on to the second. That one goes silent.
+    for member, fault in zip(ETCD, (signal.SIGKILL, signal.SIGSTOP), strict=False):
+        os.kill(sandbox.process(member).pid, fault)
+        try:
+            wait_for(lambda: api.get(f"{witness.path}/rings").ok, "reads")
+            writes(member)
+            if fault == signal.SIGSTOP:
+                witness.check_after_a_lease()
+                assert up() == 2
+        finally:
+            sandbox.stop(member, grace_seconds=0)
+        if fault == signal.SIGKILL:
+            sandbox.restart(member)
+    assert witness.fleet.verdict().findings == []
+
+
+def test_with_no_replica_left_clients_get_a_503_that_is_no_status(sandbox, api):
+    for replica in REPLICAS:
+        sandbox.stop(replica, grace_seconds=0)
+    reply = api.get(f"{API}/rings")
+    assert reply.status_code == 503
+    assert reply.headers["Content-Type"].startswith("text/plain")

@@ -1,0 +1,43 @@
+"""Evidence that members noticed nothing."""
+
+import contextlib
+
+from tests.support import API, Api
+from vnodeslice_tools.demo.fleet import Fleet
+
+
+class Witness:
+    """Two real controllers, settled. From then on no Member and no slice of theirs may be written at all."""
+
+    def __init__(self, fleet, api, lease_seconds):
+        self.fleet, self._api, self._lease_seconds = fleet, api, lease_seconds
+        self.path = f"{API}/namespaces/{fleet.namespace}"
+        self._versions = self._read()
+
+    def check(self):
+        """Every key is at work, under the leases and epochs of the beginning."""
+        self.fleet.settle()
+        assert self._read() == self._versions
+
+    def check_after_a_lease(self):
+        """Long enough for a lease that is no longer renewed to run out."""
+        with self._api.watch(f"{self.path}/members", timeoutSeconds=self._lease_seconds + 1) as events:
+            assert {event["type"] for event in events} == {"ADDED"}
+        self.check()
+
+    def _read(self):
+        return {
+            item["metadata"]["uid"]: item["metadata"]["resourceVersion"]
+            for plural in ("members", "virtualnodeslices")
+            for item in self._api.read(f"{self.path}/{plural}")["items"]
+        }
+
+
+@contextlib.contextmanager
+def witnessed(sandbox, lease_seconds):
+    spec = {"slices": 8, "leaseDurationSeconds": lease_seconds}
+    with Fleet(sandbox, "witness", objects=2, ring_spec=spec) as fleet, Api(sandbox) as api:
+        fleet.start("a")
+        fleet.start("b")
+        fleet.settle()
+        yield Witness(fleet, api, lease_seconds)
