@@ -1,0 +1,176 @@
+"""Heartbeats and another user's requests, while one user floods a replica with big lists.
+
+The flood goes straight to the replica, so that only our own flow control stands in its way. Heartbeats and
+the bystander go through kube-apiserver, on a schedule, so that a stall counts as latency.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import math
+import multiprocessing
+import ssl
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from multiprocessing.sharedctypes import Synchronized
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import yaml
+
+from vnodeslice._api.kinds import resource_path
+from vnodeslice_tools.sandbox import Sandbox
+
+NAMESPACE = "default"
+LEASE_SECONDS = 10
+HEARTBEAT_SECONDS = 1.0
+BYSTANDER_SECONDS = 0.2
+RINGS, MEMBERS, SLICES, HEARTBEATS = (
+    resource_path(plural, NAMESPACE) for plural in ("rings", "members", "virtualnodeslices", "heartbeats")
+)
+
+
+@dataclass(frozen=True)
+class Caller:
+    url: str
+    ca: Path
+    kubeconfig: Path
+
+    def session(self) -> aiohttp.ClientSession:
+        token = yaml.safe_load(self.kubeconfig.read_text())["users"][0]["user"]["token"]
+        return aiohttp.ClientSession(
+            self.url,
+            connector=aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cafile=self.ca)),
+            headers={"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(total=90),
+        )
+
+
+@dataclass
+class Samples:
+    seconds: list[float] = field(default_factory=list)
+    failures: int = 0
+
+    def milliseconds(self, quantile: float) -> float:
+        return 1_000 * sorted(self.seconds)[math.ceil(quantile * len(self.seconds)) - 1]
+
+    async def collect(self, send: Callable[[int], Awaitable[Any]], period: float, seconds: float) -> None:
+        async def one(number: int, due: float) -> None:
+            try:
+                await send(number)
+            except (aiohttp.ClientError, TimeoutError):
+                self.failures += 1
+            self.seconds.append(time.monotonic() - due)
+
+        began = time.monotonic()
+        async with asyncio.TaskGroup() as tasks:
+            for number in range(round(seconds / period)):
+                await asyncio.sleep(began + number * period - time.monotonic())
+                tasks.create_task(one(number, began + number * period))
+
+
+async def call(session: aiohttp.ClientSession, path: str, body: Any = None) -> Any:
+    async with session.request("POST" if body else "GET", path, json=body, raise_for_status=True) as reply:
+        return await reply.json()
+
+
+def flood(caller: Caller, lists: int, received: "Synchronized[int]") -> None:
+    """Keep this many lists going until ended. It ignores Retry-After."""
+
+    async def again_and_again(session: aiohttp.ClientSession) -> None:
+        while True:
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with session.get(SLICES) as reply:
+                    async for chunk in reply.content.iter_any():
+                        received.value += len(chunk)
+            await asyncio.sleep(0.05)
+
+    async def run() -> None:
+        async with caller.session() as session:
+            await asyncio.gather(*(again_and_again(session) for _ in range(lists)))
+
+    asyncio.run(run())
+
+
+async def make_rings(admin: Caller, slices: int) -> None:
+    async with admin.session() as session:
+        for name, size in (("small", 1), ("big", slices)):
+            spec = {"slices": size, "leaseDurationSeconds": LEASE_SECONDS}
+            await call(session, RINGS, {"metadata": {"name": name}, "spec": spec})
+        async with asyncio.timeout(600):
+            while (await call(session, f"{SLICES}?limit=1"))["metadata"].get("remainingItemCount") != slices:
+                await asyncio.sleep(0.5)
+
+
+async def measure(title: str, callers: dict[str, Caller], lists: int, options: argparse.Namespace) -> bool:
+    """Print one row. True if no lease was lost and the bystander was always served."""
+    processes = multiprocessing.get_context("spawn")
+    received = processes.Value("q", 0)
+    flooder = processes.Process(target=flood, args=(callers["flooder"], lists, received), daemon=True)
+    heartbeats, others = Samples(), Samples()
+    async with callers["member"].session() as member, callers["bystander"].session() as bystander:
+        body = {"metadata": {"generateName": "m-"}, "spec": {"ring": "small", "identity": "m", "weight": 0}}
+        made = await asyncio.gather(*(call(member, MEMBERS, body) for _ in range(options.members)))
+        references = [{key: each["metadata"][key] for key in ("name", "uid")} for each in made]
+
+        def beat(number: int) -> Awaitable[Any]:
+            return call(member, HEARTBEATS, {"spec": {"member": references[number % len(references)]}})
+
+        flooder.start()
+        began = time.monotonic()
+        try:
+            await asyncio.gather(
+                heartbeats.collect(beat, HEARTBEAT_SECONDS / len(references), options.seconds),
+                others.collect(
+                    lambda _: call(bystander, f"{RINGS}/small"), BYSTANDER_SECONDS, options.seconds
+                ),
+            )
+            rate = received.value / (time.monotonic() - began) / 1e6
+        finally:
+            flooder.kill()
+            flooder.join()
+        left = {each["metadata"]["uid"] for each in (await call(member, MEMBERS))["items"]}
+    lost = sum(reference["uid"] not in left for reference in references)
+    print(
+        f"| {title} | {heartbeats.milliseconds(0.5):,.0f} ms | {heartbeats.milliseconds(0.99):,.0f} ms "
+        f"| {lost} of {len(references)} | {others.milliseconds(0.99):,.0f} ms "
+        f"| {others.failures} of {len(others.seconds)} | {rate:.0f} MB/s |",
+        flush=True,
+    )
+    return not (lost or others.failures)
+
+
+def run(flag: str, phases: dict[str, int], options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as directory, Sandbox.up(directory, server_args=[flag]) as sandbox:
+        front = (sandbox.url(), sandbox.pki.cluster_ca.certificate)
+        direct = (sandbox.url("server-0"), sandbox.pki.serving_ca.certificate)
+        callers = {}
+        for name, way in (("member", front), ("bystander", front), ("flooder", direct)):
+            callers[name] = Caller(*way, sandbox.service_account_kubeconfig(NAMESPACE, name))
+            sandbox.grant_member(NAMESPACE, name)
+        asyncio.run(make_rings(Caller(*front, sandbox.kubeconfig), options.slices))
+        held = [asyncio.run(measure(title, callers, lists, options)) for title, lists in phases.items()]
+        return all(held)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--slices", type=int, default=8_192, help="in each list")
+    parser.add_argument("--lists", type=int, default=200, help="that the flood keeps going at once")
+    parser.add_argument("--members", type=int, default=20)
+    parser.add_argument("--seconds", type=float, default=30, help="for each row")
+    options = parser.parse_args()
+    print("| | heartbeat median | heartbeat p99 | leases lost | bystander p99 | bystander failures | flood |")
+    print("|---|---|---|---|---|---|---|")
+    held = run("--flow-control", {"no flood": 0, "flood, flow control on": options.lists}, options)
+    run("--no-flow-control", {"flood, flow control off": options.lists}, options)
+    if not held:
+        sys.exit("with flow control on, a lease was lost or the bystander was refused")
+
+
+if __name__ == "__main__":
+    main()
