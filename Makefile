@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: model simulate install demo test test-package test-rotation lint pins clean
+.PHONY: alerts model simulate install demo test test-package test-rotation lint pins clean
 
 install: .venv/.installed
 
@@ -38,6 +38,10 @@ simulate: install
 # Needs spin and a C compiler.
 model:
 	sh tests/simulation/check-model.sh
+
+# Needs promtool.
+alerts: install
+	sh tests/operations/check-alerts.sh $(BIN)/python
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vnodeslice_server.serving.command import serve
-from vnodeslice_tools.commands import certs, demo, install, sandbox
+from vnodeslice_tools.commands import certs, demo, doctor, install, restore, sandbox
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -38,3 +38,5 @@ app.add_typer(sandbox.app, name="sandbox")
 app.command()(install.install)
 app.command()(install.uninstall)
 app.add_typer(certs.app, name="certs")
+app.command()(doctor.doctor)
+app.command()(restore.prepare_restore)

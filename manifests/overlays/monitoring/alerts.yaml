@@ -1,0 +1,119 @@
+# Without the Prometheus Operator, save what stands under `spec` as a rule file.
+# Every replica reports every ring and every etcd member, hence `max by` and never `sum`.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: vnodeslice
+  namespace: vnodeslice-system
+spec:
+  groups:
+    - name: vnodeslice-rings
+      rules:
+        - alert: VnodesliceSlicesUnowned
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_unowned_slices) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $value }} slices of {{ $labels.ring_namespace }}/{{ $labels.ring }} have no owner."
+            description: Nobody reconciles their keys. The Ring's Ready condition says why.
+        - alert: VnodesliceMoveStuck
+          # Past the default warm timeout, and past the eviction of an owner that will not drain.
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_oldest_move_seconds) > 180
+          for: 1m
+          labels: {severity: warning}
+          annotations:
+            summary: A slice of {{ $labels.ring_namespace }}/{{ $labels.ring }} does not finish moving.
+            description: Nobody reconciles a Draining slice. Run `vnodeslice doctor`.
+        - alert: VnodesliceMembersLost
+          expr: |
+            max by (ring_namespace, ring, change) (
+              increase(vnodeslice_ring_member_changes_total{change=~"expired|evicted"}[15m])
+            ) > 2.5
+          labels: {severity: warning}
+          annotations:
+            summary: Members of {{ $labels.ring_namespace }}/{{ $labels.ring }} keep being {{ $labels.change }}.
+            description: Look for crashes, OOM kills and handlers that do not end. The Ring's Events name them.
+        - alert: VnodesliceMemberPaused
+          expr: vnodeslice_deadline_seconds == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} has no lease, and does no work."
+            description: Its log and its /readyz say what it waits for.
+    - name: vnodeslice-server
+      rules:
+        - alert: VnodesliceDown
+          expr: absent(vnodeslice_cache_in_touch == 1)
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: No server replica is up and in touch with etcd, or none can be scraped.
+            description: Every member pauses, and no namespace can finish deleting. Run `vnodeslice doctor`.
+        - alert: VnodesliceLastReplica
+          expr: sum(vnodeslice_cache_in_touch) == 1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Only one server replica is left.
+            description: Run `vnodeslice doctor`.
+        - alert: VnodesliceNoPlanner
+          expr: max(vnodeslice_planner) == 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: No replica plans.
+            description: No slice moves or fails over. Check that etcd takes writes.
+        - alert: VnodesliceHeartbeatsFailing
+          expr: |
+            sum(rate(vnodeslice_requests_total{resource="heartbeats", code=~"429|5.."}[5m]))
+              / sum(rate(vnodeslice_requests_total{resource="heartbeats"}[5m])) > 0.05
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of heartbeats fail."
+            description: Members may lose their leases. Check etcd, flow control and the server's CPU.
+        - alert: VnodesliceCertificateExpiring
+          expr: min by (certificate) (vnodeslice_certificate_expiration_timestamp_seconds) - time() < 21 * 86400
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: The {{ $labels.certificate }} certificate expires in {{ $value | humanizeDuration }}.
+            description: "`vnodeslice doctor` names the command that renews it."
+        - alert: VnodesliceCertificateAboutToExpire
+          expr: min by (certificate) (vnodeslice_certificate_expiration_timestamp_seconds) - time() < 3 * 86400
+          labels: {severity: critical}
+          annotations:
+            summary: The {{ $labels.certificate }} certificate expires in {{ $value | humanizeDuration }}.
+            description: Every member will pause. `vnodeslice doctor` names the command that renews it.
+    - name: vnodeslice-etcd
+      rules:
+        - alert: VnodesliceEtcdSpaceLow
+          expr: max by (member) (vnodeslice_etcd_db_size_bytes / (vnodeslice_etcd_quota_bytes > 0)) > 0.8
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: etcd at {{ $labels.member }} has used {{ $value | humanizePercentage }} of its quota.
+            description: Follow "etcd is out of space" in docs/operations.md.
+        - alert: VnodesliceEtcdAlarm
+          expr: max by (alarm) (vnodeslice_etcd_alarm and on (instance, member) vnodeslice_etcd_up == 1) == 1
+          labels: {severity: critical}
+          annotations:
+            summary: etcd has raised {{ $labels.alarm }}, and takes no writes.
+            description: In docs/operations.md, follow "etcd is out of space", or for CORRUPT, "Restore".
+        - alert: VnodesliceEtcdMemberDown
+          expr: min by (member) (vnodeslice_etcd_up) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: etcd at {{ $labels.member }} does not answer a server replica.
+            description: With a second member down, every sharded controller pauses.
+        - alert: VnodesliceEtcdSlowDisk
+          expr: |
+            max by (member) (
+              histogram_quantile(0.99, rate(vnodeslice_etcd_wal_fsync_duration_seconds_bucket[10m]))
+            ) > 0.1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: etcd at {{ $labels.member }} takes {{ $value | humanizeDuration }} to sync its WAL.
+            description: Every handoff waits for this. Give the WAL a fast volume of its own.

@@ -1,0 +1,18 @@
+# Scraping, alerts and a dashboard, for the Prometheus Operator and Grafana's sidecar. This leaves out the base,
+# so that it goes with any way of installing: `kubectl apply -k` it, or list it beside another overlay.
+#
+# It expects Prometheus to run as the ServiceAccount monitoring/prometheus-k8s. Change that in access.yaml.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - access.yaml
+  - monitors.yaml
+  - alerts.yaml
+configMapGenerator:
+  - name: vnodeslice-dashboard
+    namespace: vnodeslice-system
+    files: [vnodeslice.json=dashboard.json]
+    options:
+      disableNameSuffixHash: true
+      labels:
+        grafana_dashboard: "1"

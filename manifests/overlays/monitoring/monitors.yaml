@@ -1,0 +1,35 @@
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: vnodeslice
+  namespace: vnodeslice-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: vnodeslice
+      app.kubernetes.io/component: server
+  endpoints:
+    - port: https
+      scheme: https
+      interval: 15s
+      authorization:
+        credentials: {name: vnodeslice-metrics-token, key: token}
+      tlsConfig:
+        serverName: vnodeslice.vnodeslice-system.svc
+        ca:
+          secret: {name: vnodeslice-serving, key: ca.crt}
+---
+# For etcd's own dashboards. Our alerts go by what the server says of etcd, and so suit an external one too.
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: vnodeslice-etcd
+  namespace: vnodeslice-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: vnodeslice
+      app.kubernetes.io/component: etcd
+  endpoints:
+    - port: metrics
+      interval: 30s

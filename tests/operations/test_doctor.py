@@ -1,0 +1,284 @@
+"""`vnodeslice doctor`, with each thing that it checks broken in turn. test_runbooks.py fills etcd for it."""
+
+import base64
+import contextlib
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.operations.examining import doctor, finds, statuses
+from tests.support import API, wait_for
+from tests.support.commands import run
+from vnodeslice_certs import issue, new_authority
+from vnodeslice_tools import shipped
+from vnodeslice_tools.cluster import collection_path, object_path
+from vnodeslice_tools.doctor import CHECKS, etcd, rings
+from vnodeslice_tools.doctor.gathering import gather
+from vnodeslice_tools.installation.rendering import encoded
+
+HOST = f"{shipped.NAME}.{shipped.NAMESPACE}.svc"
+FROM_THE_SERVER = [check for check in CHECKS if check.startswith(("etcd-", "rings"))]
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_module_sandbox):
+    return new_module_sandbox(replicas=1)
+
+
+@pytest.fixture
+def admin(sandbox):
+    return sandbox.kubeconfig
+
+
+@pytest.fixture(scope="module")
+def healthy(sandbox):
+    finds(sandbox.kubeconfig, "etcd-space", "ok")
+    return gather(sandbox.kubeconfig, None, None, 30)
+
+
+def shipped_object(kind, name):
+    return shipped.pick(shipped.base(), kind, name)
+
+
+@contextlib.contextmanager
+def without(api, item):
+    saved = api.read(object_path(item))
+    assert api.delete(object_path(item)).ok
+    try:
+        yield
+    finally:
+        api.create(collection_path(item), saved | {"metadata": item["metadata"]})
+
+
+@contextlib.contextmanager
+def patched(api, item, field, value):
+    saved = api.read(object_path(item))[field]
+    api.merge(object_path(item), {field: value})
+    try:
+        yield
+    finally:
+        api.merge(object_path(item), {field: saved})
+
+
+@contextlib.contextmanager
+def added(api, item):
+    api.create(collection_path(item), item)
+    try:
+        yield object_path(item)
+    finally:
+        api.delete(object_path(item))
+
+
+def serving_secret(certificate):
+    metadata = {"name": "vnodeslice-serving", "namespace": shipped.NAMESPACE}
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "data": {"tls.crt": encoded(certificate)},
+    }
+
+
+def with_samples(facts, name, change):
+    return replace(facts, samples=[change(s) if s.name == f"vnodeslice_{name}" else s for s in facts.samples])
+
+
+def test_a_healthy_installation_passes(healthy, admin):
+    result = run("doctor", "--kubeconfig", admin, "--timeout=60")
+    assert result.returncode == 0, result.stdout
+    found = {line.split()[1]: line.split()[0] for line in result.stdout.splitlines()[:-2] if line[0] != " "}
+    # These two depend on the machine, and a sandbox has no pods.
+    assert {found.pop("etcd-version"), found.pop("etcd-fsync")} <= {"ok", "warning"}
+    assert found.pop("pods") == "skipped"
+    assert list(found.values()) == ["ok"] * (len(CHECKS) - 3), result.stdout
+
+
+def test_a_user_without_rights_is_told_which_checks_need_which(sandbox, namespace):
+    kubeconfig = sandbox.service_account_kubeconfig(namespace, "member")
+    sandbox.grant_member(namespace, "member")
+    report = finds(kubeconfig, "rings", "ok", f"in the namespace {namespace}")
+    assert statuses(report) == dict.fromkeys(CHECKS, "skipped") | {"request": "ok", "rings": "ok+skipped"}
+    for check, resource in (
+        ("rbac", "subjectaccessreviews"),
+        ("etcd-space", "metrics"),
+        ("pods", "deployments"),
+    ):
+        assert f'resource "{resource}"' in report[check][0]["message"]
+
+
+def test_the_wrong_namespace(admin):
+    finds(admin, "apiservice", "failed", "not default", "-n", "default")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "check", "text"),
+    [
+        ("ClusterRoleBinding", "vnodeslice-auth-delegator", "rbac", "create subjectaccessreviews"),
+        ("ClusterRoleBinding", "vnodeslice-server", "rbac", "watch namespaces"),
+        ("RoleBinding", "vnodeslice-authentication-reader", "rbac", "extension-apiserver-authentication"),
+        ("ClusterRole", "vnodeslice-member", "rbac", "no ClusterRole vnodeslice-member"),
+        ("FlowSchema", "vnodeslice-heartbeats", "flowschema", "no FlowSchema vnodeslice-heartbeats"),
+        ("PriorityLevelConfiguration", "vnodeslice-heartbeats", "flowschema", "no priority level"),
+    ],
+)
+def test_a_missing_object(api, admin, kind, name, check, text):
+    with without(api, shipped_object(kind, name)):
+        finds(admin, check, "failed", text)
+
+
+def test_a_member_role_that_was_cut_down(api, admin):
+    role = shipped_object("ClusterRole", shipped.MEMBER_ROLE)
+    with patched(api, role, "rules", role["rules"][:-1]):
+        finds(admin, "rbac", "failed", "lacks create heartbeats")
+
+
+def test_a_flow_schema_that_misses_heartbeats_or_takes_them_first(api, admin):
+    ours = shipped_object("FlowSchema", "vnodeslice-heartbeats")
+    with patched(
+        api, ours, "spec", {"rules": shipped_object("FlowSchema", "vnodeslice-reviews")["spec"]["rules"]}
+    ):
+        finds(admin, "flowschema", "failed", "matches no heartbeat")
+    spec = ours["spec"] | {"matchingPrecedence": 249, "priorityLevelConfiguration": {"name": "workload-low"}}
+    with added(api, ours | {"metadata": {"name": "greedy"}, "spec": spec}):
+        finds(admin, "flowschema", "warning", "greedy comes first")
+
+
+def test_pods_that_do_not_start(api, admin):
+    deployment, members = (
+        shipped_object("Deployment", shipped.NAME),
+        shipped_object("StatefulSet", shipped.ETCD),
+    )
+    template = deployment["spec"]["template"]
+    metadata = template["metadata"] | {"name": "crashing", "namespace": shipped.NAMESPACE}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+    container = {
+        "name": "server",
+        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": {"reason": "OOMKilled", "exitCode": 137}},
+    }
+    with added(api, deployment) as servers, added(api, members) as stores, added(api, pod) as crashing:
+        api.merge(f"{crashing}/status", {"status": {"containerStatuses": [container]}})
+        finds(
+            admin,
+            "pods",
+            "failed",
+            "0 of 2 server pods are ready; crashing waits: CrashLoopBackOff, after OOM",
+        )
+        api.merge(f"{servers}/status", {"status": {"replicas": 2, "readyReplicas": 2}})
+        for ready, status in ((1, "failed"), (2, "warning"), (3, "ok")):
+            api.merge(f"{stores}/status", {"status": {"replicas": 3, "readyReplicas": ready}})
+            finds(admin, "pods", status, f"{ready} of 3 etcd pods")
+
+
+def test_a_bad_certificate_in_the_secret_is_found_before_it_is_served(sandbox, api, admin):
+    authority, now = sandbox.pki.serving_ca.read(), datetime.now(UTC)
+
+    def made(signer=authority, host=HOST, days=365, at=now):
+        return issue(signer, "s", hosts=[host], lifetime=timedelta(days=days), now=at).certificate_pem
+
+    for certificate, check, status, text in (
+        (made(), "certificate-name", "ok", f"is for {HOST}"),
+        (made(host="other.test"), "certificate-name", "failed", f"is for other.test, not {HOST}"),
+        (made(new_authority("stranger")), "certificate-name", "failed", "no CA in the APIService's caBundle"),
+        (made(days=5), "certificate-expiry", "warning", "certs rotate serving`"),
+        (made(days=1, at=now - timedelta(days=2)), "certificate-expiry", "failed", "expired on"),
+        (b"garbage", "certificate-name", "failed", "vnodeslice-serving"),
+    ):
+        with added(api, serving_secret(certificate)):
+            finds(admin, check, status, text)
+
+
+def test_a_served_certificate_that_is_for_another_name_or_near_its_end(sandbox, api, admin):
+    pki, bundle = sandbox.pki, sandbox.pki.serving_ca.certificate.read_bytes()
+    good = pki.serving.read()
+
+    def serve(host, days):
+        pki.serving.write(
+            issue(pki.serving_ca.read(), "s", hosts=[host, "127.0.0.1"], lifetime=timedelta(days))
+        )
+
+    try:
+        serve("other.test", 5)
+        finds(admin, "certificate-expiry", "warning", "the server's serving certificate expires on")
+        # Another caBundle has kube-apiserver connect anew.
+        api.merge(shipped.API_SERVICE_PATH, {"spec": {"caBundle": base64.b64encode(bundle * 2).decode()}})
+        report = finds(admin, "certificate-name", "failed", f"valid for other.test, not {HOST}")
+        assert (statuses(report)["apiservice"], statuses(report)["request"]) == ("ok", "failed")
+    finally:
+        pki.serving.write(good)
+    finds(admin, "request", "ok")
+
+
+@pytest.mark.parametrize(
+    ("version", "status"),
+    [("3.4.30", "warning"), ("3.4.31", "ok"), ("3.5.9", "warning"), ("3.5.13", "ok"), ("3.6.0-rc.1", "ok")],
+)
+def test_etcd_versions(healthy, version, status):
+    facts = with_samples(healthy, "etcd_info", lambda s: s._replace(labels=s.labels | {"version": version}))
+    assert [finding.status for finding in etcd.version(facts)] == [status]
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.79, "ok"), (0.81, "warning"), (0.96, "failed")])
+def test_etcd_space(healthy, share, status):
+    facts = with_samples(healthy, "etcd_db_size_bytes", lambda s: s._replace(value=share * 2**33))
+    assert [finding.status for finding in etcd.space(facts)] == [status]
+
+
+@pytest.mark.parametrize(
+    ("slow", "status", "text"), [(1, "ok", "up to 1 ms"), (2, "warning", "up to 128 ms")]
+)
+def test_etcd_fsync(healthy, slow, status, text):
+    """No test can slow a disk, so this fills the real buckets: of a hundred syncs, some took 100 ms."""
+
+    def count(sample):
+        return sample._replace(value=100 - slow * (float(sample.labels["le"]) < 0.1))
+
+    (finding,) = etcd.fsync(with_samples(healthy, "etcd_wal_fsync_duration_seconds_bucket", count))
+    assert finding.status == status
+    assert text in finding.message
+
+
+def test_rings_without_members_or_room(api, admin, namespace):
+    ours = f"{API}/namespaces/{namespace}"
+    spec = {"slices": 2, "maxSlicesPerMember": 1, "leaseDurationSeconds": 600, "settleSeconds": 0}
+    api.create(f"{ours}/rings", {"metadata": {"name": "web"}, "spec": spec})
+    finds(admin, "rings", "warning", "2 of 2 (NoMembers) Start the controller")
+    api.create(f"{ours}/members", {"metadata": {"name": "m"}, "spec": {"ring": "web", "identity": "m"}})
+    finds(admin, "rings", "warning", "1 of 2 (NoRoom) Add members")
+    facts = gather(admin, None, None, 30)
+    (finding,) = rings.stuck(replace(facts, now=facts.now + timedelta(seconds=610)))
+    assert finding.status == "failed"
+    api.merge(f"{ours}/rings/web", {"spec": {"maxSlicesPerMember": None}})
+    finds(admin, "rings", "ok", "none of 1")
+
+
+def test_as_one_part_after_another_goes_down(sandbox, api, admin):
+    sandbox.stop("etcd-0", grace_seconds=0)
+    report = finds(admin, "etcd-members", "failed")
+    assert "see the etcd checks" in report["request"][0]["remedy"]
+
+    sandbox.stop("server-0", grace_seconds=0)
+    assert api.delete(f"/api/v1/namespaces/{shipped.NAMESPACE}/services/{shipped.NAME}").ok
+    report = finds(admin, "apiservice", "failed", "ServiceNotFound")
+    found = statuses(report)
+    assert (found["request"], found["pods"], found["rbac"], found["flowschema"]) == (
+        "failed",
+        "failed",
+        "ok",
+        "ok",
+    )
+    for check in FROM_THE_SERVER:
+        assert (found[check], "does not answer" in report[check][0]["message"]) == ("skipped", True)
+
+    assert api.delete(shipped.API_SERVICE_PATH).ok
+    wait_for(lambda: api.get(f"{API}/rings").status_code == 404, "the API to be gone")
+    report = doctor(admin)
+    assert [report[check][0]["remedy"] for check in ("apiservice", "request")] == [
+        "Run `vnodeslice install`."
+    ] * 2
+
+    sandbox.stop("kube-apiserver", grace_seconds=0)
+    result = run("doctor", "--kubeconfig", admin)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: no check could be made")

@@ -1,0 +1,88 @@
+"""Checks that no ring is stuck. Ages are by this machine's clock, against the server's timestamps."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+
+from vnodeslice_tools.doctor.api import condition
+from vnodeslice_tools.doctor.facts import Facts, Unknown, known
+from vnodeslice_tools.doctor.findings import Finding, failed, or_ok, warning
+from vnodeslice_tools.shipped import Manifest
+
+SLACK_SECONDS = 5
+"""For a change of planner, and for timestamps of whole seconds."""
+
+_NO_PLANNER = 'No replica may be planning. See the etcd checks, and "planner" in the server\'s log.'
+_UNOWNED = {
+    "NoMembers": "Start the controller, or read in its log why it waits. Delete the Ring if it is unused.",
+    "NoRoom": "Add members, or raise spec.maxSlicesPerMember.",
+    "Deleting": "Its members must leave first: `kubectl get members` shows who is left.",
+}
+_BACKED_OFF = "A member cannot fill its caches. Its log says why, such as a list that RBAC refuses."
+
+
+def stuck(facts: Facts) -> Iterator[Finding]:
+    rings = known(facts.rings)
+    where = f"the namespace {facts.rings_namespace}" if facts.rings_namespace else "all namespaces"
+    yield from or_ok(_problems(facts, rings), f"none of {len(rings)} in {where} is stuck")
+    if facts.rings_namespace:
+        raise Unknown("you may not list the rings of other namespaces", "Run the doctor as a user who may.")
+
+
+def _problems(facts: Facts, rings: list[Manifest]) -> Iterator[Finding]:
+    samples = [] if isinstance(facts.samples, Unknown) else facts.metric("ring_unowned_slices")
+    unowned = {f"{s.labels['ring_namespace']}/{s.labels['ring']}": int(s.value) for s in samples}
+    named = {f"{ring['metadata']['namespace']}/{ring['metadata']['name']}": ring for ring in rings}
+    for name, ring in named.items():
+        yield from _ownership(facts, name, ring, unowned.get(name, 0))
+    moving = defaultdict(list)
+    for piece in known(facts.moving_slices):
+        moving[f"{piece['metadata']['namespace']}/{piece['spec']['ring']}"].append(piece)
+    for name, ring in named.items():
+        yield from _moves(facts, name, ring["spec"], moving[name])
+
+
+def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Iterator[Finding]:
+    spec, ready, balanced = ring["spec"], condition(ring, "Ready"), condition(ring, "Balanced")
+    if not ready:
+        late = (
+            _age(facts, ring["metadata"]["creationTimestamp"]) > spec["leaseDurationSeconds"] + SLACK_SECONDS
+        )
+        yield (failed if late else warning)(f"{name} has not been planned", _NO_PLANNER)
+    elif ready["status"] != "True":
+        age, reason = _age(facts, ready["lastTransitionTime"]), ready["reason"]
+        late = age > spec["leaseDurationSeconds"] + 15 * spec["settleSeconds"] + SLACK_SECONDS
+        yield (failed if late else warning)(
+            f"{name} has had slices without an owner for {age} s, now {ring['status']['pendingSlices']} "
+            f"of {spec['slices']} ({reason})",
+            _UNOWNED.get(reason, f"See `kubectl describe ring` and the members' logs. {_NO_PLANNER}"),
+        )
+    elif unowned_now:
+        yield warning(f"{name} says Ready, but {unowned_now} slices have no live owner", _NO_PLANNER)
+    elif balanced.get("reason") == "MemberBackedOff":
+        yield warning(f"{name} cannot be balanced, as a member is backed off", _BACKED_OFF)
+    elif balanced.get("reason") == "Paused":
+        yield warning(f"{name} is uneven, and paused", "Unset spec.paused.")
+
+
+def _moves(facts: Facts, name: str, spec: Manifest, moving: list[Manifest]) -> Iterator[Finding]:
+    """The planner should have ended these: by dropping the target, or by evicting the owner."""
+    overdue = []
+    for piece in moving:
+        status = piece["status"]
+        limit = spec["warmTimeoutSeconds"]
+        if status["phase"] == "Draining":
+            limit = spec["drainTimeoutSeconds"] + 2 * status["owner"]["leaseDurationSeconds"]
+        if (age := _age(facts, status["lastTransitionTime"])) > limit + SLACK_SECONDS:
+            overdue.append((age, piece["metadata"]["name"], status["phase"], status["owner"]["name"]))
+    if overdue:
+        age, piece_name, phase, owner = max(overdue)
+        yield failed(
+            f"{name} has stuck moves, {len(overdue)} in all: "
+            f"{piece_name} of {owner} has been {phase} for {age} s",
+            _NO_PLANNER,
+        )
+
+
+def _age(facts: Facts, timestamp: str) -> int:
+    return max(0, int((facts.now - datetime.fromisoformat(timestamp)).total_seconds()))

@@ -1,0 +1,1 @@
+"""Makes an etcd snapshot safe to restore."""
