@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: alerts model simulate install demo test test-package test-rotation lint pins clean
+.PHONY: chaos alerts model simulate install demo test test-package test-rotation lint pins clean
 
 install: .venv/.installed
 
@@ -42,6 +42,11 @@ model:
 # Needs promtool.
 alerts: install
 	sh tests/operations/check-alerts.sh $(BIN)/python
+
+# An hour of faults on real processes. VNODESLICE_BINARIES must name a folder with etcd 3.5.13 or later.
+# Options go in CHAOS, such as CHAOS="--minutes 10 --seed 7".
+chaos: install
+	$(BIN)/python -m tests.chaos $(CHAOS)
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:

@@ -94,4 +94,13 @@ class Reader:
     def history(self, until: float) -> list[Work]:
         """All work so far. What has not ended is taken to last `until` then."""
         self.catch_up()
-        return self._ended + [replace(work, end=max(until, work.start)) for work in self._running.values()]
+        return self._ended + self._unended(until)
+
+    def take(self, until: float) -> tuple[list[Work], list[Work]]:
+        """The history in two parts: what has ended, which is then forgotten, and what has not."""
+        self.catch_up()
+        ended, self._ended = self._ended, []
+        return ended, self._unended(until)
+
+    def _unended(self, until: float) -> list[Work]:
+        return [replace(work, end=max(until, work.start)) for work in self._running.values()]

@@ -1,0 +1,176 @@
+"""A recording member that spoils itself on command: `python member.py IDENTITY FOLDER async|threaded`.
+
+Each slice has a busy key, always at work so that no overlap can slip through a gap, and a quiet key,
+reconciled only when it changes so that a lost event stays lost. Commands come as lines on standard input.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import random
+import sys
+import threading
+import time
+from pathlib import Path
+
+from vnodeslice import Controller, NotOwned, Requeue
+from vnodeslice_tools.demo.records import Recorder, now
+
+NAMESPACE = RING = "chaos"
+_WORK_SECONDS = 0.6
+_WRITE_PERIOD_SECONDS = 0.3
+
+
+class _Run:
+    """One run of the handler, on record from its beginning to its end."""
+
+    def __init__(self, member, request):
+        self._member, self._request = member, request
+        version = int(request.object["metadata"]["resourceVersion"])
+        self._number = member.recorder.began(request.key, request.token, version)
+        self._began = now()
+        self.busy = request.name.startswith("busy-")
+        self.seconds = _WORK_SECONDS * random.uniform(0.7, 1.3) if self.busy else 0.02
+        self.hang = member.take_hang() if self.busy else None
+
+    def __enter__(self):
+        self._enter_in_ledger("write")
+        return self
+
+    def __exit__(self, kind, *_):
+        self._member.recorder.ended(self._number, finished=kind is None)
+
+    def finish(self):
+        """Write to the ledger, without asking the gate. Returns the patch to send, if one is due."""
+        self._enter_in_ledger("write")
+        member, overslept = self._member, now() - self._began > 5 * _WORK_SECONDS
+        if self.busy and member.writing and (overslept or now() >= member.next_write):
+            member.next_write = now() + _WRITE_PERIOD_SECONDS
+            return {"data": {"writer": member.identity, "pass": str(self._number)}}
+        return None
+
+    @contextlib.contextmanager
+    def gated(self):
+        """Yields the function to which the stored object must be given."""
+        began, recorder = now(), self._member.recorder
+        try:
+            yield lambda stored: recorder.wrote(
+                self._number, began, int(stored["metadata"]["resourceVersion"])
+            )
+        except NotOwned:
+            self._enter_in_ledger("gate refused")
+            raise
+
+    def _enter_in_ledger(self, what):
+        entry = [what, self._request.key, self._member.identity, self._request.token]
+        os.write(self._member.ledger, json.dumps(entry).encode() + b"\n")
+
+
+class _Member:
+    def __init__(self, identity, folder, threaded):
+        self.identity = identity
+        self.recorder = Recorder(folder / f"{identity}.jsonl")
+        self.ledger = os.open(folder / "ledger", os.O_WRONLY | os.O_APPEND)
+        self.writing = True
+        self.next_write = 0.0
+        self._hangs = []
+        self._hanging = False
+        self._cache_file = folder / f"{identity}.cache"
+        self._controller = Controller(
+            ring=RING,
+            namespace=NAMESPACE,
+            watch_namespace=NAMESPACE,
+            resource="v1/configmaps",
+            reconcile=self._reconcile_on_thread if threaded else self._reconcile,
+            identity=identity,
+            workers=256,
+        )
+        self._informer = self._controller.member.informer("v1/configmaps")
+
+    async def serve(self):
+        threading.Thread(target=self._obey, args=[asyncio.get_running_loop()], daemon=True).start()
+        await self._controller.serve()
+
+    def take_hang(self):
+        with contextlib.suppress(IndexError):
+            return self._hangs.pop()
+
+    async def _reconcile(self, request):
+        if request.object is None:
+            return None
+        with _Run(self, request) as run:
+            try:
+                await asyncio.sleep(run.seconds)
+                while run.hang and self._hanging:
+                    with contextlib.suppress(*[asyncio.CancelledError] * (run.hang == "stubborn")):
+                        await asyncio.sleep(0.1)
+            finally:  # even if cancelled: it is for the gate to refuse
+                if patch := run.finish():
+                    with run.gated() as wrote:
+                        wrote(await request.patch(patch))
+        return Requeue(after=0) if run.busy else None
+
+    def _reconcile_on_thread(self, request):
+        if request.object is None:
+            return None
+        with _Run(self, request) as run:
+            time.sleep(run.seconds)
+            while run.hang and self._hanging:
+                if run.hang != "stubborn":
+                    request.check()
+                time.sleep(0.1)
+            if patch := run.finish():
+                with run.gated() as wrote:
+                    wrote(request.patch(patch))
+        return Requeue(after=0) if run.busy else None
+
+    def _obey(self, loop):
+        with open(0, "rb", buffering=0, closefd=False) as commands:
+            for line in commands:
+                match line.decode().split():
+                    case ["block", seconds]:
+                        loop.call_soon_threadsafe(time.sleep, float(seconds))
+                    case ["hang", how]:
+                        self._hanging, self._hangs = True, [how]
+                    case ["unhang"]:
+                        self._hanging, self._hangs = False, []
+                    case ["jump", seconds]:
+                        _jump_wall_clock(float(seconds))
+                    case ["writes", state]:
+                        self.writing = state == "on"
+                    case ["cache"]:
+                        loop.call_soon_threadsafe(self._dump_cache)
+        os._exit(1)  # the harness is gone
+
+    def _dump_cache(self):
+        versions = {
+            f"{NAMESPACE}/{item['metadata']['name']}": int(item["metadata"]["resourceVersion"])
+            for item in self._informer.list()
+        }
+        draft = self._cache_file.with_suffix(".draft")
+        draft.write_text(json.dumps(versions))
+        draft.replace(self._cache_file)
+
+
+def _jump_wall_clock(seconds):
+    """To so far from the true time, for all Python code. C libraries, such as OpenSSL, do not see it."""
+    import time_machine
+
+    time_machine.travel(_STARTED_WALL + now() - _STARTED + seconds).start()
+
+
+class _SlowLastWords(logging.Handler):
+    """Makes a member that must exit take as long over it as it may, so that handlers wake and write first."""
+
+    def handle(self, record):
+        time.sleep(1)
+
+
+_STARTED, _STARTED_WALL = now(), time.time()
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger().addHandler(_SlowLastWords(logging.CRITICAL))
+    asyncio.run(_Member(sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "threaded").serve())

@@ -1,0 +1,211 @@
+"""Watchers and readers of our API, on every route, held against etcd's history as etcdctl reports it."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.chaos.member import NAMESPACE
+from tests.chaos.plane import APISERVER, ETCDS, FAILURES, PREFIX, ROUTES, SERVERS
+from tests.chaos.truth import Selection, Stored, Truth
+from tests.support import API, wait_for_async
+from vnodeslice._kube.errors import ApiError, parse_error
+from vnodeslice_tools.sandbox._processes import environment
+
+BASE = f"{API}/namespaces/{NAMESPACE}"
+_SLICES, _MEMBERS = Selection("virtualnodeslices"), Selection("members")
+_DRAINING = Selection("virtualnodeslices", "Draining")
+_WATCHERS = [(_SLICES, SERVERS), (_DRAINING, ROUTES), (_MEMBERS, [APISERVER]), (_MEMBERS, SERVERS)]
+_SILENCE_MARGIN_SECONDS = 3
+
+
+@dataclass(eq=False)
+class _Stream:
+    """The events that followed one list, over any number of resumptions, and that are yet to be judged."""
+
+    selection: Selection
+    after: int
+    cursor: int
+    events: list = field(default_factory=list)
+    over: bool = False
+
+
+def _version(item):
+    return int(item["metadata"]["resourceVersion"])
+
+
+def _params(selection):
+    return {"fieldSelector": f"status.phase={selection.phase}"} if selection.phase else {}
+
+
+class Observers:
+    def __init__(self, plane, rng):
+        self.truth = Truth()
+        self.counts = Counter()
+        self._plane, self._rng = plane, rng
+        self._acknowledged = 0
+        self._streams = []
+        self._reads = []
+        self._floors = []  # of the reads in flight
+
+    def jobs(self):
+        return [self._witness(), self._read(), *(self._watch(*watcher) for watcher in _WATCHERS)]
+
+    async def read_after(self, member):
+        """Note an acknowledged write to a Member, and read it back from each replica."""
+        self._acknowledged = max(self._acknowledged, _version(member))
+        for route in self._rng.sample(SERVERS, len(SERVERS)):
+            await self.read(_MEMBERS, route)
+
+    async def caught_up(self, etcd):
+        """A revision as new as this call, up to which etcd may be compacted since it has been witnessed."""
+        revision = int((await self._plane.etcd(etcd, "kv/range", timeout=30, key=b"/"))["header"]["revision"])
+        await wait_for_async(lambda: self.truth.revision >= revision, "etcdctl to catch up", timeout=60)
+        return revision
+
+    def lag(self):
+        """What is still to arrive, now that nothing is written any more."""
+        if self.truth.revision < self._acknowledged:
+            return f"etcd's history lacks the acknowledged revision {self._acknowledged}"
+        live = [stream for stream in self._streams if not stream.over]
+        for stream in live:
+            if missing := self.truth.events(stream.selection, stream.cursor, math.inf):
+                return f"a watch of {stream.selection} has yet to send {missing[0]}"
+        return None if len(live) == len(_WATCHERS) else "a watcher cannot list"
+
+    def judge(self):
+        """The problems in all that etcd's history covers so far, which is then forgotten."""
+        truth, problems = self.truth, []
+        reads = [read for read in self._reads if read[2] <= truth.revision]
+        self._reads = [read for read in self._reads if read[2] > truth.revision]
+        problems += [truth.read_problem(*read) for read in reads]
+        self.counts["consistent reads"] += len(reads)
+        for stream in self._streams:
+            up_to = max(stream.after, min(stream.cursor, truth.revision))
+            seen = [event for event in stream.events if event[0] <= up_to]
+            problems.append(truth.stream_problem(stream.selection, stream.after, up_to, seen))
+            self.counts["watch events"] += len(seen)
+            stream.after, stream.events = up_to, [event for event in stream.events if event[0] > up_to]
+        self._streams = [stream for stream in self._streams if stream.events or not stream.over]
+        truth.forget(min([truth.revision, *self._floors, *(stream.after for stream in self._streams)]))
+        return [problem for problem in problems if problem]
+
+    async def _witness(self):
+        sandbox = self._plane.sandbox
+        process = await asyncio.create_subprocess_exec(
+            sandbox.directory / "bin" / "etcdctl",
+            f"--endpoints={','.join(map(sandbox.url, ETCDS))}",
+            f"--cacert={sandbox.pki.etcd_ca.certificate}",
+            f"--cert={sandbox.pki.etcd_client.certificate}",
+            f"--key={sandbox.pki.etcd_client.key}",
+            *["watch", "--interactive", "--write-out=json"],  # interactive, so that it ends with our pipe
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+            env=environment(),
+            limit=64 << 20,
+            start_new_session=True,
+        )
+        try:
+            process.stdin.write(b"watch --rev=1 --prefix /\n")
+            async for line in process.stdout:
+                reply = json.loads(line)
+                assert not reply["CompactRevision"], "etcd's history was compacted before it was witnessed"
+                if reply["Canceled"]:  # for want of a leader
+                    await asyncio.sleep(0.5)
+                    process.stdin.write(b"watch --rev=%d --prefix /\n" % (self.truth.revision + 1))
+                for event in reply["Events"] or ():
+                    self._witnessed(event["kv"], deleted=event.get("type") == 1)
+            raise AssertionError("etcdctl has ended")
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+    def _witnessed(self, record, deleted):
+        plural, *_, name = ["", *base64.b64decode(record["key"]).decode().removeprefix(PREFIX).split("/")][
+            -3:
+        ]
+        stored = None if deleted else Stored(record["mod_revision"])
+        if stored and plural == _SLICES.plural:
+            status = json.loads(base64.b64decode(record["value"]))["status"]
+            stored = stored._replace(phase=status.get("phase"), owner=status.get("owner", {}).get("uid"))
+        self.truth.add(plural, name, record["mod_revision"], stored)
+
+    async def read(self, selection, route):
+        """A consistent read of one of three kinds. Returns its revision."""
+        floor = max(self._acknowledged, self.truth.revision)
+        how = self._rng.choice([self._list, self._list_in_pages, self._list_by_watch])
+        self._floors.append(floor)
+        try:
+            revision, items = await how(f"{BASE}/{selection.plural}", _params(selection), route)
+        finally:
+            self._floors.remove(floor)
+        self._reads.append((selection, floor, revision, {i["metadata"]["name"]: _version(i) for i in items}))
+        return revision
+
+    async def _list(self, path, params, route):
+        listing = await self._plane.call("GET", path, route=route, **params)
+        return _version(listing), listing["items"]
+
+    async def _list_in_pages(self, path, params, route):
+        page = first = await self._plane.call("GET", path, route=route, limit=50, **params)
+        items = list(page["items"])
+        while token := page["metadata"].get("continue"):
+            more = params | {"limit": 50, "continue": token}
+            page = await self._plane.call("GET", path, route=self._rng.choice(SERVERS), **more)
+            items += page["items"]
+        return _version(first), items
+
+    async def _list_by_watch(self, path, params, route):
+        items = []
+        params = params | {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
+        async with contextlib.aclosing(self._events(path, params, route, 5)) as events:
+            async for kind, item in events:
+                if kind == "BOOKMARK":
+                    return _version(item), items
+                items.append(item)
+        raise ApiError(504, message="the initial events did not end")
+
+    async def _events(self, path, params, route, seconds):
+        params = params | {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
+        silence = seconds + _SILENCE_MARGIN_SECONDS
+        async with self._plane.routes[route].stream(path, params=params, read_timeout=silence) as lines:
+            while batch := await lines.batch():
+                for event in map(json.loads, batch):
+                    if event["type"] == "ERROR":
+                        raise parse_error(json.dumps(event["object"]).encode())
+                    yield event["type"], event["object"]
+
+    async def _read(self):
+        while True:
+            await asyncio.sleep(1)
+            with contextlib.suppress(*FAILURES):
+                await self.read(self._rng.choice([_SLICES, _DRAINING, _MEMBERS]), self._rng.choice(ROUTES))
+
+    async def _watch(self, selection, routes):
+        stream = None
+        while True:
+            try:
+                if stream is None:
+                    revision = await self.read(selection, self._rng.choice(routes))
+                    self._streams.append(stream := _Stream(selection, revision, revision))
+                await self._resume(stream, self._rng.choice(routes))
+            except FAILURES as error:
+                if stream and isinstance(error, ApiError) and error.code == 410:
+                    self.counts["relists after 410"] += 1
+                    stream.over, stream = True, None
+            await asyncio.sleep(self._rng.uniform(0.1, 1))
+
+    async def _resume(self, stream, route):
+        path = f"{BASE}/{stream.selection.plural}"
+        params = _params(stream.selection) | {"resourceVersion": stream.cursor}
+        resumed = 1
+        async for kind, item in self._events(path, params, route, self._rng.randint(3, 8)):
+            self.counts["watch resumptions"] += resumed
+            stream.cursor, resumed = _version(item), 0
+            if kind != "BOOKMARK":
+                stream.events.append((stream.cursor, kind, item["metadata"]["name"]))
