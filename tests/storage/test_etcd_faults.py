@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.chaos.links import BOTH, DOWN, HOST, UP, Link
 from tests.storage.widgets import WIDGETS, connect, following, loaded, names, put, remove, select, taken
 from tests.support import wait_for_async
 from vnodeslice_server.storage import etcd as etcd_module
@@ -107,6 +108,24 @@ async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_one
                 os.kill(pid, signal.SIGCONT)
         await wait_for_async(lambda: store.feed.in_touch, "etcd to be heard again")
         await reach(store, await put(etcd, "a"))
+
+
+@pytest.mark.parametrize("directions", [UP, DOWN, BOTH], ids="+".join)
+async def test_a_connection_that_died_without_a_word_is_replaced(sandbox, etcd, monkeypatch, directions):
+    """TCP would take a quarter of an hour to give up on it."""
+    monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
+    async with Link(sandbox.process("etcd-0").port, silence_seconds=600) as link:
+        linked = connect(sandbox, address=f"{HOST}:{link.port}")
+        try:
+            async with following(await loaded(linked)) as store:
+                lease = await linked.grant(600)
+                with link.spoiled("drop", directions), pytest.raises(Unavailable):
+                    await linked.revision()
+                await until_it_answers(linked)
+                assert await linked.renew(lease.id)
+                await reach(store, await put(etcd, "a"))
+        finally:
+            await linked.close()
 
 
 async def test_a_wiped_etcd_is_noticed_and_listed_again(sandbox, etcd):

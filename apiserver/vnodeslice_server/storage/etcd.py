@@ -32,6 +32,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # a watch catches up in batches of any size
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # despite its name, how long a handshake may take
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
 )
@@ -123,7 +124,7 @@ class _Renewals:
 
 class _Endpoint:
     def __init__(self, address: str, credentials: Any) -> None:
-        self.address = address
+        self.address, self.credentials = address, credentials
         self.channel = grpc.aio.secure_channel(address, credentials, options=_CHANNEL_OPTIONS)
         self.kv = rpc.KVStub(self.channel)
         self.leases = rpc.LeaseStub(self.channel)
@@ -158,19 +159,31 @@ class Etcd:
             await endpoint.close()
 
     def reconnect(self, options: EtcdOptions) -> None:
-        """Use new credentials from now on. Calls under way finish on the old connections."""
+        """Use new credentials from now on."""
+        self._retire(list(self._endpoints))
+        self._endpoints = _connect([endpoint.address for endpoint in self._endpoints], options)
 
-        async def retire(endpoints: deque[_Endpoint]) -> None:
+    def _replace_silent(self, endpoint: _Endpoint) -> None:
+        """A connection that has died without a word looks ready to gRPC for as long as TCP keeps trying."""
+        if endpoint in self._endpoints and endpoint.channel.get_state() == grpc.ChannelConnectivity.READY:
+            self._endpoints[self._endpoints.index(endpoint)] = _Endpoint(
+                endpoint.address, endpoint.credentials
+            )
+            self._retire([endpoint])
+
+    def _retire(self, endpoints: list[_Endpoint]) -> None:
+        """Calls under way finish on the old connections."""
+
+        async def retire() -> None:
             try:
                 await asyncio.sleep(_WRITE_SECONDS + 1)
             finally:
                 for endpoint in endpoints:
                     await endpoint.close()
 
-        task = asyncio.create_task(retire(self._endpoints))
+        task = asyncio.create_task(retire())
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
-        self._endpoints = _connect([endpoint.address for endpoint in self._endpoints], options)
 
     async def status(self, address: str) -> MemberStatus:
         channel = next(endpoint.channel for endpoint in self._endpoints if endpoint.address == address)
@@ -302,9 +315,12 @@ class Etcd:
             except grpc.RpcError as error:
                 why = _details(error)
                 _raise_if_refused(why)
+                self._pass_over(endpoint)
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    self._replace_silent(endpoint)
             except errors.Unavailable as error:
                 why = str(error)
-            self._pass_over(endpoint)
+                self._pass_over(endpoint)
             if not repeatable and not any(sign in why for sign in _NOT_SENT):
                 break
         raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
