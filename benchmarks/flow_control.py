@@ -7,6 +7,7 @@ the bystander go through kube-apiserver, on a schedule, so that a stall counts a
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import math
 import multiprocessing
 import ssl
@@ -15,7 +16,6 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,7 @@ async def call(session: aiohttp.ClientSession, path: str, body: Any = None) -> A
         return await reply.json()
 
 
-def flood(caller: Caller, lists: int, received: "Synchronized[int]") -> None:
+def flood(caller: Caller, lists: int, received: ctypes.c_longlong) -> None:
     """Keep this many lists going until ended. It ignores Retry-After."""
 
     async def again_and_again(session: aiohttp.ClientSession) -> None:
@@ -109,7 +109,7 @@ async def make_rings(admin: Caller, slices: int) -> None:
 async def measure(title: str, callers: dict[str, Caller], lists: int, options: argparse.Namespace) -> bool:
     """Print one row. True if no lease was lost and the bystander was always served."""
     processes = multiprocessing.get_context("spawn")
-    received = processes.Value("q", 0)
+    received = processes.RawValue("q", 0)
     flooder = processes.Process(target=flood, args=(callers["flooder"], lists, received), daemon=True)
     heartbeats, others = Samples(), Samples()
     async with callers["member"].session() as member, callers["bystander"].session() as bystander:
@@ -120,21 +120,23 @@ async def measure(title: str, callers: dict[str, Caller], lists: int, options: a
         def beat(number: int) -> Awaitable[Any]:
             return call(member, HEARTBEATS, {"spec": {"member": references[number % len(references)]}})
 
-        flooder.start()
-        began = time.monotonic()
-        try:
-            await asyncio.gather(
-                heartbeats.collect(beat, HEARTBEAT_SECONDS / len(references), options.seconds),
-                others.collect(
-                    lambda _: call(bystander, f"{RINGS}/small"), BYSTANDER_SECONDS, options.seconds
-                ),
-            )
-            rate = received.value / (time.monotonic() - began) / 1e6
-        finally:
-            flooder.kill()
-            flooder.join()
-        left = {each["metadata"]["uid"] for each in (await call(member, MEMBERS))["items"]}
-    lost = sum(reference["uid"] not in left for reference in references)
+        async def flood_then_count_losses() -> tuple[float, int]:
+            flooder.start()
+            try:
+                await asyncio.sleep(options.seconds)
+            finally:
+                flooder.kill()
+                flooder.join()
+            # Straight from the replica, since kube-apiserver may have given up on it.
+            async with callers["admin"].session() as direct:
+                left = {each["metadata"]["uid"] for each in (await call(direct, MEMBERS))["items"]}
+            return received.value / options.seconds / 1e6, sum(each["uid"] not in left for each in references)
+
+        (rate, lost), _, _ = await asyncio.gather(
+            flood_then_count_losses(),
+            heartbeats.collect(beat, HEARTBEAT_SECONDS / len(references), options.seconds),
+            others.collect(lambda _: call(bystander, f"{RINGS}/small"), BYSTANDER_SECONDS, options.seconds),
+        )
     print(
         f"| {title} | {heartbeats.milliseconds(0.5):,.0f} ms | {heartbeats.milliseconds(0.99):,.0f} ms "
         f"| {lost} of {len(references)} | {others.milliseconds(0.99):,.0f} ms "
@@ -148,11 +150,11 @@ def run(flag: str, phases: dict[str, int], options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as directory, Sandbox.up(directory, server_args=[flag]) as sandbox:
         front = (sandbox.url(), sandbox.pki.cluster_ca.certificate)
         direct = (sandbox.url("server-0"), sandbox.pki.serving_ca.certificate)
-        callers = {}
+        callers = {"admin": Caller(*direct, sandbox.kubeconfig)}
         for name, way in (("member", front), ("bystander", front), ("flooder", direct)):
             callers[name] = Caller(*way, sandbox.service_account_kubeconfig(NAMESPACE, name))
             sandbox.grant_member(NAMESPACE, name)
-        asyncio.run(make_rings(Caller(*front, sandbox.kubeconfig), options.slices))
+        asyncio.run(make_rings(callers["admin"], options.slices))
         held = [asyncio.run(measure(title, callers, lists, options)) for title, lists in phases.items()]
         return all(held)
 
