@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ async def call(session: aiohttp.ClientSession, path: str, body: Any = None) -> A
         return await reply.json()
 
 
-def flood(caller: Caller, lists: int, received: ctypes.c_longlong) -> None:
+def flood(caller: Caller, lists: int, received: ctypes.c_longlong, together: Barrier) -> None:
     """Keep this many lists going until ended. It ignores Retry-After."""
 
     async def again_and_again(session: aiohttp.ClientSession) -> None:
@@ -93,6 +94,8 @@ def flood(caller: Caller, lists: int, received: ctypes.c_longlong) -> None:
         async with caller.session() as session:
             await asyncio.gather(*(again_and_again(session) for _ in range(lists)))
 
+    together.wait()  # this process has started
+    together.wait()  # the members have registered
     asyncio.run(run())
 
 
@@ -109,8 +112,12 @@ async def make_rings(admin: Caller, slices: int) -> None:
 async def measure(title: str, callers: dict[str, Caller], lists: int, options: argparse.Namespace) -> bool:
     """Print one row. True if no lease was lost and the bystander was always served."""
     processes = multiprocessing.get_context("spawn")
-    received = processes.RawValue("q", 0)
-    flooder = processes.Process(target=flood, args=(callers["flooder"], lists, received), daemon=True)
+    received, together = processes.RawValue("q", 0), processes.Barrier(2, timeout=120)
+    flooder = processes.Process(
+        target=flood, args=(callers["flooder"], lists, received, together), daemon=True
+    )
+    flooder.start()
+    together.wait()
     heartbeats, others = Samples(), Samples()
     async with callers["member"].session() as member, callers["bystander"].session() as bystander:
         body = {"metadata": {"generateName": "m-"}, "spec": {"ring": "small", "identity": "m", "weight": 0}}
@@ -121,7 +128,7 @@ async def measure(title: str, callers: dict[str, Caller], lists: int, options: a
             return call(member, HEARTBEATS, {"spec": {"member": references[number % len(references)]}})
 
         async def flood_then_count_losses() -> tuple[float, int]:
-            flooder.start()
+            together.wait()
             try:
                 await asyncio.sleep(options.seconds)
             finally:
@@ -140,7 +147,7 @@ async def measure(title: str, callers: dict[str, Caller], lists: int, options: a
     print(
         f"| {title} | {heartbeats.milliseconds(0.5):,.0f} ms | {heartbeats.milliseconds(0.99):,.0f} ms "
         f"| {lost} of {len(references)} | {others.milliseconds(0.99):,.0f} ms "
-        f"| {others.failures} of {len(others.seconds)} | {rate:.0f} MB/s |",
+        f"| {others.failures} of {len(others.seconds)} | {rate:.1f} MB/s |",
         flush=True,
     )
     return not (lost or others.failures)
@@ -163,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slices", type=int, default=8_192, help="in each list")
     parser.add_argument("--lists", type=int, default=200, help="that the flood keeps going at once")
-    parser.add_argument("--members", type=int, default=20)
+    parser.add_argument("--members", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=30, help="for each row")
     options = parser.parse_args()
     print("| | heartbeat median | heartbeat p99 | leases lost | bystander p99 | bystander failures | flood |")
