@@ -111,6 +111,7 @@ def test_owners_work_on_while_etcd_is_full_and_all_resumes_once_it_is_not(sandbo
         lambda: "NOSPACE" in (fleet.directory / "late.log").read_text(), "the newcomer to say why it waits"
     )
     assert (registrations(api), epochs(fleet)) == (members, tokens)
+    assert sandbox.log("server-1").read_text().rpartition("serving on")[2].count("NOSPACE") <= 2, "a flood"
 
     with api.watch(f"{OURS}/rings", fieldSelector=f"metadata.name={RING}", timeoutSeconds=100) as events:
         assert next(events)["type"] == "ADDED"

@@ -26,14 +26,16 @@ class Election:
 
     async def run(self) -> None:
         """Plan whenever the office is vacant. Cancelling this hands it over at once."""
-        store = self._store
+        store, complaint = self._store, ""
         while True:
             await store.feed.until(lambda: PLANNER_KEY not in store.cache.singles, None)
             try:
                 await self._campaign()
                 await store.feed.sync()
+                complaint = ""
             except* StorageError as failures:
-                log.warning("cannot be the planner: %s", failures.exceptions[0])
+                if complaint != (complaint := str(failures.exceptions[0])):
+                    log.warning("cannot be the planner: %s", complaint)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _campaign(self) -> None:

@@ -14,7 +14,7 @@ from vnodeslice_server.balancer.planner import plan
 from vnodeslice_server.balancer.status import status_write
 from vnodeslice_server.balancer.view import RingKey, RingView, Views
 from vnodeslice_server.registry.strategy import timestamp
-from vnodeslice_server.storage.errors import StorageError
+from vnodeslice_server.storage.errors import OutOfSpace, StorageError
 from vnodeslice_server.storage.records import Guard, Write
 from vnodeslice_server.storage.store import Store
 
@@ -58,13 +58,17 @@ class Office:
         self._wakers[key].set()
 
     async def _attend(self, key: RingKey) -> None:
-        waker = self._wakers[key]
+        waker, complaint = self._wakers[key], ""
         while view := self._views.rings.get(key):
             waker.clear()
             try:
                 again_at = await self._round(view)
+                complaint = ""
             except StorageError as error:
-                log.warning("ring %s/%s: %s", *key, error)
+                if complaint != (complaint := str(error)):
+                    log.warning("ring %s/%s: %s", *key, error)
+                if isinstance(error, OutOfSpace):
+                    view.restart_moves(time.monotonic())
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             except Exception:

@@ -69,6 +69,10 @@ class RingView:
             seconds *= _OWNERLESS_SETTLE_FACTOR
         return min(self.last_join + seconds, self.first_join + _MAX_SETTLE_FACTOR * seconds)
 
+    def restart_moves(self, now: float) -> None:
+        """Give every move its whole time again, as its members' reports could not be written."""
+        self.moving_since = dict.fromkeys(self.moving_since, now)
+
     def member_changed(self, before: MemberEntry | None, after: MemberEntry | None, now: float) -> None:
         if before and (after is None or after.obj.metadata.uid != before.obj.metadata.uid):
             del self.members[before.obj.metadata.uid]

@@ -1,0 +1,45 @@
+"""The planner while etcd takes no writes. A model is used, since the race cannot be placed on a real one."""
+
+import asyncio
+from types import SimpleNamespace
+
+from tests.balancer.world import LEASE, balanced
+from tests.support import wait_for_async
+from vnodeslice_server.balancer import office
+from vnodeslice_server.storage.errors import OutOfSpace
+from vnodeslice_server.storage.records import Unchanged
+
+
+async def test_an_owner_is_not_evicted_for_a_release_that_etcd_would_not_take(monkeypatch, caplog):
+    world = balanced("a", slices=2, drain_timeout_seconds=30)
+    world.join("b")
+    world.step(1)
+    (index,) = world.view.moving
+    world.report("b", ready=[world.piece(index)])
+    full, refused = True, []
+
+    async def commit(write):
+        if full:
+            refused.append(write)
+            raise OutOfSpace
+        world.commit(write)
+
+    async def refusals():
+        refused.clear()
+        await wait_for_async(lambda: len(refused) >= 3, "the planner to try again")
+
+    monkeypatch.setattr(office, "time", SimpleNamespace(monotonic=lambda: world.now))
+    monkeypatch.setattr(office, "_RETRY_SECONDS", 0.01)
+    feed = SimpleNamespace(sync=lambda: asyncio.sleep(0))
+    store = SimpleNamespace(cache=world.cache, etcd=SimpleNamespace(commit=commit), feed=feed)
+    planning = asyncio.create_task(office.Office(store, Unchanged("planner", 0)).run())
+    try:
+        await refusals()
+        world.now += 30 + LEASE
+        await refusals()
+        full = False
+        await wait_for_async(lambda: world.ring.obj.status.moving_slices == 1, "the Ring's status")
+    finally:
+        planning.cancel()
+    assert world.member("a").obj.status.phase == "Active"
+    assert caplog.text.count("NOSPACE") == 1
