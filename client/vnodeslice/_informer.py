@@ -90,9 +90,17 @@ class Feed:
             key = self._key if self.resource.key is not None else None
             return Placement(shard_by() if self.store.sharded else None, parent, key)
 
-        reflector = Reflector(connection, self.resource, api.path(namespace), self.store, placement, wake)
+        reflector = Reflector(
+            connection,
+            self.resource,
+            api.path(namespace),
+            self.store,
+            placement,
+            wake,
+            probe_path=api.path(namespace or "default"),
+        )
         try:
-            await reflector.current_version()
+            await reflector.try_list()
         except ApiError as error:
             if error.code in (400, 422):
                 raise ConfigurationError(f"a selector for {name} is refused: {error}") from None

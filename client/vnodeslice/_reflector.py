@@ -29,8 +29,9 @@ _PROBE_SECONDS = 10.0
 _PAGE_BYTES = 4 << 20
 _FIRST_PAGE_ITEMS = 25
 _MOST_PAGE_ITEMS = 500
-_AUDIT_PAGE_ITEMS = 2000
-_YIELD_ITEMS = 200
+_FIRST_AUDIT_ITEMS = 1000
+_MOST_AUDIT_ITEMS = 10_000
+_YIELD_ITEMS = 1000
 
 _METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 _METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
@@ -47,6 +48,7 @@ class Reflector:
         wake: Callable[[], None],
         *,
         watch_seconds: float = 0.0,
+        probe_path: str = "",
     ) -> None:
         self.store = store
         self.trouble = Complaint()
@@ -54,6 +56,8 @@ class Reflector:
         self._connection = connection
         self._resource = resource
         self._path = path
+        self._probe_path = "" if "metadata.name" in resource.field_selector else probe_path
+        self._audit_limit = _FIRST_AUDIT_ITEMS
         self._placement = placement
         self._wake = wake
         self._watch_seconds = watch_seconds or WATCH_SECONDS
@@ -91,11 +95,25 @@ class Reflector:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def current_version(self) -> Version:
-        """By a consistent list of one item."""
-        params = {**self._selectors, "limit": 1}
+    async def try_list(self) -> Version:
+        """A consistent list of one item, just as the informer would list."""
+        return await self._version(self._path, self._selectors)
+
+    async def _current_version(self) -> Version:
+        """kube-apiserver walks all objects even for `limit=1`, but looks one name up directly."""
+        if self._probe_path:
+            fields = ",".join(filter(None, [self._resource.field_selector, "metadata.name=vnodeslice-probe"]))
+            try:
+                return await self._version(self._probe_path, {**self._selectors, "fieldSelector": fields})
+            except ApiError as error:
+                if error.code not in (400, 403, 404, 422):
+                    raise
+                self._probe_path = ""
+        return await self.try_list()
+
+    async def _version(self, path: str, selectors: Params) -> Version:
         body = await self._connection.request(
-            "GET", self._path, params=params, accept=_METADATA_LIST, timeout=_PROBE_SECONDS
+            "GET", path, params={**selectors, "limit": 1}, accept=_METADATA_LIST, timeout=_PROBE_SECONDS
         )
         return decode_page(body).version
 
@@ -106,7 +124,7 @@ class Reflector:
 
     async def _probe(self, probe: Probe) -> None:
         try:
-            self.store.finish_probe(probe, await self.current_version())
+            self.store.finish_probe(probe, await self._current_version(), _clock.now())
             self._succeeded("probe")
         except Exception as error:
             await self._back_off("probe", error)
@@ -157,7 +175,7 @@ class Reflector:
         placement = self._placement()
         audit = listing.purpose is Purpose.AUDIT
         accept = _METADATA_LIST if audit or self._resource.metadata_only else JSON
-        limit = _AUDIT_PAGE_ITEMS if audit else _FIRST_PAGE_ITEMS
+        limit = self._audit_limit if audit else _FIRST_PAGE_ITEMS
         params: dict[str, str | int] = dict(self._selectors)
         while True:
             body = await self._connection.request(
@@ -172,8 +190,10 @@ class Reflector:
                 return page.version
             params["continue"] = page.metadata.next
             if page.items:  # size pages by their bytes, as 500 large objects would not fit in memory
-                most = _AUDIT_PAGE_ITEMS if audit else _MOST_PAGE_ITEMS
+                most = _MOST_AUDIT_ITEMS if audit else _MOST_PAGE_ITEMS
                 limit = max(1, min(most, _PAGE_BYTES * len(page.items) // len(body)))
+                if audit:
+                    self._audit_limit = limit
 
     async def _watch(self) -> None:
         while True:

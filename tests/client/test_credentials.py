@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -133,6 +134,14 @@ async def test_an_exec_plugin_runs_again_when_its_credentials_are_refused_or_exp
         return await whoami(credentials) != "first"
 
     await wait_for_async(rotated, "the certificate", interval=0.2)
+
+
+def test_concurrent_loads_do_not_take_each_others_files(sandbox, tmp_path):
+    data = base64.b64encode(sandbox.pki.cluster_ca.certificate.read_bytes()).decode()
+    load(tmp_path, kubeconfig(sandbox, {"token": "t"}, **{"certificate-authority-data": data}))
+    with ThreadPoolExecutor(8) as pool:
+        loaded = pool.map(Credentials.load, [tmp_path / "config"] * 100)
+        assert {credentials.server for credentials in loaded} == {sandbox.url()}
 
 
 async def test_impersonation_is_not_dropped(sandbox, tmp_path):

@@ -274,3 +274,16 @@ async def test_work_that_cannot_be_stopped_ends_the_process_before_its_lease_run
     await wait_for_async(lambda: process.poll() is not None, "the exit")
     assert process.returncode == 70
     assert "Ending the process" in process.output()
+
+
+@pytest.mark.parametrize("watch_namespace", ["given", None])
+async def test_a_probe_by_name_is_as_new_as_any_write_and_needs_no_such_object(world, proxy, watch_namespace):
+    world.ring(slices=1)
+    member = world.member(kubeconfig=proxy.kubeconfig, watch_namespace=watch_namespace and world.namespace)
+    feed = member.informer("v1/configmaps")._feed
+    await world.join(member)
+    for refuse in (False, True):
+        rule = proxy.inject("configmaps", answer(400), lambda r: "fieldSelector" in r.query, times=refuse)
+        world.create(name := f"after-{rule['times']}".lower())
+        assert await feed.reflector._current_version() >= int(world.read(name)["metadata"]["resourceVersion"])
+        assert rule["hits"] == refuse

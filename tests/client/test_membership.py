@@ -7,6 +7,7 @@ import pytest
 from tests.client.cores import A, B, entry, joined, lease, released, ring, run_list, shown
 from vnodeslice import NotOwned
 from vnodeslice._api.kinds import Report
+from vnodeslice._core.intake import Intake
 from vnodeslice._core.lease import MAX_REPORTS, Pacer, Reports
 from vnodeslice._core.store import Store
 
@@ -180,11 +181,12 @@ def test_a_target_is_ready_once_warm_and_opens_only_behind_the_barrier():
     member.observe(shown(0, "Warming", owner="other", target="me"), 0)
     assert member.reports().ready == ()
     run_list(store, 1, 10, entry("x", 8))
+    member.advance(1)
     assert member.reports().ready == (Report(slice="s0", epoch=5),)
     member.observe(shown(0, "Draining", owner="other", target="me"), 2)
     assert member.reports().ready == ()
     member.observe(shown(0, epoch=7), 3)
-    store.finish_probe(store.begin_probe(), 12)
+    store.finish_probe(store.begin_probe(), 12, 2)
     member.advance(3)
     assert "barrier" in member.gate.refusal(A.start, 3)
     store.apply(entry("x", 12), deleted=False)
@@ -270,3 +272,18 @@ def test_reports_go_at_once_in_batches_and_never_cost_the_lease():
     assert pacer.begin(1.6).reports.released[0] == reports[-1]
     pacer.set_reports(Reports())
     assert pacer.due_at() > 3
+
+
+@pytest.mark.parametrize(("by_list", "size"), [(False, 8), (True, 43)])
+def test_warm_slices_are_called_for_in_batches_that_no_straggler_holds_up(by_list, size):
+    intake, warming, moving = Intake(), [f"s{index}" for index in range(128)], set()
+
+    def called(now):
+        intake.advance(now, warming, is_warm=bool, is_moving=moving.__contains__, proofs_need_lists=by_list)
+        moving.update(intake.called)
+        return len(intake.called)
+
+    assert (called(0), called(0.1)) == (size, size)
+    moving.clear()
+    assert called(0.1) == 2 * size
+    assert called(intake.wake_at) == min(128, 3 * size)

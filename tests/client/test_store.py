@@ -61,9 +61,9 @@ def test_a_probe_proves_only_earlier_grants_and_only_once_the_watch_has_passed_i
     store.demand(A, 2)
     stale = store.begin_probe()
     store.demand(A, 2)
-    store.finish_probe(stale, 10)
+    store.finish_probe(stale, 10, 2)
     assert not store.is_fresh(A)
-    store.finish_probe(store.begin_probe(), 20)
+    store.finish_probe(store.begin_probe(), 20, 2)
     audit = store.begin_list(3)
     store.apply(entry("foreign", 19, C), deleted=False)
     assert not store.is_fresh(A)
@@ -74,13 +74,11 @@ def test_a_probe_proves_only_earlier_grants_and_only_once_the_watch_has_passed_i
 
 def test_one_event_may_pass_several_probes():
     store = warm()
-    store.demand(A, 2)
-    store.finish_probe(store.begin_probe(), 20)
     store.keep(B, 2)
-    run_list(store, 3, 21)  # which proves A
+    run_list(store, 3, 21)
     for span, version in ((A, 22), (B, 23)):
         store.demand(span, 4)
-        store.finish_probe(store.begin_probe(), version)
+        store.finish_probe(store.begin_probe(), version, 4)
     store.drop(B)
     store.bookmark(30)
     assert store.is_fresh(A)
@@ -103,7 +101,11 @@ def test_one_event_may_pass_several_probes():
 def test_the_proof_by_a_metadata_list(listed, watched, agrees):
     store = warm(entry("x", 8))
     store.demand(A, 2)
-    audit = store.begin_list(3)
+    probe = store.begin_probe()
+    assert store.begin_list(3) is None
+    store.finish_probe(probe, 30, 2.99)
+    assert store.begin_list(3) is None
+    audit = store.begin_list(3.1)
     for key, version, deleted in watched:
         store.apply(entry(key, version), deleted=deleted)
     for key, version in listed.items():
@@ -118,7 +120,7 @@ def test_the_proof_by_a_metadata_list(listed, watched, agrees):
 def test_a_relist_reports_the_deletes_that_it_finds():
     store = warm(entry("gone", 1), entry("same", 2), entry("remade", 3))
     store.demand(A, 2)
-    store.finish_probe(store.begin_probe(), 10)
+    store.finish_probe(store.begin_probe(), 10, 2)
     store.open(A)
     changes = told(store)
     changes.clear()
@@ -135,7 +137,7 @@ def test_what_changed_before_the_opening_is_reported_first_deletes_included():
     store.apply(entry("busy", 11), deleted=False)
     store.apply(entry("gone", 12), deleted=True)
     store.demand(A, 2)
-    store.finish_probe(store.begin_probe(), 12)
+    store.finish_probe(store.begin_probe(), 12, 2)
     assert changes == []
     store.open(A)
     assert changes == [("deleted", "gone"), ("put", "busy"), ("put", "quiet")]
@@ -203,7 +205,7 @@ def interleave(rng):
             case 6:
                 finish_list()
             case 7 if store.probe:
-                store.finish_probe(store.probe, reads[store.probe])
+                store.finish_probe(store.probe, reads[store.probe], 2)
             case 8:
                 store.gap()
         for span, since in granted.items():

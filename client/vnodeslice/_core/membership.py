@@ -11,6 +11,7 @@ from typing import Protocol
 from vnodeslice._api.hashing import parse_bound
 from vnodeslice._api.kinds import Report, Ring, RingSpec, SlicePhase, VirtualNodeSlice
 from vnodeslice._core.gate import Gate, Stage, Tenure
+from vnodeslice._core.intake import Intake
 from vnodeslice._core.lease import Lease, Reports
 from vnodeslice._core.ranges import Range
 from vnodeslice._core.store import Store
@@ -56,6 +57,7 @@ class Membership:
         self._closed_epochs: dict[str, int] = {}
         self._unproved: dict[Tenure, float] = {}  # with the time of the demand
         self._warming: dict[str, Report] = {}
+        self._intake = Intake()
         self._released: dict[str, Report] = {}
         self._kept: dict[str, Range] = {}
         self._spare: dict[str, Range] = {}  # cached for a lost registration, in the hope of getting it back
@@ -188,16 +190,19 @@ class Membership:
             names, self._spare, self._spare_until = list(self._spare), {}, math.inf
             for name in names:
                 self._sync(name, now)
+        self._intake.advance(
+            now,
+            self._warming,
+            is_warm=self._is_warm,
+            is_moving=self._is_on_its_way,
+            proofs_need_lists=any(store.proofs_need_lists for store in self._stores),
+        )
 
     # Output.
 
     def reports(self) -> Reports:
         """What heartbeats should say now. A report stays until the watch shows its effect."""
-        ready = tuple(
-            report
-            for name, report in self._warming.items()
-            if all(store.is_warm(self.shown[name].range) for store in self._stores)
-        )
+        ready = tuple(self._warming[name] for name in self._intake.called if self._is_warm(name))
         return Reports(ready, tuple(self._released.values()), self.stopped)
 
     def longest_at_barrier(self, since: float) -> Tenure | None:
@@ -205,7 +210,7 @@ class Membership:
         return next((tenure for tenure, began in self._unproved.items() if began <= since), None)
 
     def wake_at(self, now: float) -> float:
-        times = [self._close_all_at, self.give_up_at, self._spare_until]
+        times = [self._close_all_at, self.give_up_at, self._spare_until, self._intake.wake_at]
         if self._unproved:
             times.append(min(self._unproved.values()) + self.spec.warm_timeout_seconds)
         return min(self.gate.wake_at(now), min((time for time in times if time > now), default=math.inf))
@@ -235,6 +240,8 @@ class Membership:
                 wanted = view.range
                 if view.phase == "Warming":
                     self._warming[name] = Report(slice=name, epoch=view.epoch)
+        if name not in self._warming:
+            self._intake.called.pop(name, None)
         if wanted is not None and self.uid:
             self._spare.pop(name, None)
         self._keep(name, wanted or self._spare.get(name), now)
@@ -282,6 +289,12 @@ class Membership:
             store.close(tenure.range)
         for listener in self.listeners:
             listener.closed(tenure, now)
+
+    def _is_warm(self, name: str) -> bool:
+        return all(store.is_warm(self.shown[name].range) for store in self._stores)
+
+    def _is_on_its_way(self, name: str) -> bool:
+        return self.tenures.get(name) in self._unproved or (name in self.shown and self.shown[name].targeted)
 
     def _update_block(self) -> None:
         waiting = any(tenure.stage is Stage.OPEN for tenure in self._unproved)

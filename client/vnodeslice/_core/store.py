@@ -16,6 +16,8 @@ from enum import Enum
 from vnodeslice._core.cache import Cache, Change, Entry, Segment, Version
 from vnodeslice._core.ranges import EVERYTHING, Range
 
+_WATCH_GRACE_SECONDS = 0.05  # how long the watch has to pass a probe, before an audit races it
+
 
 class Purpose(Enum):
     RELIST = "relist"
@@ -27,6 +29,7 @@ class Purpose(Enum):
 class Probe:
     demands: dict[Segment, int]  # what it covers, with each one's demand when it began
     version: int = -1
+    answered_at: float = math.inf
 
 
 @dataclass(eq=False)
@@ -65,14 +68,16 @@ class Store:
         self.listing: Listing | None = None
         self.probe: Probe | None = None
         self.progress = 0  # grows whenever a range becomes warm or fresh, or a read must be reconsidered
+        self.proofs_need_lists = False  # whether the latest proof of a warm range did
         self._auditable = auditable  # whether metadata is enough to place an object
         self._ordered = True
         self._cold: dict[Segment, None] = {}
         self._unproved: dict[Segment, None] = {}
         self._probed: dict[Segment, int] = {}
         self._probes: list[Probe] = []  # answered, and waiting for the watch
+        self._probe_failed = False
         self._wants = _Burst(lull=0.15, most=2.0)
-        self._demands = _Burst(lull=0.04, most=0.15)
+        self._demands = _Burst(lull=0.04, most=0.25)
         if not sharded:
             self._add(EVERYTHING)
 
@@ -198,7 +203,13 @@ class Store:
             return math.inf
         if self._cold:
             return self._wants.over_at
-        return self._demands.over_at if self._unproved else math.inf
+        if not self._unproved:
+            return math.inf
+        if not self._ordered or self._probe_failed or self.proofs_need_lists:
+            return self._demands.over_at
+        # An audit is dear, and would slow down the very probe that it races.
+        answered_at = self._probes[0].answered_at if self._probes else math.inf
+        return max(self._demands.over_at, answered_at + _WATCH_GRACE_SECONDS)
 
     def begin_list(self, now: float) -> Listing | None:
         if self.listing is not None and self.listing.purpose is Purpose.AUDIT:
@@ -249,9 +260,10 @@ class Store:
             else:
                 self._merge(segment, items, listing, _number(version))
             segment.floor = _number(version)
-            segment.warm = True
+            was_warm, segment.warm = segment.warm, True
             self._cold.pop(segment, None)
-            self._prove(segment, listing.demands[segment])
+            if self._prove(segment, listing.demands[segment]) and was_warm:
+                self.proofs_need_lists = True
         if listing.purpose is Purpose.RELIST:
             self.position = version
         if not self.sharded:
@@ -265,26 +277,31 @@ class Store:
     # Probes.
 
     def begin_probe(self) -> Probe | None:
-        if self.probe is not None or not self._ordered:
+        # While the watch is this quiet, one waiting probe is enough to notice that it has livened up.
+        if self.probe is not None or not self._ordered or (self.proofs_need_lists and self._probes):
             return None
         demands = {s: s.demand for s in self._unproved if s.warm and self._probed.get(s) != s.demand}
         if demands:
             self.probe = Probe(demands)
         return self.probe
 
-    def finish_probe(self, probe: Probe, version: Version) -> None:
+    def finish_probe(self, probe: Probe, version: Version, now: float) -> None:
         if not isinstance(version, int):
             self._lose_order()
         elif probe is self.probe:
             self.probe = None
-            probe.version = version
-            self._probed.update((s, demand) for s, demand in probe.demands.items() if s in self._unproved)
-            self._probes.append(probe)
-            self._check_probes()
+            self._probe_failed = False
+            probe.version, probe.answered_at = version, now
+            probe.demands = {s: demand for s, demand in probe.demands.items() if s in self._unproved}
+            if probe.demands:
+                self._probed.update(probe.demands)
+                self._probes.append(probe)
+                self._check_probes()
 
     def abandon_probe(self, probe: Probe) -> None:
         if probe is self.probe:
             self.probe = None
+            self._probe_failed = True
 
     def _add(self, span: Range) -> None:
         segment = Segment(span)
@@ -319,20 +336,25 @@ class Store:
         self._probes = [probe for probe in self._probes if probe not in passed]
         for probe in passed:
             for segment, demand in probe.demands.items():
-                self._prove(segment, demand)
+                if self._prove(segment, demand):
+                    self.proofs_need_lists = False
 
-    def _prove(self, segment: Segment, demand: int) -> None:
-        if segment in self._unproved and self.begun_after_grant(segment, demand):
-            segment.fresh = True
-            self.progress += 1
-            self._cold.pop(segment, None)
-            self._settle(segment)
+    def _prove(self, segment: Segment, demand: int) -> bool:
+        if segment not in self._unproved or not self.begun_after_grant(segment, demand):
+            return False
+        segment.fresh = True
+        self.progress += 1
+        self._cold.pop(segment, None)
+        self._settle(segment)
+        return True
 
     def _settle(self, segment: Segment) -> None:
+        """No proof is awaited for it any more, so a probe for it alone is of no use."""
         self._unproved.pop(segment, None)
         self._probed.pop(segment, None)
-        if not self._unproved:
-            self._probes.clear()
+        for probe in self._probes:
+            probe.demands.pop(segment, None)
+        self._probes = [probe for probe in self._probes if probe.demands]
 
     def _has_seen(self, item: Entry, listing: Listing) -> bool:
         cached = self.cache.entries.get(item.key)

@@ -143,7 +143,7 @@ def _from_files(paths: list[Path], context: str | None) -> Access:
 
     where = os.pathsep.join(map(str, paths))
     chosen = kubeconfigs.select(kubeconfigs.merge(paths), context, where)
-    cluster, user = chosen["cluster"], dict(chosen["user"])
+    cluster, user = dict(chosen["cluster"]), dict(chosen["user"])
     if "tokenFile" in user:
         user["token"] = read_text(Path(user.pop("tokenFile"))).strip()
     lifetime = _REREAD_SECONDS
@@ -161,11 +161,24 @@ def _from_files(paths: list[Path], context: str | None) -> Access:
     loader: Any = KubeConfigLoader
     with tempfile.TemporaryDirectory() as folder:  # no private key outlives the call
         try:
-            loader(config, temp_file_path=folder).load_and_set(configuration)
+            _write_out(cluster, "certificate-authority", Path(folder))
+            _write_out(user, "client-certificate", Path(folder))
+            _write_out(user, "client-key", Path(folder))
+            loader(config).load_and_set(configuration)
         except Exception as error:
             raise ConfigurationError(f"cannot use {where}: {printable(str(error))}") from None
         namespace = str(chosen["context"].get("namespace", "default"))
         return _access(configuration, namespace, impersonation, cluster.get("proxy-url"), lifetime)
+
+
+def _write_out(fields: dict[str, Any], name: str, folder: Path) -> None:
+    """The loader would share its own temporary files with the whole process, and keep them until it exits."""
+    if f"{name}-data" in fields:
+        try:
+            (folder / name).write_bytes(base64.b64decode(fields.pop(f"{name}-data")))
+        except (ValueError, TypeError):
+            raise ValueError(f"{name}-data is not base64") from None
+        fields[name] = str(folder / name)
 
 
 def _run_plugin(user: dict[str, Any], cluster: dict[str, Any], where: str) -> float:

@@ -1,0 +1,64 @@
+"""One replica for client_ring.py. It reads a command from each line of its input, and answers in JSON."""
+
+import asyncio
+import gc
+import json
+import sys
+import time
+import tracemalloc
+
+from vnodeslice import Controller, Request, Requeue
+
+HOT_SECONDS = 0.02
+IO_SECONDS = 0.02
+
+
+async def main(kubeconfig: str, ring: str, mode: str, weight: str) -> None:
+    spans: dict[tuple[str, int], list[float]] = {}  # the first and last work on a hot key under a token
+    progress = {"done": 0, "at": 0.0}
+
+    async def reconcile(request: Request) -> Requeue | None:
+        if mode == "io":
+            await asyncio.sleep(IO_SECONDS)
+        now = time.monotonic()
+        if mode == "hot" and request.name.startswith("hot-"):
+            spans.setdefault((request.key, request.token), [now, now])[1] = now
+            return Requeue(after=HOT_SECONDS)
+        progress.update(done=progress["done"] + 1, at=now)
+        return None
+
+    controller = Controller(
+        ring=ring,
+        namespace="default",
+        watch_namespace="bench",
+        resource="v1/configmaps",
+        reconcile=reconcile,
+        weight=int(weight),
+        kubeconfig=kubeconfig,
+    )
+    runtime = controller.member._runtime
+    async with controller.member as member:
+        if mode == "memory":
+            tracemalloc.start()
+        while command := (await asyncio.to_thread(sys.stdin.readline)).strip():
+            answer: dict[str, object] = {
+                "name": member.name,
+                "open": sum(tenure.stage.value == "open" for tenure in runtime.membership.tenures.values()),
+                "queued": controller._dispatcher.queue.depth,
+                "objects": len(runtime.feeds[0].store.cache.entries),
+                "lists": runtime.feeds[0].reflector.lists,
+                **progress,
+            }
+            if command == "sweep":
+                controller.enqueue_all()
+            elif command == "spans":
+                answer["spans"] = [[*key, *times] for key, times in spans.items()]
+            elif command == "memory":
+                gc.collect()
+                answer["bytes"] = tracemalloc.get_traced_memory()[0]
+                answer["json"] = sum(len(e.json) for e in runtime.feeds[0].store.cache.entries.values())
+            print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,215 @@
+"""Handoff pause, cache memory and throughput of real replicas on a sandbox, over ConfigMaps of 2 KB."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import math
+import os
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from kubernetes import client, config
+
+from vnodeslice._api.kinds import API_VERSION, resource_path
+from vnodeslice._kube.connection import Connection
+from vnodeslice._kube.credentials import Credentials
+from vnodeslice_tools.sandbox import Sandbox
+
+CONFIG_MAPS = "/api/v1/namespaces/bench/configmaps"
+SLICES = 256
+HOT_KEYS = 32
+CHANGES_PER_SECOND = 100
+MOVES = 8
+
+
+class Replica:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self.process = process
+
+    async def ask(self, command: str = "state") -> dict[str, Any]:
+        self.process.stdin.write(f"{command}\n".encode())
+        return json.loads(await self.process.stdout.readline())
+
+
+class Bench:
+    def __init__(self, sandbox: Sandbox, connection: Connection) -> None:
+        self.kubeconfig = str(sandbox.kubeconfig)
+        self.connection = connection
+        self.objects = 0
+        self.rings = itertools.count()
+
+    async def create(self, path: str, body: object) -> None:
+        await self.connection.request("POST", path, body=json.dumps(body).encode(), timeout=60)
+
+    async def merge(self, path: str, patch: object) -> None:
+        body, merge = json.dumps(patch).encode(), "application/merge-patch+json"
+        await self.connection.request("PATCH", path, body=body, content_type=merge, timeout=60)
+
+    async def grow_to(self, count: int) -> None:
+        indexes = iter(range(self.objects, count))
+
+        async def fill() -> None:
+            for index in indexes:
+                name = f"hot-{index}" if index < HOT_KEYS else f"item-{index}"
+                await self.create(CONFIG_MAPS, {"metadata": {"name": name}, "data": {"pad": "x" * 1650}})
+
+        await asyncio.gather(*(fill() for _ in range(32)))
+        self.objects = count
+
+    @asynccontextmanager
+    async def ring(self, mode: str, size: int) -> AsyncIterator[tuple[str, list[Replica]]]:
+        """Replicas that get their shares together, so that none has ever held more."""
+        ring, program = f"ring-{next(self.rings)}", Path(__file__).with_name("client_replica.py")
+        spec = {"slices": SLICES, "leaseDurationSeconds": 30}
+        body = {"apiVersion": API_VERSION, "kind": "Ring", "metadata": {"name": ring}, "spec": spec}
+        await self.create(resource_path("rings", "default"), body)
+        pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "limit": 1 << 24}
+        command = (sys.executable, program, self.kubeconfig, ring, mode, "0")
+        replicas = [Replica(await asyncio.create_subprocess_exec(*command, **pipes)) for _ in range(size)]
+        try:
+            await asyncio.gather(*(replica.ask() for replica in replicas))
+            await asyncio.gather(*(self.weigh(replica, 100) for replica in replicas))
+            await until(replicas, lambda states: settled(states, [SLICES / size] * size))
+            yield ring, replicas
+        finally:
+            for replica in replicas:
+                replica.process.kill()
+                await replica.process.wait()
+
+    async def weigh(self, replica: Replica, weight: int) -> None:
+        name = (await replica.ask())["name"]
+        await self.merge(resource_path("members", "default", name), {"spec": {"weight": weight}})
+
+    async def churn(self, path: Callable[[int], str], per_second: float) -> None:
+        began = time.monotonic()
+
+        async def writer(first: int) -> None:
+            for count in itertools.count(first, 4):
+                await asyncio.sleep(began + count / per_second - time.monotonic())
+                await self.merge(path(count), {"metadata": {"annotations": {"changed": f"{began}-{count}"}}})
+
+        await asyncio.gather(*map(writer, range(4)))
+
+    def cold_start(self) -> float:
+        """The stock client listing every object into models, its imports aside."""
+        api = client.CoreV1Api(config.new_client_from_config(self.kubeconfig))
+        api.list_namespaced_config_map("bench", limit=1)
+        began, token, count = time.monotonic(), None, 0
+        while count == 0 or token:
+            page = api.list_namespaced_config_map("bench", limit=500, _continue=token)
+            token, count = page.metadata._continue, count + len(page.items)
+        assert count == self.objects
+        return time.monotonic() - began
+
+    async def pause(self, *, quiet: bool) -> None:
+        """Hot keys are reconciled every 20 ms, so the gap in their work is the pause that a move costs."""
+        # A quiet resource in a cluster that is not: its watch never reaches the cluster's version.
+        changes = (
+            self.churn(lambda _: "/api/v1/namespaces/bench", 20)
+            if quiet
+            else self.churn(lambda count: f"{CONFIG_MAPS}/hot-{count % HOT_KEYS}", CHANGES_PER_SECOND)
+        )
+        cold = None if quiet else await asyncio.to_thread(self.cold_start)
+        async with self.ring("hot", 2) as (_, replicas):
+            churning, began = asyncio.create_task(changes), time.monotonic()
+            lists = sum(state["lists"] for state in await until(replicas, bool))
+            for move in range(MOVES):
+                await self.weigh(replicas[1], 100 * (move % 2))
+                shares = [SLICES / 2] * 2 if move % 2 else [SLICES, 0]
+                await until(replicas, lambda states, shares=shares: settled(states, shares))
+            states = [await replica.ask("spans") for replica in replicas]
+            assert not churning.done(), churning.result()
+            churning.cancel()
+        by_key = defaultdict(list)
+        for key, token, first, last in itertools.chain.from_iterable(state["spans"] for state in states):
+            by_key[key].append((token, first, last))
+        pairs = [pair for spans in by_key.values() for pair in itertools.pairwise(sorted(spans))]
+        pauses = sorted(new[1] - old[2] for old, new in pairs if new[1] > began)
+        assert pauses[0] > 0, "two members worked on one key"
+        median, p99 = pauses[len(pauses) // 2], pauses[math.ceil(0.99 * len(pauses)) - 1]
+        lists = sum(state["lists"] for state in states) - lists
+        print(f"Pause of a moved key, {self.objects} objects, {'quiet' if quiet else 'under steady change'}")
+        print(f"  {len(pauses)} moved keys in {MOVES} plans; {lists} lists, metadata-only ones included")
+        print(f"  load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
+        print(f"  median {median * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms (target: {500 if quiet else 100})")
+        if cold is not None:
+            print(f"  stock cold start {cold:.1f} s: {cold / p99:.1f} times the p99 (target: 20)")
+
+    async def memory(self) -> None:
+        """All that Python allocated since joining and still holds, by tracemalloc."""
+        async with self.ring("memory", 1) as (_, (replica,)):
+            lone = await replica.ask("memory")
+        async with self.ring("memory", 4) as (_, replicas):
+            most = max([(await replica.ask("memory"))["bytes"] for replica in replicas])
+        assert lone["objects"] == self.objects
+        size, alone = lone["json"], lone["bytes"]
+        print(f"Cache memory, {self.objects} objects, {size / 1e6:.1f} MB of JSON")
+        print(f"  a lone member     {alone / 1e6:.1f} MB  {alone / size:.2f} of the JSON (target: 1.5)")
+        print(f"  the largest of 4  {most / 1e6:.1f} MB  {most / alone:.3f} of the lone one (target: 0.3)")
+
+    async def throughput(self) -> None:
+        """One sweep of every object, with 8 workers and a handler that waits 20 ms."""
+        rates = []
+        for size in (1, 5):
+            async with self.ring("io", size) as (_, replicas):
+                await asyncio.sleep(0.5)  # for the last handlers of the first sweep
+                began = time.monotonic()
+                before = sum(
+                    state["done"] for state in await asyncio.gather(*(r.ask("sweep") for r in replicas))
+                )
+                goal = before + self.objects
+                states = await until(
+                    replicas, lambda states, goal=goal: sum(s["done"] for s in states) >= goal
+                )
+                rates.append(self.objects / (max(state["at"] for state in states) - began))
+        one, five = rates
+        print(f"Throughput, {self.objects} objects, handlers waiting on I/O")
+        print(f"  1 member {one:.0f}/s, 5 members {five:.0f}/s: {five / one:.2f} times (target: 4.5)")
+
+
+def settled(states: list[dict[str, Any]], shares: list[float]) -> bool:
+    even = all(abs(state["open"] - share) < 1 for state, share in zip(states, shares, strict=True))
+    swept = all(state["queued"] <= (HOT_KEYS if state["done"] else 0) for state in states)
+    return even and swept and sum(state["open"] for state in states) == SLICES
+
+
+async def until(replicas: list[Replica], condition: Callable[[Any], bool]) -> list[dict[str, Any]]:
+    async with asyncio.timeout(600):
+        while not condition(states := await asyncio.gather(*(replica.ask() for replica in replicas))):
+            await asyncio.sleep(0.25)
+    return states
+
+
+async def run(sandbox: Sandbox, small: int, large: int) -> None:
+    async with Connection(Credentials.load(sandbox.kubeconfig)) as connection:
+        bench = Bench(sandbox, connection)
+        await bench.create("/api/v1/namespaces", {"metadata": {"name": "bench"}})
+        await bench.grow_to(small)
+        await bench.pause(quiet=False)
+        await bench.pause(quiet=True)
+        await bench.throughput()
+        if large:
+            await bench.grow_to(large)
+            await bench.pause(quiet=False)
+            await bench.memory()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", type=int, default=5000, help="objects in the first part")
+    parser.add_argument("--large", type=int, default=50_000, help="objects in the second part; 0 skips it")
+    arguments = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as folder, Sandbox.up(folder, end_with_caller=True) as sandbox:
+        asyncio.run(run(sandbox, arguments.small, arguments.large))
+
+
+if __name__ == "__main__":
+    main()
