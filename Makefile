@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: chaos alerts model simulate install demo test test-package test-rotation lint pins clean
+.PHONY: bench chaos alerts model simulate install demo test test-package test-rotation lint pins clean
 
 install: .venv/.installed
 
@@ -47,6 +47,10 @@ alerts: install
 # Options go in CHAOS, such as CHAOS="--minutes 10 --seed 7".
 chaos: install
 	$(BIN)/python -m tests.chaos $(CHAOS)
+
+bench: install
+	$(BIN)/python benchmarks/client_events.py
+	$(BIN)/python benchmarks/client_ring.py
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:
