@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench chaos alerts model simulate install demo test test-package test-rotation lint pins clean
+.PHONY: install demo lint test test-package test-rotation simulate model alerts chaos fuzz bench pins clean
 
 install: .venv/.installed
 
@@ -51,6 +51,12 @@ chaos: install
 bench: install
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
+
+# Two minutes for each parser. atheris is not built for every platform, so only this installs it.
+# Options go in FUZZ, such as FUZZ="--seconds 600 --only yaml_body".
+fuzz: install
+	$(BIN)/pip install --quiet --disable-pip-version-check atheris==3.0.0
+	$(BIN)/python -m tests.fuzz $(FUZZ)
 
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:

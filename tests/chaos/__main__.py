@@ -49,10 +49,11 @@ def _until(deck, end):
 
 
 async def _rounds(run, seconds, chosen):
-    members, plane, outages = (
+    members, surroundings, plane, outages = (
         (_deck([fault for fault in kinds if fault in chosen], run.rng(f"deck {name}")), run.rng(name))
         for name, kinds in [
             ("members", faults.MEMBER_FAULTS),
+            ("surroundings", faults.SURROUNDINGS_FAULTS),
             ("plane", faults.PLANE_FAULTS),
             ("outages", faults.OUTAGES),
         ]
@@ -61,7 +62,7 @@ async def _rounds(run, seconds, chosen):
     run.spare_some()
     for number in itertools.count():
         storm_end = min(end, now() + _STORM_SECONDS)
-        await run.storm(*((_until(deck, storm_end), rng) for deck, rng in (members, plane)))
+        await run.storm(*((_until(deck, storm_end), rng) for deck, rng in (members, surroundings, plane)))
         run.measure()
         if number % _ROUNDS_PER_OUTAGE == 0 and (fault := next(outages[0], None)):
             await run.outage(fault, outages[1])

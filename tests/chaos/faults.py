@@ -7,13 +7,13 @@ from tests.chaos.links import BOTH, DOWN, UP
 from tests.chaos.plane import APISERVER, ETCDS, QUOTA_MIB, SERVERS
 from tests.support import wait_for_async
 
-LEASE_SECONDS = 6
+LEASE_SECONDS = 10  # the default. With less, a busy machine can keep a cancelled handler past its deadline
 _SPOILS = [("cut", BOTH), *((how, way) for how in ("stall", "drop") for way in (UP, DOWN, BOTH))]
 
 
 def _a_while(rng):
     """Well within a lease, about when it runs out, or well beyond."""
-    return LEASE_SECONDS * rng.uniform(*rng.choice([(0.1, 0.5), (0.5, 1.2), (1.2, 2)]))
+    return LEASE_SECONDS * rng.uniform(*rng.choice([(0.1, 0.5), (0.5, 1.2), (1.2, 1.6)]))
 
 
 async def _spoil(links, rng, only=None):
@@ -63,7 +63,7 @@ async def freeze_member(run, rng):
 
 
 async def freeze_member_past_its_lease(run, rng):
-    return await _freeze_member(run, run.mortal(rng), 2 * LEASE_SECONDS)
+    return await _freeze_member(run, run.mortal(rng), 1.6 * LEASE_SECONDS)
 
 
 async def spoil_member_link(run, rng):
@@ -101,7 +101,7 @@ async def _hang(run, rng, style):
     await asyncio.sleep(1)
     if then == "drained":
         with run.workload.draining(pod.identity):
-            await pod.lasts(3.5 * LEASE_SECONDS if how == "stubborn" else 1.5 * LEASE_SECONDS)
+            await pod.lasts(3 * LEASE_SECONDS if how == "stubborn" else LEASE_SECONDS)
     elif then == "terminated":
         await pod.terminate()
     else:
@@ -258,13 +258,12 @@ MEMBER_FAULTS = [
     terminate_member,
     freeze_member,
     freeze_member_past_its_lease,
-    *[spoil_member_link, spoil_some_member_connections] * 2,
-    jump_wall_clock,
     block_event_loop,
     hang_async_handler,
     hang_threaded_handler,
     roll_members,
 ]
+SURROUNDINGS_FAULTS = [spoil_member_link, spoil_some_member_connections, jump_wall_clock]
 PLANE_FAULTS = [
     *_three_ways("replica", lambda run, rng, how: _upset_server(run, rng, how, planning=False)),
     *_three_ways("planner", lambda run, rng, how: _upset_server(run, rng, how, planning=True)),
@@ -276,4 +275,4 @@ PLANE_FAULTS = [
     fill_etcd,
 ]
 OUTAGES = [outage_of_kube_apiserver, outage_of_both_servers, outage_of_the_network]
-BY_NAME = {fault.__name__: fault for fault in [*MEMBER_FAULTS, *PLANE_FAULTS, *OUTAGES]}
+BY_NAME = {fault.__name__: fault for fault in [*MEMBER_FAULTS, *SURROUNDINGS_FAULTS, *PLANE_FAULTS, *OUTAGES]}

@@ -21,7 +21,7 @@ SERVERS = ["server-0", "server-1"]
 ETCDS = ["etcd-0", "etcd-1", "etcd-2"]
 ROUTES = [APISERVER, *SERVERS]
 PREFIX = "/vnodeslice/"
-QUOTA_MIB = 48
+QUOTA_MIB = 32
 SANDBOX = {"replicas": 2, "etcd_members": 3, "etcd_args": [f"--quota-backend-bytes={QUOTA_MIB << 20}"]}
 FAILURES = (ApiError, Unreachable)
 

@@ -130,11 +130,13 @@ class Run:
 
     async def _lane(self, lane, rng):
         for fault in lane:
-            await self._inflict(fault, rng)
+            await asyncio.sleep(rng.uniform(0.5, 3))
             if fault in faults.MEMBER_FAULTS:
                 await self.pods.replace_dead()
                 await asyncio.gather(*(pod.gets_to_work() for pod in self.pods.live))
-            await asyncio.sleep(rng.uniform(0.5, 3))
+            await self._inflict(fault, rng)
+            if fault in faults.MEMBER_FAULTS:
+                await self.pods.replace_dead()
 
     async def _inflict(self, fault, rng):
         self.say(f"{fault.__name__} ...")

@@ -16,7 +16,7 @@ SLICES = 96
 _RING = {
     "slices": SLICES,
     "leaseDurationSeconds": LEASE_SECONDS,
-    "drainTimeoutSeconds": 4,
+    "drainTimeoutSeconds": 5,
     "warmTimeoutSeconds": 12,
 }
 _CONFIGMAPS = f"/api/v1/namespaces/{NAMESPACE}/configmaps"
@@ -62,7 +62,7 @@ class Workload:
         return kubeconfig
 
     def jobs(self):
-        return [self._every(0.4, self._change_quiet_key), self._every(3, self._change_weight)]
+        return [self._every(0.4, self._change_quiet_key), self._every(2, self._change_weight)]
 
     @contextlib.contextmanager
     def draining(self, identity):
@@ -113,7 +113,7 @@ class Workload:
         if members := await self.members():
             heavy = [m for m in members if m["spec"]["identity"] in self._drained and m["spec"]["weight"]]
             member = rng.choice(heavy or members)
-            weight = 0 if member["spec"]["identity"] in self._drained else rng.randint(40, 200)
+            weight = 0 if member["spec"]["identity"] in self._drained else rng.randint(20, 300)
             path, patch = f"{BASE}/members/{member['metadata']['name']}", {"spec": {"weight": weight}}
             written = await self._plane.call("PATCH", path, patch, route=rng.choice(ROUTES))
             await self._observers.read_after(written)

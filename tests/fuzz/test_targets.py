@@ -1,0 +1,14 @@
+"""Keeps the fuzz targets working between runs of `make fuzz`."""
+
+import pytest
+
+from tests.fuzz.targets import TARGETS
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_seed_is_taken_and_holds_with_a_byte_missing(name):
+    target = TARGETS[name]
+    for seed in target.seeds:
+        assert target(seed), "a seed that is refused leads the fuzzer nowhere"
+        for index in range(0, len(seed), 5):
+            target(seed[:index] + seed[index + 1 :])
