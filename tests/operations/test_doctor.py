@@ -189,14 +189,14 @@ def test_a_bad_certificate_in_the_secret_is_found_before_it_is_served(sandbox, a
             finds(admin, check, status, text)
 
 
-def test_a_served_certificate_that_is_for_another_name_or_near_its_end(sandbox, api, admin):
+def test_a_served_certificate_that_is_for_another_name_or_at_its_end(sandbox, api, admin):
     pki, bundle = sandbox.pki, sandbox.pki.serving_ca.certificate.read_bytes()
     good = pki.serving.read()
 
-    def serve(host, days):
-        pki.serving.write(
-            issue(pki.serving_ca.read(), "s", hosts=[host, "127.0.0.1"], lifetime=timedelta(days))
-        )
+    def serve(host, days_left):
+        issued = datetime.now(UTC) + timedelta(days_left - 10)
+        hosts = [host, "127.0.0.1"]
+        pki.serving.write(issue(pki.serving_ca.read(), "s", hosts=hosts, lifetime=timedelta(10), now=issued))
 
     try:
         serve("other.test", 5)
@@ -205,6 +205,8 @@ def test_a_served_certificate_that_is_for_another_name_or_near_its_end(sandbox, 
         api.merge(shipped.API_SERVICE_PATH, {"spec": {"caBundle": base64.b64encode(bundle * 2).decode()}})
         report = finds(admin, "certificate-name", "failed", f"valid for other.test, not {HOST}")
         assert (statuses(report)["apiservice"], statuses(report)["request"]) == ("ok", "failed")
+        serve(HOST, -1)
+        finds(admin, "certificate-expiry", "failed", "x509: certificate has expired")
     finally:
         pki.serving.write(good)
     finds(admin, "request", "ok")
@@ -217,6 +219,11 @@ def test_a_served_certificate_that_is_for_another_name_or_near_its_end(sandbox, 
 def test_etcd_versions(healthy, version, status):
     facts = with_samples(healthy, "etcd_info", lambda s: s._replace(labels=s.labels | {"version": version}))
     assert [finding.status for finding in etcd.version(facts)] == [status]
+
+
+def test_a_corrupt_etcd(healthy):
+    facts = with_samples(healthy, "etcd_alarm", lambda s: s._replace(value=s.labels["alarm"] == "CORRUPT"))
+    assert [(f.status, f.message[:7]) for f in etcd.alarms(facts)] == [("failed", "CORRUPT")]
 
 
 @pytest.mark.parametrize(("share", "status"), [(0.79, "ok"), (0.81, "warning"), (0.96, "failed")])
@@ -249,8 +256,19 @@ def test_rings_without_members_or_room(api, admin, namespace):
     facts = gather(admin, None, None, 30)
     (finding,) = rings.stuck(replace(facts, now=facts.now + timedelta(seconds=610)))
     assert finding.status == "failed"
+
+    # With no planner, a status is stale or missing.
+    (ring,) = facts.rings
+    stale = ring | {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+    for shown, text in ((stale, "says Ready, but 1 slices"), (ring | {"status": {}}, "has not been planned")):
+        (finding,) = rings.stuck(replace(facts, rings=[shown]))
+        assert text in finding.message
+
     api.merge(f"{ours}/rings/web", {"spec": {"maxSlicesPerMember": None}})
     finds(admin, "rings", "ok", "none of 1")
+    api.merge(f"{ours}/rings/web", {"spec": {"paused": True}})
+    api.create(f"{ours}/members", {"metadata": {"name": "n"}, "spec": {"ring": "web", "identity": "n"}})
+    finds(admin, "rings", "warning", "Unset spec.paused")
 
 
 def test_as_one_part_after_another_goes_down(sandbox, api, admin):

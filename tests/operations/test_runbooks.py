@@ -1,4 +1,7 @@
-"""A full etcd, a restore and a newer storage format, under real controllers that record their work."""
+"""A full etcd, a restore and a newer storage format, under real controllers that record their work.
+
+The tests share one installation, and the last two leave it broken.
+"""
 
 import json
 from dataclasses import replace
