@@ -1,0 +1,80 @@
+"""Simulated time, and the network's moods."""
+
+import heapq
+import itertools
+from random import Random
+
+
+class Kernel:
+    def __init__(self, seed):
+        self.rng = Random(seed)
+        self.now = 0.0
+        self.loss = 0.0
+        self.delay = 0.0
+        self.repeat = 0.0
+        """The chances that a message is lost, that it is very late, and that it comes again."""
+        self._queue = []
+        self._order = itertools.count()
+
+    def at(self, time, call, *args):
+        heapq.heappush(self._queue, (time, next(self._order), call, args))
+
+    def after(self, seconds, call, *args):
+        self.at(self.now + seconds, call, *args)
+
+    def run_until(self, time):
+        queue = self._queue
+        while queue and queue[0][0] <= time:
+            due, _, call, args = heapq.heappop(queue)
+            if due > self.now:
+                self.now = due
+            call(*args)
+        self.now = time
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def between(self, least, most):
+        return least + (most - least) * self.rng.random()
+
+    def latency(self):
+        return self.between(0, 3) if self.chance(self.delay) else self.between(0.001, 0.03)
+
+    def send(self, call, *args, repeatable=False):
+        """Deliver a message: late, never, or if it is `repeatable` perhaps twice."""
+        if not self.chance(self.loss):
+            self.after(self.latency(), call, *args)
+        if repeatable and self.chance(self.repeat):
+            self.after(self.between(0, 6), call, *args)
+
+
+class Stream:
+    """A watch: it delivers a growing list in order, and can lag, stall, or be moved."""
+
+    def __init__(self, kernel, items, deliver, lag=0):
+        self.items = items
+        self.position = len(items)
+        self.stalled_until = 0.0
+        self.open = True
+        self._kernel, self._deliver = kernel, deliver
+        self._lag = lag
+        self._scheduled = False
+
+    def poke(self):
+        if self.open and not self._scheduled and self.position < len(self.items):
+            self._scheduled = True
+            kernel = self._kernel
+            due = kernel.now + kernel.latency() + kernel.between(0, self._lag)
+            kernel.at(max(due, self.stalled_until), self._flush, len(self.items))
+
+    def replay(self, index, stall_until):
+        self.position, self.stalled_until = index + 1, stall_until
+        self._deliver([self.items[index]])
+        self.poke()
+
+    def _flush(self, end):
+        self._scheduled = False
+        if self.open and self._kernel.now >= self.stalled_until and self.position < end:
+            batch, self.position = self.items[self.position : end], end
+            self._deliver(batch)
+        self.poke()

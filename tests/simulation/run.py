@@ -1,0 +1,236 @@
+"""One seed: a ring at work while faults rain on it, then calm, then the checker's verdict."""
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import msgspec
+
+from tests.simulation.control_plane import ControlPlane
+from tests.simulation.kernel import Kernel
+from tests.simulation.objects import Objects
+from tests.simulation.process import Process
+from vnodeslice._api.hashing import parse_bound
+from vnodeslice._api.kinds import RingSpec
+from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.slices import SLICES
+from vnodeslice_tools import history
+from vnodeslice_tools.history import Kind
+
+STORM_SECONDS = 12
+_MAX_CALM_SECONDS = 90
+_NOT_YET = (Kind.UNOWNED, Kind.UNRECONCILED, Kind.CACHE_DIFFERS)
+
+
+class Run:
+    def __init__(self, seed):
+        kernel = self.kernel = Kernel(seed)
+        rng = kernel.rng
+        self.works, self.freezes, self.faults = [], [], Counter()
+        self.objects = Objects([f"ns/{seed}-{number}" for number in range(rng.randint(2, 5))])
+        self.plane = ControlPlane(kernel)
+        self.processes = {}  # by identity
+        self._numbers = itertools.count()
+        self._storming = True
+        # Each seed has a climate of its own, so that rare mixtures are some seeds' usual ones.
+        kernel.loss, kernel.delay = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.02, 0.1])
+        kernel.repeat = rng.choice([0, 0.1, 0.8])
+        self.busy = kernel.chance(0.7)
+        self.work_seconds = rng.choice([0.3, 0.6, 1.5]) if self.busy else 0.3
+        self.writing = rng.choice([0.2, 0.9])
+        self.stubborn = rng.choice([0, 0, 0.03])
+        self.watch_lag, self.read_lag = rng.choice([0, 0.3, 1]), rng.choice([0, 0, 0.7])
+        self._fault_gap, self._churn_gap = rng.choice([2, 4, 8]), rng.choice([0.5, 1, 2, 30])
+        self._menu = rng.sample(FAULTS, rng.randint(1, 6))
+        self.make_ring()
+        self.plane.replicas[0].take_office()
+        for identity in "abc"[: rng.randint(2, 3)]:
+            kernel.after(kernel.between(0, 1), self._start, identity)
+        kernel.after(0.5, self._strike)
+        kernel.after(0.5, self._meddle)
+        kernel.after(1, self._churn)
+
+    def verdict(self):
+        kernel = self.kernel
+        kernel.run_until(STORM_SECONDS)
+        self._storming = self.busy = False
+        kernel.loss = kernel.delay = kernel.repeat = self.writing = self.stubborn = self.read_lag = 0
+        self.plane.replicas[0].take_office()
+        for second in range(STORM_SECONDS + 2, STORM_SECONDS + _MAX_CALM_SECONDS):
+            kernel.run_until(second)
+            settled = self._settled()
+            if self._at_rest(settled) and not (verdict := self._judge(settled)).of(*_NOT_YET):
+                return verdict
+        return self._judge(settled)
+
+    def record(self, work):
+        self.works.append(work)
+        return len(self.works) - 1
+
+    def amend(self, index, **changes):
+        self.works[index] = replace(self.works[index], **changes)
+
+    def ended(self, process):
+        """Its Deployment starts another."""
+        self.kernel.after(self.kernel.between(0, 2), self._start, process.identity)
+
+    def _start(self, identity):
+        self.processes[identity] = Process(self, f"{identity}{next(self._numbers)}", identity)
+
+    def make_ring(self):
+        if self.plane.ring:
+            self.kernel.after(0.3, self.make_ring)
+            return
+        rng = self.kernel.rng
+        self.plane.make_ring(
+            RingSpec(
+                slices=rng.randint(1, 4),
+                lease_duration_seconds=2,
+                warm_timeout_seconds=rng.choice([1, 4]),
+                drain_timeout_seconds=rng.choice([1, 3]),
+                settle_seconds=rng.choice([0, 0, 1]),
+            )
+        )
+
+    def _meddle(self):
+        """Users change, delete and make again the objects."""
+        if self._storming:
+            key = self.kernel.rng.choice([*self.objects.points])
+            self.objects.change(key, delete=key in self.objects.present and self.kernel.chance(0.3))
+            self.kernel.after(self.kernel.between(0, 1.5), self._meddle)
+
+    def _churn(self):
+        """An operator keeps changing weights, so that faults meet slices in every phase."""
+        if self._storming:
+            rng = self.kernel.rng
+            if members := list(self.plane.truth[MEMBERS.stored]):
+                member = rng.choice(members)
+                weight = rng.choice(
+                    [weight for weight in (1, 100, 10_000) if weight != member.obj.spec.weight]
+                )
+                spec = msgspec.structs.replace(member.obj.spec, weight=weight)
+                self.plane.commit(member.replaced_by(msgspec.structs.replace(member.obj, spec=spec)))
+            self.kernel.after(self.kernel.between(0, self._churn_gap), self._churn)
+
+    def _strike(self):
+        if self._storming:
+            kernel, fault = self.kernel, self.kernel.rng.choice(self._menu)
+            if living := [process for process in self.processes.values() if process.alive]:
+                self.faults[fault.__name__] += 1
+                fault(self, kernel.rng.choice(living), kernel.now + kernel.between(0.2, 5))
+            kernel.after(kernel.between(0, self._fault_gap), self._strike)
+
+    def _settled(self):
+        """An owner counts only if its gate would let the key through."""
+        living = {p.membership.uid: p for p in self.processes.values() if p.alive}
+        owners = {}
+        for piece in self.plane.truth[SLICES.stored]:
+            spec, owner = piece.obj.spec, piece.obj.status.owner
+            for stored in self.objects.present.values():
+                inside = parse_bound(spec.start) <= stored.point < parse_bound(spec.end)
+                process = living.get(owner.uid) if owner and inside else None
+                if process and not process.gate.refusal(stored.point, process.now):
+                    owners[stored.key] = process.name
+        return history.Settled(
+            {stored.key: stored.version for stored in self.objects.present.values()},
+            owners,
+            {p.name: {e.key: e.version for e in p.store.cache.entries.values()} for p in living.values()},
+        )
+
+    def _at_rest(self, settled):
+        """A cheap test, so that the checker mostly runs once."""
+        cached = sum(map(len, settled.caches.values()))
+        idle = not any(process.alive and process.gate.working for process in self.processes.values())
+        return idle and len(settled.owners) == len(settled.versions) == cached
+
+    def _judge(self, settled):
+        return history.check(self.works, freezes=self.freezes, settled=settled)
+
+
+def crash(run, process, until):
+    process.end()
+
+
+def terminate(run, process, until):
+    process.loop(process.leave)
+
+
+def delete_member(run, process, until):
+    if process.registration:
+        run.plane.delete_member(process.registration.name)
+
+
+def freeze(run, process, until):
+    process.frozen_until = max(process.frozen_until, until)
+    run.freezes.append(history.Freeze(process.name, run.kernel.now, until))
+
+
+def block_loop(run, process, until):
+    process.blocked_until = max(process.blocked_until, until)
+
+
+def cut_off(run, process, until):
+    process.cut_until = max(process.cut_until, until)
+    stall_slice_watch(run, process, until)
+    stall_object_watch(run, process, until)
+
+
+def take_api_away(run, process, until):
+    run.plane.down_until = max(run.plane.down_until, until)
+    for other in run.processes.values():
+        cut_off(run, other, until)
+
+
+def stall_slice_watch(run, process, until):
+    if process.slice_stream:
+        process.slice_stream.stalled_until = until + 2
+
+
+def stall_object_watch(run, process, until):
+    if process.object_stream:
+        process.object_stream.stalled_until = until
+
+
+def replay_slice_watch(run, process, until):
+    """It goes back a little, and stays in the past for a while."""
+    if (stream := process.slice_stream) and stream.position:
+        stream.replay(max(0, stream.position - run.kernel.rng.randint(1, 6)), until)
+
+
+def expire_object_watch(run, process, until):
+    process.loop(process.store.gap)
+
+
+def stall_replica(run, process, until):
+    run.kernel.rng.choice(run.plane.replicas).feed.stalled_until = until
+
+
+def change_planners(run, process, until):
+    """Afterwards either plans, or both."""
+    first, second = run.kernel.rng.sample(run.plane.replicas, 2)
+    first.take_office()
+    (second.take_office if run.kernel.chance(0.7) else second.resign)()
+
+
+def remake_ring(run, process, until):
+    if (ring := run.plane.ring) and not ring.obj.metadata.deletion_timestamp:
+        run.plane.delete_ring()
+        run.make_ring()
+
+
+FAULTS = [
+    crash,
+    terminate,
+    delete_member,
+    freeze,
+    block_loop,
+    cut_off,
+    take_api_away,
+    stall_slice_watch,
+    stall_object_watch,
+    replay_slice_watch,
+    expire_object_watch,
+    stall_replica,
+    change_planners,
+    remake_ring,
+]

@@ -1,0 +1,83 @@
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.run import FAULTS, Run
+from vnodeslice._core.gate import Gate
+from vnodeslice._core.membership import Membership
+from vnodeslice._core.store import Store
+from vnodeslice_server.balancer import phases, reports
+from vnodeslice_server.storage.records import Write
+from vnodeslice_tools.history import Kind
+
+UNSAFE = (Kind.OVERLAP, Kind.TOKEN_WENT_BACK, Kind.TOKEN_SHARED, Kind.MISSED_WRITE, Kind.STALE_WRITE)
+CONDITIONS = Write.conditions.fget
+
+
+def always(value):
+    return lambda *_: value
+
+
+@property
+def without_the_slice_s_revision(write):
+    return write.guards if write.key.startswith("virtualnodeslices/") and write.value else CONDITIONS(write)
+
+
+# For each safety rule: how to remove it, and a seed that shows the harm. If a change to the simulated code
+# spoils that seed, the test looks for another, and prints it.
+REMOVALS = {
+    "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 5),
+    "2: epochs come from revisions": (phases, "next_epoch", lambda piece, at: piece.obj.status.epoch + 1, 0),
+    "2: a report names its epoch": (reports, "is_of_epoch", always(True), 1000),
+    "3: a closed epoch stays closed": (Membership, "may_open", always(True), 211),
+    "3: a release waits for the work": (Gate, "work_has_ended", always(True), 7),
+    "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
+    "4: work stops before the deadline": (Gate, "in_time", always(True), 76),
+    "4: overdue work ends the process": (Gate, "overdue", always(False), 47),
+    "5: a delete only marks a member": (phases, "ask_to_leave", lambda m, at: phases.remove_member(m), 63),
+    "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
+    "6: the watch must pass the probe": (Store, "watch_has_passed", always(True), 7),
+    "6: the audit must agree": (Store, "audit_agrees", always(True), 62),
+}
+
+
+def test_the_promise_holds():
+    faults, handoffs = Counter(), 0
+    for seed in range(250):
+        run = Run(seed)
+        verdict = run.verdict()
+        assert not verdict.findings, f"seed {seed}: {verdict.findings[0]}"
+        faults += run.faults
+        handoffs += len(verdict.handoffs)
+    assert set(faults) == {fault.__name__ for fault in FAULTS}
+    assert handoffs > 1000
+
+
+@pytest.mark.parametrize("rule", REMOVALS)
+def test_the_checker_fails_without(rule):
+    *removal, known = REMOVALS[rule]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*removal)
+        seed = next((seed for seed in (known, *range(3000)) if Run(seed).verdict().of(*UNSAFE)), None)
+    print(f"{rule}: seed {seed}")
+    assert seed is not None
+    assert not Run(seed).verdict().findings, "with the rule, the same seed must pass"
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    script = """
+from tests.simulation.run import Run
+for run in map(Run, range(10)):
+    run.verdict()
+    print(run.works, run.plane.model.log)
+"""
+    root = Path(__file__).parents[2]
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], cwd=root, env={"PYTHONHASHSEED": salt})
+        for salt in "12"
+    )
+    assert b"Work(" in first
+    assert first == second
