@@ -4,10 +4,13 @@ import base64
 import copy
 import itertools
 import json
+import re
 
 import msgspec
 
+from vnodeslice._api.hashing import fnv1a
 from vnodeslice._api.kinds import API_VERSION, Ring
+from vnodeslice._api.meta import ObjectMeta
 from vnodeslice._kube.errors import Unreachable
 from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_server.endpoints.continuation import LATEST, Continuation
@@ -17,6 +20,7 @@ from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.limits import MAX_DEPTH, measure
 from vnodeslice_server.machinery.schema import schema_of
 from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
+from vnodeslice_server.machinery.shards import parse_shards
 from vnodeslice_server.registry import documents
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.strategy import as_document
@@ -96,6 +100,24 @@ def field_selector(data):
     plain = tuple(term for term in terms if not set(term.field) & set("\\!"))
     spelled = (f"{term.field}{'!=' if term.negated else '='}{escaped(term.value)}" for term in plain)
     assert parse_fields(",".join(spelled)) == plain
+
+
+@target(
+    "shardRange(object.metadata.uid, '0x0000000000000000', '0x8000000000000000')",
+    '(shardRange(object.metadata.namespace,"0x4000000000000000","0x10000000000000000"))'
+    "|| shardRange( object.metadata.namespace , '0x2000000000000000', '0xa000000000000000' )",
+)
+def shard_selector(data):
+    if (selector := parse_shards(_text(data))) is None:
+        assert not data
+        return
+    again = parse_shards(selector.text)
+    assert (again, again.text) == (selector, selector.text)
+    written = [int(bound, 16) for bound in re.findall(rb"0x[0-9a-f]+", data)]
+    for value in (f"{letter * 3}-{len(data)}-object" for letter in "abcdefgh"):
+        point = fnv1a(value.encode())
+        inside = any(start <= point < end for start, end in zip(written[::2], written[1::2], strict=True))
+        assert selector.matches(ObjectMeta(uid=value, namespace=value)) == inside
 
 
 @target(Continuation(7, "ns/a\0").encode(), {"v": "meta.k8s.io/v1", "rv": -1, "start": "/a/b\0"})

@@ -10,6 +10,7 @@ from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import FieldError, Subject, show
 from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
+from vnodeslice_server.machinery.shards import parse_shards
 from vnodeslice_server.storage.entries import Selection, StoredKind
 from vnodeslice_server.storage.records import ObjectT
 from vnodeslice_server.storage.store import LATEST, Match, Version
@@ -45,7 +46,8 @@ def selection(kind: StoredKind[ObjectT], namespace: str, query: Query) -> Select
             raise errors.bad_request(
                 f"field label not supported: {errors.bare(term.field)} (supported: {known})"
             )
-    return Selection(kind, namespace, parse_labels(query.get("labelSelector", "")) or None, fields)
+    labels = parse_labels(query.get("labelSelector", "")) or None
+    return Selection(kind, namespace, labels, fields, parse_shards(query.get("shardSelector", "")))
 
 
 def get_version(query: Query) -> Version:

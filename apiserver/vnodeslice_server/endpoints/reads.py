@@ -68,6 +68,8 @@ async def find(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any],
         refusal.metadata["continue"] = Continuation(continuation.LATEST, options.start).encode()
         raise refusal from None
     metadata: dict[str, Any] = {"resourceVersion": str(listing.revision)}
+    if selection.shards:
+        metadata["shardInfo"] = {"selector": selection.shards.text}
     if listing.next_key:
         metadata["continue"] = Continuation(listing.revision, listing.next_key).encode()
         if not selection.filtered:

@@ -45,6 +45,7 @@ _ENVELOPES = {
         "The version of a list, and how to get its next page.",
         resourceVersion="string",
         remainingItemCount="integer",
+        shardInfo="object",
         **{"continue": "string"},
     ),
     "Patch": _described("A patch, in the format that its content type names."),

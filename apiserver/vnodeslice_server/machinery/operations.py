@@ -33,11 +33,13 @@ QUERY_PARAMETERS = {
     "resourceVersion": ("string", "The version to read at, or to watch from. Unset means the most recent."),
     "resourceVersionMatch": ("string", "How resourceVersion is meant: NotOlderThan or Exact."),
     "sendInitialEvents": ("boolean", "Begin a watch with the current state, ended by a bookmark."),
+    "shardSelector": ("string", "Only objects whose uid or namespace hashes into these shardRange() terms."),
     "timeoutSeconds": ("integer", "End a watch after this long."),
     "watch": ("boolean", "Stream changes instead of listing."),
 }
 
-_SELECT = ("continue", "fieldSelector", "labelSelector", "limit", "resourceVersion", "resourceVersionMatch")
+_SELECTORS = ("fieldSelector", "labelSelector", "shardSelector")
+_SELECT = (*_SELECTORS, "continue", "limit", "resourceVersion", "resourceVersionMatch")
 _LIST = (*_SELECT, "allowWatchBookmarks", "sendInitialEvents", "timeoutSeconds", "watch")
 _WRITE = ("dryRun", "fieldManager", "fieldValidation")
 _DELETE = ("dryRun", "gracePeriodSeconds", "orphanDependents", "propagationPolicy")

@@ -7,6 +7,7 @@ from typing import Generic
 import msgspec
 
 from vnodeslice_server.machinery.selectors import FieldTerm, LabelSelector
+from vnodeslice_server.machinery.shards import ShardSelector
 from vnodeslice_server.storage.records import Guard, ObjectT, Record, Unchanged, Write, with_version
 
 
@@ -79,10 +80,11 @@ class Selection(Generic[ObjectT]):
     namespace: str = ""
     labels: LabelSelector | None = None
     fields: tuple[FieldTerm, ...] = ()
+    shards: ShardSelector | None = None
 
     @property
     def filtered(self) -> bool:
-        return bool(self.labels or self.fields)
+        return bool(self.labels or self.fields or self.shards)
 
     def matches(self, obj: ObjectT) -> bool:
         if self.namespace and obj.metadata.namespace != self.namespace:
@@ -90,6 +92,8 @@ class Selection(Generic[ObjectT]):
         for term in self.fields:
             if (term.value in self.kind.values(term.field, obj)) == term.negated:
                 return False
+        if self.shards and not self.shards.matches(obj.metadata):
+            return False
         return not self.labels or self.labels.matches(obj.metadata.labels)
 
     def index_term(self) -> tuple[str, str] | None:

@@ -1,8 +1,9 @@
 """Keys, their 64-bit hashes, and the ranges that slices cut the hash space into."""
 
 import hashlib
+from typing import Literal
 
-from vnodeslice._api.kinds import ShardBy
+ShardBy = Literal["Name", "Namespace", "UID"]
 
 SPACE = 1 << 64
 

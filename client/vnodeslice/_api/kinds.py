@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from vnodeslice._api.hashing import ShardBy as ShardBy
 from vnodeslice._api.meta import Condition, Model, Object, Time, defaulted, list_map
 
 GROUP = "loadbalance.k8s.io"
@@ -13,7 +14,6 @@ RING_LABEL = f"{GROUP}/ring"
 MAX_SLICES = 65_536
 MAX_RING_NAME_LENGTH = 57  # with "-00000", a slice's name is still a DNS label
 
-ShardBy = Literal["Name", "Namespace", "UID"]
 MemberPhase = Literal["Active", "Leaving", "Evicted"]
 SlicePhase = Literal["Pending", "Active", "Warming", "Draining"]
 
