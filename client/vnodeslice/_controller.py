@@ -32,6 +32,7 @@ class MemberOptions(TypedDict, total=False):
     weight: int
     watch_namespace: str | None
     create_ring: bool
+    shard_selector: bool
     shutdown_timeout: float
     health_port: int | None
     health_host: str | None

@@ -36,11 +36,18 @@ class Event:
 class Feed:
     """An informer's workings."""
 
-    def __init__(self, resource: Resource, namespace: str, sharded: bool, owner: str) -> None:
+    def __init__(
+        self, resource: Resource, namespace: str, sharded: bool, owner: str, *, shard_selector: bool = False
+    ) -> None:
         self.resource = resource
         self.namespace = namespace
         self.owner = owner  # the resource whose objects' keys ours take
-        self.store = Store(sharded=sharded, auditable=resource.key is None or resource.metadata_only)
+        self.store = Store(
+            sharded=sharded,
+            auditable=resource.key is None or resource.metadata_only,
+            # A server can hash only an object's own uid.
+            selective=shard_selector and sharded and not owner and resource.key is None,
+        )
         self.api: ApiResource | None = None
         self.reflector: Reflector | None = None
         self.informer = Informer(self)

@@ -38,6 +38,7 @@ class Member:
         weight: int = 100,
         watch_namespace: str | None = None,
         create_ring: bool = False,
+        shard_selector: bool = False,
         shutdown_timeout: float = 25.0,
         health_port: int | None = None,
         health_host: str | None = None,
@@ -58,7 +59,9 @@ class Member:
             check_integer("health_port", health_port, 1, 65_535)
             address = _address(health_host, health_port)
         spec = MemberSpec(ring=ring, identity=identity, weight=weight, address=address)
-        self._runtime = Runtime(Settings(spec, namespace, create_ring, shutdown_timeout, kubeconfig, context))
+        self._runtime = Runtime(
+            Settings(spec, namespace, create_ring, shutdown_timeout, kubeconfig, context, shard_selector)
+        )
         self._watch_namespace = watch_namespace or ""
         self._health: Health | None = None
         if health_port is not None:
@@ -194,7 +197,7 @@ class Member:
                 owner,
             ):
                 return feed
-        feed = Feed(resource, namespace, sharded, owner)
+        feed = Feed(resource, namespace, sharded, owner, shard_selector=runtime.settings.shard_selector)
         runtime.add_feed(feed)
         return feed
 

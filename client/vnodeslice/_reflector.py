@@ -13,6 +13,7 @@ from vnodeslice import _clock
 from vnodeslice._core.backoff import backoff
 from vnodeslice._core.cache import Version
 from vnodeslice._core.codec import Event, Page, Placement, decode_event, decode_page
+from vnodeslice._core.coverage import cover, shard_selector
 from vnodeslice._core.store import Listing, Probe, Purpose, Store
 from vnodeslice._kube.connection import JSON, Connection, Lines, Params
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error, printable
@@ -147,7 +148,7 @@ class Reflector:
     async def _list_by_stream(self, listing: Listing) -> Version | None:
         """WatchList. None if this server cannot do it."""
         placement = self._placement()
-        params = {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
+        params = {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan", **self._only(listing)}
         try:
             async with self._stream(params, _PAGE_SECONDS) as lines:
                 while batch := await lines.batch():
@@ -176,7 +177,7 @@ class Reflector:
         audit = listing.purpose is Purpose.AUDIT
         accept = _METADATA_LIST if audit or self._resource.metadata_only else JSON
         limit = self._audit_limit if audit else _FIRST_PAGE_ITEMS
-        params: dict[str, str | int] = dict(self._selectors)
+        params: dict[str, str | int] = {**self._selectors, **self._only(listing)}
         while True:
             body = await self._connection.request(
                 "GET", self._path, params={**params, "limit": limit}, accept=accept, timeout=_PAGE_SECONDS
@@ -215,7 +216,10 @@ class Reflector:
     async def _watch_once(self) -> None:
         store, placement = self.store, self._placement()
         seconds = self._watch_seconds * self._rng.uniform(0.7, 1.3)
-        async with self._stream({"resourceVersion": str(store.position)}, seconds) as lines:
+        params = {"resourceVersion": str(store.position)}
+        if store.coverage:
+            params["shardSelector"] = shard_selector(store.coverage.ranges)
+        async with self._stream(params, seconds) as lines:
             if self.trouble.text.startswith("Cannot watch"):
                 self.trouble.clear(f"Watching {self._resource.name} again")
             while batch := await lines.batch():
@@ -229,6 +233,11 @@ class Reflector:
                 if store.progress != progress:
                     self._wake()
                 await asyncio.sleep(0)  # a read that finds bytes waiting does not yield
+
+    def _only(self, listing: Listing) -> dict[str, str]:
+        if not self.store.coverage:
+            return {}
+        return {"shardSelector": shard_selector(cover(segment.range for segment in listing.demands))}
 
     def _stream(self, params: Params, seconds: float) -> AbstractAsyncContextManager[Lines]:
         common: Params = {

@@ -35,10 +35,13 @@ class Registration:
 
 
 class Registrar:
-    def __init__(self, connection: Connection, namespace: str, spec: kinds.MemberSpec) -> None:
+    def __init__(
+        self, connection: Connection, namespace: str, spec: kinds.MemberSpec, *, by_uid: bool
+    ) -> None:
         self._connection = connection
         self._namespace = namespace
         self._spec = spec
+        self._by_uid = by_uid  # whether the ring must be sharded by UID
         self._name = ""  # of a registration that may or may not have been made
 
     async def check(self, *, create_ring: bool) -> None:
@@ -77,7 +80,8 @@ class Registrar:
         except ApiError as error:
             if error.code != 404 or error.reason != "NotFound":
                 raise
-        manifest = f"{{apiVersion: {API_VERSION}, kind: Ring, metadata: {{name: {name}}}}}"
+        spec = ", spec: {shardBy: UID}" if self._by_uid else ""
+        manifest = f"{{apiVersion: {API_VERSION}, kind: Ring, metadata: {{name: {name}}}{spec}}}"
         raise NotYet(
             f"the Ring {namespace}/{name}, which does not exist. Pass create_ring=True, or create it: "
             f"printf '%s\\n' --- '{manifest}' | kubectl create --namespace {namespace} --filename -"
@@ -86,6 +90,11 @@ class Registrar:
     async def register(self, ring: kinds.Ring) -> Registration:
         if ring.metadata.deletion_timestamp:
             raise NotYet(f"a new Ring {self._namespace}/{self._spec.ring}, as the old one is being deleted")
+        if self._by_uid and ring.spec.shard_by != "UID":
+            raise ConfigurationError(
+                f"shard_selector=True needs a Ring with shardBy: UID, which API servers can filter by, "
+                f"but {self._namespace}/{self._spec.ring} is sharded by {ring.spec.shard_by}"
+            )
         # After an attempt of unknown outcome keep the name, or a twin would be given slices and sit on them.
         self._name = self._name or _new_name(self._spec.identity)
         spec = msgspec.structs.replace(self._spec, ring_uid=ring.metadata.uid)
@@ -123,8 +132,9 @@ class Registrar:
             await self.ring()
         except NotYet:
             ring = {"apiVersion": API_VERSION, "kind": "Ring", "metadata": {"name": self._spec.ring}}
+            spec = {"shardBy": "UID"} if self._by_uid else {}
             try:
-                await self._call("POST", "rings", body=ring)
+                await self._call("POST", "rings", body={**ring, "spec": spec})
             except ApiError as error:
                 if error.code in (403, 404):
                     raise ConfigurationError(

@@ -49,6 +49,7 @@ class Settings:
     shutdown_timeout: float
     kubeconfig: str | os.PathLike[str] | None
     context: str | None
+    shard_selector: bool = False
 
 
 class Service(Protocol):
@@ -106,7 +107,9 @@ class Runtime:
             self.connection = await stack.enter_async_context(Connection(credentials))
             stack.push_async_callback(self._stop_tasks)
             self.discovery = Discovery(self.connection)
-            self._registrar = Registrar(self.connection, self.namespace, settings.spec)
+            self._registrar = Registrar(
+                self.connection, self.namespace, settings.spec, by_uid=settings.shard_selector
+            )
             self._heartbeats = Heartbeats(credentials, self.namespace, self.membership, self)
             stack.push_async_callback(self._stop_heartbeats, self._heartbeats)
             await self._patiently(self._check, strict=True)

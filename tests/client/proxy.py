@@ -71,6 +71,10 @@ class Proxy:
                 request.transport.abort()
                 task.cancel()
 
+    def watches(self, plural):
+        """Those that are open."""
+        return [request for request in self._streams.values() if request.path.endswith(plural)]
+
     def seen(self, plural, when=lambda request: True):
         return [request for request in self.requests if plural in request.path.split("/") and when(request)]
 

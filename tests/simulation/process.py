@@ -10,6 +10,7 @@ from vnodeslice._core.gate import NotOwned
 from vnodeslice._core.lease import Lease, Pacer, Reports
 from vnodeslice._core.membership import Membership
 from vnodeslice._core.queue import WorkQueue
+from vnodeslice._core.ranges import EVERYTHING
 from vnodeslice._core.store import Store
 from vnodeslice_tools import history
 
@@ -29,7 +30,7 @@ class Process:
         self._epoch = self.kernel.between(100, 10_000)
         self.membership = Membership(shutdown_timeout=_SHUTDOWN_SECONDS)
         self.gate = self.membership.gate
-        self.store = Store()
+        self.store = Store(selective=run.filtering)
         self.queue = WorkQueue(self.gate, self.kernel.rng)
         self.membership.listeners.append(self.queue)
         self.membership.add_store(self.store, self.now)
@@ -193,7 +194,9 @@ class Process:
             self._consistent_read(self._listed, store.abandon_list, listing)
         if probe := store.begin_probe():
             self._consistent_read(
-                lambda probe, version, _: store.finish_probe(probe, version), store.abandon_probe, probe
+                lambda probe, version, _: store.finish_probe(probe, version, self.now),
+                store.abandon_probe,
+                probe,
             )
         wanted = store.watch_id if store.position is not None else None
         if wanted != self._watch_id:
@@ -201,10 +204,11 @@ class Process:
             if self.object_stream:
                 self.object_stream.open = False
             if wanted is not None:
+                ranges = store.coverage.ranges if store.coverage else [EVERYTHING]
                 stream = Stream(
                     self.kernel,
                     self.objects.log,
-                    lambda batch: self.loop(self._applied, stream, batch),
+                    lambda batch: self.loop(self._applied, stream, batch, ranges),
                     self.run.watch_lag,
                 )
                 self.object_stream, stream.position = stream, store.position
@@ -225,9 +229,10 @@ class Process:
             self.store.listed(listing, item.entry())
         self.store.finish_list(listing, version)
 
-    def _applied(self, stream, changes):
+    def _applied(self, stream, changes, ranges):
         for change in changes if stream.open else ():
-            self.store.apply(change.entry(), deleted=change.deleted)
+            if any(start <= change.point < end for start, end in ranges):
+                self.store.apply(change.entry(), deleted=change.deleted)
 
     def _object_changed(self, change):
         entry = change.new or change.old

@@ -28,6 +28,7 @@ class Run:
         rng = kernel.rng
         self.works, self.freezes, self.faults = [], [], Counter()
         self.objects = Objects([f"ns/{seed}-{number}" for number in range(rng.randint(2, 5))])
+        self.filtering = seed % 5 == 4  # members send a shardSelector, and the server heeds it
         self.plane = ControlPlane(kernel)
         self.processes = {}  # by identity
         self._numbers = itertools.count()

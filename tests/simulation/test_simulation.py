@@ -67,6 +67,12 @@ def test_the_checker_fails_without(rule):
     assert not Run(seed).verdict().findings, "with the rule, the same seed must pass"
 
 
+def test_keys_are_forgotten_if_a_filtered_watch_is_not_widened(monkeypatch):
+    monkeypatch.setattr(Store, "watch_all_that_is_kept", always(None))
+    runs = (run for run in map(Run, range(50)) if run.filtering)
+    assert any(run.verdict().of(Kind.UNRECONCILED) for run in runs)
+
+
 def test_a_seed_replays_exactly_in_another_process():
     script = """
 from tests.simulation.run import Run

@@ -7,6 +7,9 @@ them consistent reads:
     FILL    new ranges are listed and merged by version, while the watch goes on for the others
     AUDIT   a metadata-only list, to prove warm ranges of a quiet resource fresh
     probe   a one-item list; warm ranges are fresh once the watch has passed its version
+
+With a `coverage` the server may filter too. The watch then starts again from `position`, for all kept
+ranges, before a list begins: that list is no older than `position`, so no event falls between the two.
 """
 
 import math
@@ -14,6 +17,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from vnodeslice._core.cache import Cache, Change, Entry, Segment, Version
+from vnodeslice._core.coverage import Coverage
 from vnodeslice._core.ranges import EVERYTHING, Range
 
 _WATCH_GRACE_SECONDS = 0.05  # how long the watch has to pass a probe, before an audit races it
@@ -60,8 +64,9 @@ class Store:
     A read is called off once it is no longer `listing` or `probe`, and the watch once `watch_id` changes.
     """
 
-    def __init__(self, *, sharded: bool = True, auditable: bool = True) -> None:
+    def __init__(self, *, sharded: bool = True, auditable: bool = True, selective: bool = False) -> None:
         self.sharded = sharded
+        self.coverage = Coverage() if selective else None
         self.cache = Cache()
         self.position: Version | None = None
         self.watch_id = 0
@@ -106,6 +111,11 @@ class Store:
         """Rule 6: a lagging watch must not bring back what a list has since shown to be gone."""
         return version <= segment.floor
 
+    def watch_all_that_is_kept(self) -> None:
+        """Rule 6: a range is warm only if the watch has asked for it since before its list began."""
+        if self.coverage and self.coverage.fit(segment.range for segment in self.cache.segments):
+            self.watch_id += 1
+
     # What the membership asks. An unsharded store only has to have listed.
 
     def keep(self, span: Range, now: float) -> None:
@@ -118,6 +128,8 @@ class Store:
     def drop(self, span: Range) -> None:
         if self.sharded and (segment := self._segment(span)):
             self.cache.drop(segment)
+            if self.coverage:
+                self.coverage.too_wide = True
             self._cold.pop(segment, None)
             self._settle(segment)
 
@@ -216,8 +228,12 @@ class Store:
             wanted = (s in self._unproved and s.demand == d for s, d in self.listing.demands.items())
             if not any(wanted):
                 self.listing = None  # the watch won the race
+        if self.coverage and self.coverage.should_narrow(now):
+            self.watch_all_that_is_kept()
         if now < self.wake_at():
             return None
+        if self._cold:
+            self.watch_all_that_is_kept()
         if self.position is not None and not self._ordered:
             self.gap()  # versions without an order cannot be merged
         if self.position is None:
