@@ -15,8 +15,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from kubernetes import client, config
-
 from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
@@ -27,6 +25,17 @@ SLICES = 256
 HOT_KEYS = 32
 CHANGES_PER_SECOND = 100
 MOVES = 8
+STOCK_CLIENT = """
+import sys, time
+from kubernetes import client, config
+api = client.CoreV1Api(config.new_client_from_config(sys.argv[1]))
+began, token, cache = time.monotonic(), None, []
+while not cache or token:
+    page = api.list_namespaced_config_map("bench", limit=500, _continue=token)
+    token = page.metadata._continue
+    cache += page.items
+print([len(cache), began, time.monotonic()])
+"""
 
 
 class Replica:
@@ -97,16 +106,14 @@ class Bench:
 
         await asyncio.gather(*map(writer, range(4)))
 
-    def cold_start(self) -> float:
-        """The stock client listing every object into models, its imports aside."""
-        api = client.CoreV1Api(config.new_client_from_config(self.kubeconfig))
-        api.list_namespaced_config_map("bench", limit=1)
-        began, token, count = time.monotonic(), None, 0
-        while count == 0 or token:
-            page = api.list_namespaced_config_map("bench", limit=500, _continue=token)
-            token, count = page.metadata._continue, count + len(page.items)
+    async def cold_start(self) -> tuple[float, float]:
+        """A new process of the stock client, until it holds every object as a model; and its list alone."""
+        began = time.monotonic()
+        command = (sys.executable, "-c", STOCK_CLIENT, self.kubeconfig)
+        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        count, listing_at, done_at = json.loads((await process.communicate())[0])
         assert count == self.objects
-        return time.monotonic() - began
+        return done_at - began, done_at - listing_at
 
     async def pause(self, *, quiet: bool) -> None:
         """Hot keys are reconciled every 20 ms, so the gap in their work is the pause that a move costs."""
@@ -116,7 +123,7 @@ class Bench:
             if quiet
             else self.churn(lambda count: f"{CONFIG_MAPS}/hot-{count % HOT_KEYS}", CHANGES_PER_SECOND)
         )
-        cold = None if quiet else await asyncio.to_thread(self.cold_start)
+        cold = None if quiet else await self.cold_start()
         async with self.ring("hot", 2) as (_, replicas):
             churning, began = asyncio.create_task(changes), time.monotonic()
             lists = sum(state["lists"] for state in await until(replicas, bool))
@@ -140,7 +147,9 @@ class Bench:
         print(f"  load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
         print(f"  median {median * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms (target: {500 if quiet else 100})")
         if cold is not None:
-            print(f"  stock cold start {cold:.1f} s: {cold / p99:.1f} times the p99 (target: 20)")
+            whole, listing = cold
+            print(f"  stock cold start {whole:.2f} s: {whole / p99:.1f} times the p99 (target: 20)")
+            print(f"  its list alone   {listing:.2f} s: {listing / p99:.1f} times the p99")
 
     async def memory(self) -> None:
         """All that Python allocated since joining and still holds, by tracemalloc."""
