@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from collections.abc import Callable
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 
@@ -37,9 +38,31 @@ def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
         raise ValueError(f"{name} must be a finite, positive number of seconds, unlike {value}")
 
 
-def check_function(name: str, value: object) -> None:
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_function(name: str, value: object, *parameters: str, plain: bool = False) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
+    if inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value):
+        raise TypeError(f"{name} must not yield: its body would never run")
+    if plain and is_async(value):
+        raise TypeError(f"{name} must be a plain function, not an `async def`")
+    if not takes(value, len(parameters)):
+        raise TypeError(f"{name} is called as {name}({', '.join(parameters)}), which {value!r} does not take")
+
+
+def takes(function: Callable[..., object], count: int) -> bool:
+    """Whether it may be called with so many arguments. Some built-ins do not say."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
 
 
 def is_async(function: object) -> bool:

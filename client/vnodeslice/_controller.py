@@ -12,8 +12,8 @@ from vnodeslice._arguments import (
     check_integer,
     check_seconds,
     check_text,
-    is_async,
     object_key,
+    takes,
 )
 from vnodeslice._dispatcher import Dispatcher, Predicate, Reconcile
 from vnodeslice._held import Held
@@ -68,17 +68,17 @@ class Controller:
             raise ValueError("the reconciled resource always uses its own key; key= is for those in owns=")
         if isinstance(owns, str | Resource):
             raise TypeError(f"owns must be a list, such as [{owns!r}]")
+        if not isinstance(owns, Iterable):
+            raise TypeError(f"owns must be a list of resources, not {owns!r}")
         children = [as_resource(child) for child in owns]
         if len({child.name for child in children}) < len(children):
             raise ValueError("owns names a resource twice")
-        check_function("reconcile", reconcile)
+        check_function("reconcile", reconcile, "request")
         check_integer("workers", workers, 1, 100_000)
         if resync is not None:
             check_seconds("resync", resync)
         if predicate is not None:
-            check_function("predicate", predicate)
-            if is_async(predicate):
-                raise TypeError("predicate must be a plain function")
+            check_function("predicate", predicate, "old", "new", plain=True)
         if name is not None:
             check_text("name", name, 253)
 
@@ -113,13 +113,13 @@ class Controller:
         """Reconcile all of this member's objects soon. Any thread may call it."""
         self.member._runtime.call_soon(self._dispatcher.enqueue_all)
 
-    def singleton(self, name: str, function: Callable[[Held], Any]) -> None:
+    def singleton(self, name: str, function: Callable[[Held], Any] | Callable[[], Any]) -> None:
         """Run `function` on one member of the ring: the one that owns the slice of `name`.
 
         It is cancelled when that slice moves, and started again after a failure or on the next owner.
         """
         check_text("name", name, 253)
-        check_function("function", function)
+        check_function("function", function, *([] if callable(function) and takes(function, 0) else ["held"]))
         runtime = self.member._runtime
         if any(isinstance(service, Singleton) and service.name == name for service in runtime.services):
             raise ValueError(f"this member already has a singleton called {name!r}")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import reprlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -144,7 +145,7 @@ class Dispatcher:
 
         def ended(_: object) -> None:
             now = _clock.now()
-            outcome = asyncio.CancelledError() if task.cancelled() else task.exception() or task.result()
+            outcome = _outcome(task)
             result = self._settle(work, hold, outcome, view.entry is not None, now)
             if self.observe is not None:
                 self.observe(result, now - began)
@@ -176,8 +177,8 @@ class Dispatcher:
             queue.done(work, now, exists=exists, after=outcome.after)
             return "requeue"
         if not isinstance(outcome, BaseException):
-            outcome = TypeError(f"reconcile must return None or a Requeue, not {outcome!r}")
-        error = printable(f"{type(outcome).__name__}: {outcome}"[:_MAX_ERROR_LENGTH])
+            outcome = TypeError(f"reconcile must return None or a Requeue, not {reprlib.repr(outcome)}")
+        error = _describe(outcome)
         if isinstance(outcome, PermanentError):
             log.error("Reconciling %s failed for good: %s", what, error)
             queue.done(work, now, exists=exists, error=error)
@@ -185,13 +186,31 @@ class Dispatcher:
         delay = queue.failed(work, now, error, outcome.retry_after if isinstance(outcome, ApiError) else None)
         raced = isinstance(outcome, ApiError) and outcome.reason in ("Conflict", "AlreadyExists", "NotFound")
         level = logging.DEBUG if raced and work.failures <= _QUIET_CONFLICTS else logging.ERROR
-        trace = None if isinstance(outcome, ApiError | Unreachable | NotOwned) else outcome
+        expected = isinstance(outcome, ApiError | Unreachable | NotOwned)
+        trace = None if expected else (type(outcome), outcome, outcome.__traceback__)
         log.log(level, "Reconciling %s failed, retrying in %.3g s: %s", what, delay, error, exc_info=trace)
         return "conflict" if raced else "error"
 
     def _in_doubt(self, hold: Hold, now: float) -> bool:
         """Whether a NotOwned was about this key, and not about another that the handler tried to hold."""
         return hold.tenure.stage is not Stage.OPEN or not self.runtime.gate.in_time(now)
+
+
+def _outcome(task: asyncio.Task[object]) -> object:
+    """The result or the exception, which may be false."""
+    if task.cancelled():
+        return asyncio.CancelledError()
+    error = task.exception()
+    return task.result() if error is None else error
+
+
+def _describe(error: BaseException) -> str:
+    """It must not fail, or the key would stay held."""
+    try:
+        text = str(error)
+    except Exception:
+        text = "its message cannot be shown"
+    return printable(f"{type(error).__name__}: {text}"[:_MAX_ERROR_LENGTH])
 
 
 class _View:

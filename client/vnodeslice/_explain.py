@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from vnodeslice._api.hashing import format_bound
+from vnodeslice._arguments import object_key
 from vnodeslice._core.cache import NOWHERE
 from vnodeslice._core.queue import Work
 from vnodeslice._core.ranges import point_of
@@ -74,6 +75,8 @@ def as_text(page: dict[str, Any]) -> str:
 def _locate(runtime: Runtime, dispatchers: list[Dispatcher], key: str) -> tuple[str, int]:
     """On a ring sharded by UID, a key may be given as its uid or, if it is cached, as its name."""
     shard_by = runtime.membership.spec.shard_by
+    if shard_by == "Name":
+        key = object_key(key)
     if shard_by != "UID":
         return key, point_of(shard_by, key)
     if "/" in key:

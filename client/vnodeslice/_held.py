@@ -18,6 +18,8 @@ H = TypeVar("H", bound="Held")
 
 PatchType = Literal["merge", "strategic", "json"]
 
+MAX_SUCCESSORS = 1024  # a singleton writes for ever
+
 
 @dataclass(frozen=True)
 class Write:
@@ -100,7 +102,10 @@ class Held:
 
         def call() -> T:
             self.check()  # it may have waited for a thread
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except StopIteration as error:  # a future cannot carry it, and would never be done
+                raise RuntimeError("the function raised StopIteration") from error
 
         loop = asyncio.get_running_loop()
         future = loop.run_in_executor(self._backend.executor, contextvars.copy_context().run, call)
@@ -148,7 +153,7 @@ class Held:
         api_version, kind, namespace, name = _identify(body)
         metadata = body["metadata"]
         if precondition:
-            cached = self._backend.cached_version(api_version, kind, f"{namespace}/{name}")
+            cached = self._known_version(api_version, kind, namespace, name)
             if cached is not None and "resourceVersion" not in metadata:
                 metadata["uid"], metadata["resourceVersion"] = cached
             metadata.update(self._preconditions(body))
@@ -194,14 +199,26 @@ class Held:
         metadata = answer.get("metadata") or {}
         if based_on and metadata.get("resourceVersion", based_on) != based_on:
             self._successors[metadata.get("uid", ""), based_on] = metadata["resourceVersion"]
+            if len(self._successors) > MAX_SUCCESSORS:
+                del self._successors[next(iter(self._successors))]
         return answer
+
+    def _known_version(
+        self, api_version: str, kind: str, namespace: str, name: str
+    ) -> tuple[str, str] | None:
+        return self._backend.cached_version(api_version, kind, f"{namespace}/{name}")
 
     def _preconditions(self, target: Object) -> dict[str, str]:
         """Rule 3: a write that lands late must not undo a successor's. Our own writes are no conflict."""
         metadata = target.get("metadata") or {}
-        uid, version = metadata.get("uid", ""), metadata.get("resourceVersion", "")
+        uid, read = metadata.get("uid", ""), metadata.get("resourceVersion", "")
+        version = read
         for _ in self._successors:
-            version = self._successors.get((uid, version), version)
+            if (uid, version) not in self._successors:
+                break
+            version = self._successors[uid, version]
+        if self._successors.pop((uid, read), None):
+            self._successors[uid, read] = version  # still in use, so the last to be forgotten
         return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
 
     def _target(self, of: Any) -> Object:

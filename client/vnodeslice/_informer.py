@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import msgspec
 
 from vnodeslice._api.kinds import ShardBy
-from vnodeslice._arguments import check_function, is_async, object_key
+from vnodeslice._arguments import check_function, object_key
 from vnodeslice._core.cache import Change, Entry
 from vnodeslice._core.codec import Parent, Placement
 from vnodeslice._core.store import Store
@@ -162,11 +162,7 @@ class Informer:
 
     def on_event(self, callback: Callable[[Event], object]) -> None:
         """Call a plain function on the event loop for each change. It must not block, and is not gated."""
-        check_function("callback", callback)
-        if is_async(callback):
-            raise TypeError(
-                "an event callback must be a plain function; let it enqueue a key or start a task"
-            )
+        check_function("callback", callback, "event", plain=True)
         decode = self._feed.decode
 
         def listener(change: Change) -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, MemberSpec
-from vnodeslice._arguments import check_integer, check_label, check_seconds, check_text
+from vnodeslice._arguments import check_flag, check_integer, check_label, check_seconds, check_text
 from vnodeslice._core.gate import NotOwned, Stage
-from vnodeslice._core.ranges import point_of
+from vnodeslice._core.ranges import point_of_object
 from vnodeslice._gated import Gated
 from vnodeslice._held import Held
 from vnodeslice._informer import Feed, Informer
@@ -46,9 +46,15 @@ class Member:
         context: str | None = None,
     ) -> None:
         check_label("ring", ring, MAX_RING_NAME_LENGTH)
-        for name, value in (("namespace", namespace), ("watch_namespace", watch_namespace)):
-            if value is not None:
-                check_label(name, value)
+        if namespace is not None:
+            check_label("namespace", namespace)
+        if watch_namespace not in (None, ""):
+            check_label("watch_namespace", watch_namespace)
+        check_flag("create_ring", create_ring)
+        if not isinstance(kubeconfig, str | os.PathLike | None):
+            raise TypeError(f"kubeconfig must be the path of a file, not a {type(kubeconfig).__name__}")
+        if context is not None:
+            check_text("context", context, 4096)
         if identity is None:
             identity = os.environ.get("POD_NAME") or socket.gethostname()
         check_text("identity", identity, 253)
@@ -96,6 +102,7 @@ class Member:
 
         A sharded one holds only this member's objects. `namespace` overrides `watch_namespace`; "" means all.
         """
+        check_flag("sharded", sharded)
         return self._feed(as_resource(resource), sharded=sharded, namespace=namespace).informer
 
     def owns(self, key: str) -> bool:
@@ -204,7 +211,7 @@ class Member:
     def _point(self, key: str) -> int:
         if not isinstance(key, str):
             raise TypeError(f"a key must be a string such as 'namespace/name', not {key!r}")
-        return point_of(self._runtime.membership.spec.shard_by, key)
+        return point_of_object(self._runtime.membership.spec.shard_by, key)
 
 
 def _address(host: str | None, port: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, overload
 
 from vnodeslice._arguments import check_seconds
 from vnodeslice._held import Backend, Held, Write, either
-from vnodeslice._resource import Model, Object, to_model
+from vnodeslice._resource import Model, Object, Resource, as_resource, to_model
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,25 @@ class Request(Held):
         return None if self.object is None else to_model(self.object, model)
 
     @overload
-    def cached(self, resource: str, name: str) -> Object | None: ...
+    def cached(self, resource: str | Resource, name: str) -> Object | None: ...
     @overload
-    def cached(self, resource: str, name: str, *, model: type[Model]) -> Model | None: ...
-    def cached(self, resource: str, name: str, *, model: type[Model] | None = None) -> Object | Model | None:
+    def cached(self, resource: str | Resource, name: str, *, model: type[Model]) -> Model | None: ...
+    def cached(
+        self, resource: str | Resource, name: str, *, model: type[Model] | None = None
+    ) -> Object | Model | None:
         """A child, or an unsharded informer's object. `name` is in this namespace, or `namespace/name`."""
         namespace, slash, name = name.rpartition("/")
-        value = self._reader.cached(resource, namespace if slash else self.namespace, name)
+        value = self._reader.cached(as_resource(resource).name, namespace if slash else self.namespace, name)
         return value if value is None or model is None else to_model(value, model)
 
     @overload
-    def children(self, resource: str) -> list[Object]: ...
+    def children(self, resource: str | Resource) -> list[Object]: ...
     @overload
-    def children(self, resource: str, *, model: type[Model]) -> list[Model]: ...
-    def children(self, resource: str, *, model: type[Model] | None = None) -> list[Any]:
+    def children(self, resource: str | Resource, *, model: type[Model]) -> list[Model]: ...
+    def children(self, resource: str | Resource, *, model: type[Model] | None = None) -> list[Any]:
         """The cached objects of a resource in `owns` that this object controls, in order of name."""
-        return [
-            value if model is None else to_model(value, model) for value in self._reader.children(resource)
-        ]
+        values = self._reader.children(as_resource(resource).name)
+        return [value if model is None else to_model(value, model) for value in values]
 
     @either
     async def add_finalizer(self, name: str) -> Object:
@@ -130,6 +131,14 @@ class Request(Held):
         stored = self._stored
         same_kind = stored is not None and (stored["apiVersion"], stored["kind"]) == (api_version, kind)
         return same_kind and f"{namespace}/{name}" == self.key
+
+    def _known_version(
+        self, api_version: str, kind: str, namespace: str, name: str
+    ) -> tuple[str, str] | None:
+        """Its own object as the handler was given it: the cache may since have lost it, or hold another."""
+        if self._stored is not None and self._is_own(api_version, kind, namespace, name):
+            return self._stored["metadata"]["uid"], self._stored["metadata"]["resourceVersion"]
+        return super()._known_version(api_version, kind, namespace, name)
 
     async def _send(self, write: Write, based_on: str | None) -> Object:
         answer = await super()._send(write, based_on)

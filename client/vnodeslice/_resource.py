@@ -7,13 +7,13 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from vnodeslice._arguments import check_function
+from vnodeslice._arguments import check_flag, check_function
 from vnodeslice._core.codec import KeyFunction
 
 Object = dict[str, Any]
 Model = TypeVar("Model")
 
-_NAME = re.compile(r"([a-z0-9][-.a-z0-9]*/)?v[a-z0-9]+/[a-z0-9][-a-z0-9]*")
+_NAME = re.compile(r"([a-z0-9][-.a-z0-9]*/[a-z][-a-z0-9]*|v[0-9][a-z0-9]*)/[a-z0-9][-a-z0-9]*")
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class Resource:
                 "a resource is written version/plural or group/version/plural in lowercase, "
                 f"as in 'v1/configmaps' or 'apps/v1/deployments', unlike {self.name!r}"
             )
+        check_flag("metadata_only", self.metadata_only)
         if self.key is not None:
-            check_function("key", self.key)
+            check_function("key", self.key, "object", plain=True)
 
 
 def as_resource(resource: str | Resource) -> Resource:

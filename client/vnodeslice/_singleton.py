@@ -10,6 +10,7 @@ from typing import Any
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import RingSpec
+from vnodeslice._arguments import is_async, takes
 from vnodeslice._core.backoff import backoff
 from vnodeslice._core.gate import Hold, NotOwned, Tenure
 from vnodeslice._core.ranges import point_of
@@ -25,10 +26,10 @@ _MAX_RETRY_SECONDS = 60.0
 class Singleton:
     """A service of the runtime and a listener of the membership."""
 
-    def __init__(self, runtime: Runtime, name: str, function: Callable[[Held], Any]) -> None:
+    def __init__(self, runtime: Runtime, name: str, function: Callable[..., Any]) -> None:
         self.name = name
         self._runtime = runtime
-        self._function = function
+        self._function = function if takes(function, 1) else _ignoring_its_hold(function)
         self._executor = ThreadPoolExecutor(thread_name_prefix=f"vnodeslice-{name}")
         self._hold: Hold | None = None
         self._finished_in: Tenure | None = None
@@ -86,3 +87,10 @@ class Singleton:
         self._hold = None
         self._runtime.gate.end(hold)
         self._runtime.wake()
+
+
+def _ignoring_its_hold(function: Callable[[], Any]) -> Callable[[Held], Any]:
+    async def call(held: Held) -> Any:
+        return await function()
+
+    return call if is_async(function) else lambda held: function()

@@ -3,10 +3,11 @@
 To use the fixture, put `pytest_plugins = ["vnodeslice.testing"]` in your top-level conftest.py.
 """
 
+import asyncio
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Coroutine, Generator, Iterable, Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class FakeRequest(Request):
     """A Request with no cluster behind it, for `async def` and plain handlers alike.
 
     Give it the object, or for a deleted one its `key`. `children` and `cached` map resources to objects.
+    On an event loop its writes are awaited; a plain handler there goes through `to_thread`.
     Writes are recorded in `writes`. Those that merge are also applied to `object`; JSON patches are not.
     """
 
@@ -62,14 +64,6 @@ class FakeRequest(Request):
         self._fake.errors.append(error)
 
 
-class _Answer(dict[str, Any]):
-    """A result that may be awaited or not."""
-
-    def __await__(self) -> Generator[None, None, "_Answer"]:
-        yield from ()
-        return self
-
-
 class _Fake:
     executor = None
 
@@ -96,13 +90,18 @@ class _Fake:
             raise NotOwned("the test has taken its ownership away")
 
     def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """As the real one, so that a forgotten `await` fails the test too."""
         try:
-            call.send(None)  # nothing in a fake waits
-        except StopIteration as done:
-            return _Answer(done.value or {})
-        raise RuntimeError("a fake write tried to wait")
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            return call
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # spares the thread's own loop
+            return runner.run(call)
 
     async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(0)
         self.check()
 
     async def is_namespaced(self, api_version: str, kind: str) -> bool:

@@ -1,5 +1,6 @@
 """A bad set-up is named at start-up, with what to do and without a traceback."""
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -104,6 +105,14 @@ async def test_a_bad_informer_made_later_ends_the_member(world):
         ({"resource": Resource("v1/pods", key=str)}, "its own key"),
         ({"owns": "v1/secrets"}, "owns must be a list"),
         ({"reconcile": None}, "reconcile must be a function"),
+        ({"reconcile": lambda name, spec: None}, r"called as reconcile\(request\)"),
+        ({"reconcile": lambda request: (yield)}, "must not yield"),
+        ({"predicate": lambda new: True}, r"called as predicate\(old, new\)"),
+        ({"predicate": asyncio.sleep}, "must be a plain function"),
+        ({"owns": None}, "owns must be a list"),
+        ({"resource": "apps/deployments"}, "group/version/plural"),
+        ({"create_ring": "false"}, "create_ring must be True or False"),
+        ({"kubeconfig": {"users": []}}, "kubeconfig must be the path"),
         ({"workers": 0}, "workers must be"),
         ({"workers": "8"}, "workers must be an integer"),
         ({"resync": float("nan")}, "resync must be"),
@@ -116,6 +125,16 @@ async def test_a_bad_informer_made_later_ends_the_member(world):
 def test_a_wrong_argument_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Controller(**{"ring": "web", "resource": "v1/configmaps", "reconcile": print, **options})
+
+
+def test_what_is_unusual_but_right_is_taken():
+    controller = Controller(
+        ring="web", resource="example.org/alpha/things", reconcile=print, watch_namespace=""
+    )
+    assert (
+        controller.member.informer("example.org/alpha/things", namespace="")
+        is controller._dispatcher.feed.informer
+    )
 
 
 def test_a_requeue_takes_seconds():

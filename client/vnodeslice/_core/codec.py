@@ -10,7 +10,7 @@ import msgspec
 from vnodeslice._api.hashing import hash_key, shard_key
 from vnodeslice._api.kinds import ShardBy
 from vnodeslice._core.cache import NOWHERE, Entry, Version
-from vnodeslice._core.ranges import point_of
+from vnodeslice._core.ranges import point_of_object
 
 KeyFunction = Callable[[Mapping[str, Any]], str | None]
 T = TypeVar("T")
@@ -146,7 +146,7 @@ class Placement:
             point = 0
         elif self.key is not None:
             parent = self.key(_LazyObject(json)) or ""
-            point = point_of(shard_by, parent) if parent else NOWHERE
+            point = point_of_object(shard_by, parent) if parent else NOWHERE
         elif self.parent is not None:
             parent, point = _place_child(shard_by, self.parent, metadata)
         else:

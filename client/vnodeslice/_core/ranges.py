@@ -25,6 +25,11 @@ def point_of(shard_by: ShardBy, key: str) -> int:
     return hash_key(shard_by, key.partition("/")[0] if shard_by == "Namespace" else key)
 
 
+def point_of_object(shard_by: ShardBy, key: str) -> int:
+    """The same for a key that a user wrote, where a cluster-scoped object's `name` stands for `/name`."""
+    return point_of(shard_by, f"/{key}" if shard_by == "Name" and "/" not in key else key)
+
+
 class RangeMap(Generic[T]):
     """Disjoint ranges, each with a value, found by any point within. Other threads may read it."""
 
