@@ -1,10 +1,8 @@
-"""The examples, as processes on a real control plane and under `vnodeslice.testing`."""
+"""The examples, as processes and under `vnodeslice.testing`. test_docs.py runs minimal.py."""
 
 import contextlib
 import runpy
 import sqlite3
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -28,31 +26,6 @@ def balanced(api, namespace, ring, members):
     status = api.read(f"{API}/namespaces/{namespace}/rings/{ring}")["status"]
     conditions = {condition["type"]: condition["status"] for condition in status.get("conditions", [])}
     return status["members"] == members and conditions.get("Balanced") == "True"
-
-
-USERS_TEST = """
-import json, os, subprocess, sys, time
-pytest_plugins = ["vnodeslice.testing"]
-
-def test_it(vnodeslice_sandbox):
-    kubectl = vnodeslice_sandbox.kubectl
-    kubectl("create", "configmap", "mine")
-    environment = {**os.environ, "KUBECONFIG": str(vnodeslice_sandbox.kubeconfig)}
-    with subprocess.Popen([sys.executable, EXAMPLE], env=environment) as process:
-        try:
-            kubectl("wait", "configmap/mine", "--for=jsonpath={.metadata.labels.seen}=yes", "--timeout=90s")
-        finally:
-            process.terminate()
-    assert process.returncode == 0
-"""
-
-
-def test_the_minimal_controller_in_a_users_own_test(tmp_path):
-    """It labels every ConfigMap of the cluster, so it gets the sandbox of the fixture that users get."""
-    (tmp_path / "test_mine.py").write_text(f"EXAMPLE = {str(EXAMPLES / 'minimal.py')!r}\n{USERS_TEST}")
-    command = [sys.executable, "-m", "pytest", "--basetemp", str(tmp_path / "t")]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert "1 passed" in result.stdout, result.stdout + result.stderr
 
 
 def test_the_website_operator(sandbox, api, namespace, python, tmp_path):
