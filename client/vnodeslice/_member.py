@@ -51,6 +51,7 @@ class Member:
         if watch_namespace not in (None, ""):
             check_label("watch_namespace", watch_namespace)
         check_flag("create_ring", create_ring)
+        check_flag("shard_selector", shard_selector)
         if not isinstance(kubeconfig, str | os.PathLike | None):
             raise TypeError(f"kubeconfig must be the path of a file, not a {type(kubeconfig).__name__}")
         if context is not None:
