@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vnodeslice_server.machinery.errors import StatusError
+from vnodeslice_server.machinery.limits import MAX_SELECTOR_LENGTH, MAX_SELECTOR_TERMS
 from vnodeslice_server.machinery.selectors import FieldTerm, parse_fields, parse_labels
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -141,3 +142,15 @@ def test_any_field_value_survives_escaping(value, negated):
     escaped = value.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
     terms = parse_fields(f"z=1,f{'!=' if negated else '='}{escaped}")
     assert terms == (FieldTerm("f", value, negated), FieldTerm("z", "1", False))
+
+
+@pytest.mark.parametrize("parse", [parse_labels, parse_fields])
+def test_what_a_selector_may_cost_is_limited(parse):
+    most = ",".join(f"a!={number}" for number in range(MAX_SELECTOR_TERMS))
+    assert parse(most) == parse(f"{most},a!=0")
+    with pytest.raises(StatusError, match="64 terms"):
+        parse(f"{most},b=1")
+    longest = "a=b".ljust(MAX_SELECTOR_LENGTH)
+    assert parse(longest)
+    with pytest.raises(StatusError, match="16384 characters"):
+        parse(longest + " ")

@@ -1,4 +1,4 @@
-"""How big a document may be. Bodies are handled on the event loop that also serves heartbeats."""
+"""How big a document or selector may be. Both are handled on the event loop that also serves heartbeats."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +15,9 @@ MAX_YAML_VALUES = 10_000
 MAX_OBJECT_VALUES = 5_000
 MAX_TRACKED_OBJECT_VALUES = 20_000
 MAX_NUMBER_LENGTH = 64
+# Each term is tried on every object of a list, and on every event for as long as a watch lasts.
+MAX_SELECTOR_TERMS = 64
+MAX_SELECTOR_LENGTH = 16_384
 
 
 def too_deep() -> StatusError:

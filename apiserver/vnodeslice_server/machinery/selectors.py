@@ -2,11 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Literal
 
 from vnodeslice_server.machinery.errors import StatusError, bad_request, bare, show
+from vnodeslice_server.machinery.limits import MAX_SELECTOR_LENGTH, MAX_SELECTOR_TERMS
 from vnodeslice_server.machinery.names import label_value_problems, qualified_name_problems
 
 Operator = Literal["exists", "absent", "in", "notin", ">", "<"]
@@ -74,12 +75,13 @@ class FieldTerm:
 
 
 def parse_labels(text: str) -> LabelSelector:
-    tokens = deque([*_TOKEN.findall(text), _END])
+    tokens = deque([*_TOKEN.findall(_short(text)), _END])
     if tokens[0] == _END:
         return LabelSelector()
     requirements = set()
     while True:
         requirements.add(_requirement(tokens))
+        _require_few(requirements)
         following = tokens.popleft()
         if following == _END:
             return LabelSelector(frozenset(requirements))
@@ -144,6 +146,17 @@ def _int64(text: str) -> int | None:
     return None
 
 
+def _short(text: str) -> str:
+    if len(text) > MAX_SELECTOR_LENGTH:
+        raise bad_request(f"a selector may be {MAX_SELECTOR_LENGTH} characters long")
+    return text
+
+
+def _require_few(terms: Sized) -> None:
+    if len(terms) > MAX_SELECTOR_TERMS:
+        raise bad_request(f"a selector may have {MAX_SELECTOR_TERMS} terms")
+
+
 def _unexpected(found: str, expected: str) -> StatusError:
     return bad_request(f"unable to parse requirement: found '{bare(found)}', expected: {expected}")
 
@@ -156,13 +169,14 @@ def _invalid(what: str, value: str, problems: list[str]) -> StatusError:
 def parse_fields(text: str) -> tuple[FieldTerm, ...]:
     """The terms that must all hold, sorted. Which fields exist is the caller's to check."""
     terms = set()
-    for term in _FIELD_TERM.findall(text):
+    for term in _FIELD_TERM.findall(_short(text)):
         operator = _FIELD_OPERATOR.search(term)
         if operator is None:
             raise bad_request(f"invalid selector: '{bare(text)}'; can't understand '{bare(term)}'")
         field, value = term[: operator.start()], _FIELD_SPECIAL.sub(_unescape, term[operator.end() :])
         if field or value:
             terms.add(FieldTerm(field, value, negated=operator[0] == "!="))
+            _require_few(terms)
     return tuple(sorted(terms))
 
 
