@@ -80,6 +80,15 @@ def test_validate_names_the_field(document, field, reason):
     ]
 
 
+@pytest.mark.parametrize(
+    ("time", "valid"),
+    [("23:59:59.5-23:59", True), ("00:00:00+00:99", False), ("24:00:00Z", False), ("00:00:60Z", False)],
+)
+def test_only_a_time_that_go_can_read_is_valid(time, valid):
+    errors = validate(RING, {"metadata": {"managedFields": [{"time": f"2026-01-01T{time}"}]}})
+    assert [error.field for error in errors] == ([] if valid else ["metadata.managedFields[0].time"])
+
+
 ODD = [None, True, 0, -1, 2.0, 2.5, 1 << 63, "", "\ud800", "x" * 300, [], [None], {}, {"a": "\udfff"}]
 
 

@@ -29,7 +29,9 @@ _JSON_TYPES: dict[type, str] = {
     bool: "boolean",
     type(None): "null",
 }
-_DATE_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)", re.ASCII)
+# Python also reads the offset +00:99. Go does not, and one such object fails every Go client's list.
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_DATE_TIME = re.compile(rf"\d{{4}}-\d\d-\d\dT{_CLOCK}:\d\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
