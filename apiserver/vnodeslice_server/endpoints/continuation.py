@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import posixpath
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -39,10 +38,11 @@ class Continuation(NamedTuple):
             raise _invalid("it is not one that this server made") from None
         if token.rv == 0:
             raise _invalid("incorrect encoded start resourceVersion")
-        path = "/" + token.start.removeprefix("/")
-        if path == "/" or path.startswith("//") or posixpath.normpath(path) != path:
+        start = token.start.removeprefix("/")
+        # Not normpath, which before Python 3.11.5 cuts a path at the NUL that ends every start key.
+        if {"", ".", ".."} & set(start.split("/")):
             raise _invalid("its start key is empty or not a clean path")
-        return cls(max(token.rv, LATEST), path[1:])
+        return cls(max(token.rv, LATEST), start)
 
 
 def _invalid(why: str) -> StatusError:
