@@ -87,6 +87,19 @@ async def test_it_takes_under_2_mb_and_lets_other_tasks_run(registry, query, hea
     assert turns > SIZE / 200
 
 
+async def test_a_yaml_list_lets_other_tasks_run_after_each_item(registry):
+    async def send(message):
+        pass
+
+    query, turns = "resourceVersion=5&limit=300", 0
+    serving = asyncio.create_task(serve(registry, query, send, asyncio.Event(), accept="application/yaml"))
+    while not serving.done():
+        turns += 1
+        await asyncio.sleep(0)
+    await serving
+    assert turns > 300
+
+
 async def test_an_event_is_encoded_once_for_each_representation(registry, entries, monkeypatch):
     encoded, original = [], rendering._line
     monkeypatch.setattr(rendering, "_line", lambda *args: encoded.append(args) or original(*args))

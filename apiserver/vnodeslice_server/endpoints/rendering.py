@@ -1,5 +1,6 @@
 """The bytes of objects, lists and watch events in a negotiated format."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any, Generic
 
@@ -53,6 +54,7 @@ class Renderer(Generic[ObjectT]):
             for entry in batch:
                 yield separator + encode_yaml([msgspec.json.decode(self._item(entry))])
                 separator = b""
+                await asyncio.sleep(0)  # one item in YAML costs as much as a whole chunk of JSON
         yield b" []\n" if separator else b""
 
     def added(self, entry: Entry[ObjectT]) -> bytes:
