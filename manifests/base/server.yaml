@@ -22,8 +22,8 @@ spec:
     spec:
       serviceAccountName: vnodeslice
       enableServiceLinks: false
-      # The shutdown delay, and a minute for requests in flight.
-      terminationGracePeriodSeconds: 70
+      # The shutdown delay, 5 s to end watches and 10 s for requests in flight, with room to spare.
+      terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -80,8 +80,7 @@ spec:
             timeoutSeconds: 3
             failureThreshold: 2
           livenessProbe:
-            # A restart does not mend etcd.
-            httpGet: {path: "/livez?exclude=etcd", port: https, scheme: HTTPS}
+            httpGet: {path: /livez, port: https, scheme: HTTPS}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6

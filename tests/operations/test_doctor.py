@@ -115,7 +115,7 @@ def test_the_wrong_namespace(admin):
     ("kind", "name", "check", "text"),
     [
         ("ClusterRoleBinding", "vnodeslice-auth-delegator", "rbac", "create subjectaccessreviews"),
-        ("ClusterRoleBinding", "vnodeslice-server", "rbac", "watch namespaces"),
+        ("ClusterRoleBinding", "vnodeslice-server", "rbac", "get namespaces"),
         ("RoleBinding", "vnodeslice-authentication-reader", "rbac", "extension-apiserver-authentication"),
         ("ClusterRole", "vnodeslice-member", "rbac", "no ClusterRole vnodeslice-member"),
         ("FlowSchema", "vnodeslice-heartbeats", "flowschema", "no FlowSchema vnodeslice-heartbeats"),
