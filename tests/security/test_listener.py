@@ -43,7 +43,7 @@ class Served:
 
     async def _open(self, files):
         app = Recording(Recovery(ShutdownGate(self._app, lambda: self.listener.stopped)), [], self.registry)
-        self.listener = listener.Listener(app, LIMIT, self.registry)
+        self.listener = listener.Listener(app, lambda: not self.listener.stopped, LIMIT, self.registry)
         self.listener.open("127.0.0.1", 0, Tls(files).context)
         self.address = self.listener._socket.getsockname()
 

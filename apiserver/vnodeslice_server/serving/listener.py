@@ -10,6 +10,7 @@ import contextlib
 import logging
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 from hypercorn.app_wrappers import ASGIWrapper
@@ -122,7 +123,7 @@ class _Exchange:
             if not self._read_whole:
                 self._discarding = asyncio.create_task(self._discard())
                 await asyncio.wait([self._discarding], timeout=_UNREAD_BODY_SECONDS)
-            if self._listener.closing or not self._read_whole:
+            if message["status"] == 503 or not self._listener.ready() or not self._read_whole:
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
         await self._send(message)
 
@@ -136,9 +137,12 @@ class _Exchange:
 
 
 class Listener:
-    def __init__(self, app: ASGIApp, max_connections: int, registry: CollectorRegistry) -> None:
-        self.closing = False
-        """Once set, each response ends its connection, so that clients move to another replica."""
+    def __init__(
+        self, app: ASGIApp, ready: Callable[[], bool], max_connections: int, registry: CollectorRegistry
+    ) -> None:
+        self.ready = ready
+        """While it is false each response ends its connection, as any 503 does. A Service steers only new
+        connections, so kube-apiserver would otherwise keep asking this replica on the ones that it has."""
         self.stopped = False
         self._app = app
         self._wrapped = ASGIWrapper(self._serve)  # type: ignore[arg-type]
@@ -177,7 +181,7 @@ class Listener:
 
     async def stop(self) -> None:
         """Stop listening, and close each connection as soon as it is idle."""
-        self.closing = self.stopped = True
+        self.stopped = True
         if self._socket:
             asyncio.get_running_loop().remove_reader(self._socket)
             self._socket.close()

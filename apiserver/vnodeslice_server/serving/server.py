@@ -94,8 +94,11 @@ class Server:
             self._governor = Governor(cluster, options.flow_control_seats, self._monitoring.registry)
             self._chores.append(self._governor.run)
         connections = _room_for(options.max_connections)
-        self._listener: Listener = Listener(self._app(), connections, self._monitoring.registry)
+        self._listener: Listener = Listener(self._app(), self._ready, connections, self._monitoring.registry)
         self._chores.append(self._listener.run)
+
+    def _ready(self) -> bool:
+        return self._store.feed.in_touch and not self._stopping.is_set()
 
     def _reporters(self, access: EtcdAccess) -> list[Chore]:
         store, registry = self._store, self._monitoring.registry
@@ -143,7 +146,6 @@ class Server:
             await self._stopping.wait()
             log.info("shutting down")
             planning.cancel()  # first, so that another replica takes over while this one drains
-            self._listener.closing = True
             await asyncio.sleep(self._options.shutdown_delay_seconds)
             await self._listener.stop()
             await self._end_watches()
