@@ -51,6 +51,7 @@ chaos: install
 bench: install
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
+	$(BIN)/python benchmarks/rolling_update.py
 
 # Two minutes for each parser. atheris is not built for every platform, so only this installs it.
 # Options go in FUZZ, such as FUZZ="--seconds 600 --only yaml_body".

@@ -126,6 +126,11 @@ class Fleet:
         since = now()
         wait_until(lambda: self._unbalanced() or self._idle(since, {}), "the ring to settle", timeout_seconds)
 
+    def work(self, timeout_seconds: float = 120) -> None:
+        """Wait until each key's owner has worked on it anew, however the ring is shared."""
+        since = now()
+        wait_until(lambda: self._idle(since, {}), "every key to be at work", timeout_seconds)
+
     def history(self) -> list[Work]:
         until = now()
         return [work for r in self._replicas.values() for work in r.reader.history(r.dead_by or until)]
