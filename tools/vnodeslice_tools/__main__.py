@@ -1,7 +1,9 @@
 """The `vnodeslice` command. A plain install has it too, so this module needs only the standard library."""
 
+import re
 import shlex
 import sys
+from pathlib import Path
 
 from vnodeslice_tools._text import printable
 from vnodeslice_tools.errors import ToolError
@@ -19,6 +21,9 @@ _SERVER_MODULES = {
     "uvloop",
 }
 _TOOLS_MODULES = {"rattler", "rich"}
+_CLUSTER_FLAG = re.compile(
+    r"(?P<bare>--kubeconfig|--context|--namespace|-n)|--(kubeconfig|context|namespace)=.*|-n.+"
+)
 
 
 def main() -> None:
@@ -39,10 +44,33 @@ def _run() -> None:
     from vnodeslice_certs import CertificateError
     from vnodeslice_tools.commands import app
 
+    plugin = Path(sys.argv[0]).name == "kubectl-vnodeslice"
+    groups = {group.name for group in app.registered_groups}
     try:
-        app(prog_name="vnodeslice")
+        app(
+            _as_kubectl_reads(sys.argv[1:], groups),
+            prog_name="kubectl vnodeslice" if plugin else "vnodeslice",
+        )
     except (ToolError, CertificateError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
+
+
+def _as_kubectl_reads(arguments: list[str], groups: set[str | None]) -> list[str]:
+    """Move cluster flags from before the command to after it, and read `-n=web` and `-o=json`."""
+    rest = [re.sub(r"^(-[no])=", r"\1", argument) for argument in arguments]
+    words: list[str] = []
+    flags: list[str] = []
+    while rest and (not words or words[-1] in groups):
+        if flag := _CLUSTER_FLAG.fullmatch(rest[0]):
+            count = 2 if flag["bare"] else 1
+            flags, rest = flags + rest[:count], rest[count:]
+        elif rest[0] in ("-h", "--help", "--version"):
+            return [*words, rest[0]]
+        elif rest[0].startswith("-"):
+            return arguments  # to be refused, rather than run without the flags
+        else:
+            words.append(rest.pop(0))
+    return [*words, *flags, *rest] if words and words[-1] not in groups else words
 
 
 if __name__ == "__main__":

@@ -32,6 +32,10 @@ def serve(
     kubeconfig: Annotated[
         Path | None, Option(help="Credentials for the cluster. Without it, the pod's are used.")
     ] = None,
+    context: Annotated[str | None, Option(help="The kubeconfig's context. Default: its current one.")] = None,
+    namespace: Annotated[
+        str | None, Option("--namespace", "-n", help="Without effect: it serves all namespaces.")
+    ] = None,
     shutdown_delay_seconds: Annotated[
         float, Option(min=0, help="How long to go on serving after SIGTERM, while endpoints are updated.")
     ] = 0,
@@ -69,6 +73,7 @@ def serve(
         etcd_keyfile=etcd_keyfile,
         etcd_prefix=etcd_prefix,
         kubeconfig=kubeconfig,
+        context=context,
         shutdown_delay_seconds=shutdown_delay_seconds,
         flow_control=flow_control,
         flow_control_seats=flow_control_seats,

@@ -21,6 +21,7 @@ class Options:
     etcd_keyfile: Path
     etcd_prefix: str
     kubeconfig: Path | None
+    context: str | None = None
     shutdown_delay_seconds: float
     flow_control: bool
     flow_control_seats: int

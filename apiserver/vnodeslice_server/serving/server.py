@@ -69,7 +69,7 @@ async def run(options: Options) -> None:
     access = EtcdAccess(options)
     try:
         async with Connection(
-            Credentials.load(options.kubeconfig), user_agent="vnodeslice-server"
+            Credentials.load(options.kubeconfig, options.context), user_agent="vnodeslice-server"
         ) as connection:
             await Server(options, tls, access, Cluster(connection)).run()
     finally:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vnodeslice_server.serving.command import serve
-from vnodeslice_tools.commands import certs, demo, doctor, install, restore, sandbox
+from vnodeslice_tools.commands import certs, demo, doctor, inspect, install, restore, sandbox
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -29,7 +29,10 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Let every replica of a Kubernetes controller work at once."""
+    """Let every replica of a Kubernetes controller work at once.
+
+    As with kubectl, --kubeconfig, --context and -n may come before the command or after it.
+    """
 
 
 app.command()(demo.demo)
@@ -38,5 +41,7 @@ app.add_typer(sandbox.app, name="sandbox")
 app.command()(install.install)
 app.command()(install.uninstall)
 app.add_typer(certs.app, name="certs")
+app.command()(inspect.top)
+app.command()(inspect.why)
 app.command()(doctor.doctor)
 app.command()(restore.prepare_restore)

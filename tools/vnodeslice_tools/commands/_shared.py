@@ -20,6 +20,11 @@ class Output(enum.StrEnum):
 
 Kubeconfig = Annotated[Path | None, typer.Option(help="The kubeconfig file. Default: as for kubectl.")]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig's context. Default: its current one.")]
+# Like kubectl, a command that reaches none of the user's clusters still takes these, so that an alias can.
+_UNUSED = "Without effect on this command."
+UnusedKubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", help=_UNUSED)]
+UnusedContext = Annotated[str | None, typer.Option("--context", help=_UNUSED)]
+UnusedNamespace = Annotated[str | None, typer.Option("--namespace", "-n", help=_UNUSED)]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The format of the report.")]
 ServerNamespace = Annotated[
     str | None,

@@ -13,7 +13,15 @@ from typing import Annotated
 import typer
 
 from vnodeslice_tools._text import table
-from vnodeslice_tools.commands._shared import Context, Kubeconfig, Output, OutputFormat, ServerNamespace
+from vnodeslice_tools.commands._shared import (
+    Context,
+    Kubeconfig,
+    Output,
+    OutputFormat,
+    ServerNamespace,
+    UnusedContext,
+    UnusedKubeconfig,
+)
 from vnodeslice_tools.errors import ToolError
 
 app = typer.Typer(
@@ -35,6 +43,9 @@ def issue(
     host: Annotated[
         list[str] | None, typer.Option(help="One more name or address of the server. May be repeated.")
     ] = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
+    output: OutputFormat = Output.TEXT,
 ) -> None:
     """Write two new CAs, and the certificates that they sign, to files. `install` needs none of these."""
     from vnodeslice_certs import Trust
@@ -52,7 +63,8 @@ def issue(
     trusts = {name: Trust.new(f"vnodeslice-{name}-ca", now).completed(wanted[name], now) for name in wanted}
     for name, trust in trusts.items():
         folders[name].save(trust)
-    print(table([[str(path)] for path in files]))
+    names = list(map(str, files))
+    print(json.dumps({"files": names}, indent=2) if output is Output.JSON else table([[n] for n in names]))
 
 
 @app.command()

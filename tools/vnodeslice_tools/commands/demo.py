@@ -1,11 +1,23 @@
 """`vnodeslice demo`."""
 
+import contextlib
+import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import Binaries, KubernetesVersion, clean_up_on_signals
+from vnodeslice_tools.commands._shared import (
+    Binaries,
+    KubernetesVersion,
+    Output,
+    OutputFormat,
+    UnusedContext,
+    UnusedKubeconfig,
+    UnusedNamespace,
+    clean_up_on_signals,
+)
 
 
 def demo(
@@ -15,6 +27,10 @@ def demo(
     ] = None,
     binaries: Binaries = None,
     kubernetes_version: KubernetesVersion = None,
+    namespace: UnusedNamespace = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
+    output: OutputFormat = Output.TEXT,
 ) -> None:
     """Run a sharded controller on a real control plane while replicas join, leave and die.
 
@@ -22,5 +38,12 @@ def demo(
     """
     from vnodeslice_tools.demo import story
 
-    with clean_up_on_signals():
-        story.run(objects=objects, keep=keep, binaries=binaries, kubernetes_version=kubernetes_version)
+    with (
+        clean_up_on_signals(),
+        contextlib.redirect_stdout(sys.stderr if output is Output.JSON else sys.stdout),
+    ):
+        figures = story.run(
+            objects=objects, keep=keep, binaries=binaries, kubernetes_version=kubernetes_version
+        )
+    if output is Output.JSON:
+        print(json.dumps(figures, indent=2))

@@ -7,7 +7,13 @@ from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import Output, OutputFormat
+from vnodeslice_tools.commands._shared import (
+    Output,
+    OutputFormat,
+    UnusedContext,
+    UnusedKubeconfig,
+    UnusedNamespace,
+)
 from vnodeslice_tools.errors import ToolError
 
 
@@ -20,6 +26,9 @@ def prepare_restore(
             min=0, max=2**62, help="A revision to pass, if the clock may be behind an earlier one's."
         ),
     ] = None,
+    namespace: UnusedNamespace = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
     """Copy a snapshot of vnodeslice's etcd, with its revision raised above every token, and no Members.

@@ -1,12 +1,24 @@
 """`vnodeslice sandbox`."""
 
+import json
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import Binaries, KubernetesVersion, clean_up_on_signals, say
+from vnodeslice_tools.commands._shared import (
+    Binaries,
+    KubernetesVersion,
+    Output,
+    OutputFormat,
+    UnusedContext,
+    UnusedKubeconfig,
+    UnusedNamespace,
+    clean_up_on_signals,
+    say,
+)
 
 app = typer.Typer(no_args_is_help=True, help="Run a real control plane, with vnodeslice in it, on loopback.")
 
@@ -29,6 +41,10 @@ def up(
     ] = None,
     binaries: Binaries = None,
     kubernetes_version: KubernetesVersion = None,
+    namespace: UnusedNamespace = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
+    output: OutputFormat = Output.TEXT,
 ) -> None:
     """Start a new, empty sandbox, and return when its API answers through kube-apiserver."""
     from vnodeslice_tools.sandbox import Sandbox
@@ -45,6 +61,14 @@ def up(
             kubernetes_version=kubernetes_version,
             progress=say,
         )
+    if output is Output.JSON:
+        report = {
+            "directory": str(sandbox.directory),
+            "kubeconfig": str(sandbox.kubeconfig),
+            "processes": [asdict(process) for process in sandbox.processes()],
+        }
+        print(json.dumps(report, indent=2))
+        return
     quoted = shlex.quote(str(sandbox.directory))
     print("The sandbox is up. To use it, and to end it:")
     print(f'  export KUBECONFIG={quoted}/kubeconfig PATH={quoted}/bin:"$PATH"')
@@ -55,16 +79,26 @@ def up(
 def restart(
     name: Annotated[str, typer.Argument(help="A name from sandbox.json, such as server-0 or etcd-0.")],
     directory: Directory = Path("sandbox"),
+    namespace: UnusedNamespace = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
+    output: OutputFormat = Output.TEXT,
 ) -> None:
     """Start one process again on its port and data, ending it first if it still runs."""
     from vnodeslice_tools.sandbox import Sandbox
 
     process = Sandbox.open(directory).restart(name)
-    print(f"{process.name} runs as process {process.pid} on port {process.port}.")
+    text = f"{process.name} runs as process {process.pid} on port {process.port}."
+    print(json.dumps(asdict(process)) if output is Output.JSON else text)
 
 
 @app.command()
-def down(directory: Directory = Path("sandbox")) -> None:
+def down(
+    directory: Directory = Path("sandbox"),
+    namespace: UnusedNamespace = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
+) -> None:
     """End the sandbox's processes. Its logs and data stay."""
     from vnodeslice_tools.sandbox import Sandbox
 

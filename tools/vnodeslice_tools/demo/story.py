@@ -23,6 +23,8 @@ _LEASE_SECONDS = 10
 _SLICE_ROWS = 5
 _FINDINGS_SHOWN = 10
 
+Figures = dict[str, float]
+
 
 @dataclass(frozen=True)
 class Kill:
@@ -30,7 +32,7 @@ class Kill:
     time: float
 
 
-def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_version: str | None) -> None:
+def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_version: str | None) -> Figures:
     """Raises ToolError if the promise was broken. Only a sandbox that is to be kept is left running."""
     directory = keep or Path(tempfile.mkdtemp(prefix="vnodeslice-demo-"))
     sandbox = None
@@ -48,7 +50,7 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
         with Fleet(
             sandbox, _NAMESPACE, objects=objects, ring_spec={"leaseDurationSeconds": _LEASE_SECONDS}
         ) as fleet:
-            _tell(sandbox, fleet)
+            figures = _tell(sandbox, fleet)
         kept = keep is not None
     except ToolError as error:
         keep_logs = (directory / "logs").is_dir()
@@ -61,9 +63,10 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
         if keep is None:
             shutil.rmtree(directory / "data" if keep_logs else directory, ignore_errors=True)
     _say(_how_to_explore(sandbox, fleet) if kept else _how_to_keep())
+    return figures
 
 
-def _tell(sandbox: Sandbox, fleet: Fleet) -> None:
+def _tell(sandbox: Sandbox, fleet: Fleet) -> Figures:
     def step(title: str, action: Callable[[], object]) -> None:
         _heading(title)
         action()
@@ -91,21 +94,31 @@ def _tell(sandbox: Sandbox, fleet: Fleet) -> None:
         unsettled = error
     verdict = fleet.verdict()
     _heading("From the replicas' own records")
-    conclude(fleet.keys, fleet.history(), verdict, kills)
+    figures = conclude(fleet.keys, fleet.history(), verdict, kills)
     if unsettled:
         raise unsettled
+    return figures
 
 
-def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: Sequence[Kill]) -> None:
+def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: Sequence[Kill]) -> Figures:
     """Print the figures, and raise ToolError if there is any finding."""
     forgotten = {finding.key for finding in verdict.of(Kind.UNOWNED, Kind.UNRECONCILED)}
     writes = sum(len(work.writes) for work in history)
+    figures: Figures = {
+        "reconciles": len(history),
+        "keys": len(keys),
+        "keysCovered": len(keys) - len(forgotten),
+        "overlaps": len(verdict.of(Kind.OVERLAP)),
+        "badTokens": len(verdict.of(Kind.TOKEN_WENT_BACK, Kind.TOKEN_SHARED, Kind.STALE_WRITE)),
+        "writes": writes,
+        "missedWrites": len(verdict.of(Kind.MISSED_WRITE)),
+    }
     rows = {
         "reconciles": f"{len(history):,}, of {WORK_SECONDS * 1000:.0f} ms each, back to back on every key",
-        "keys covered": f"{len(keys) - len(forgotten):,} of {len(keys):,}",
-        "overlaps": f"{len(verdict.of(Kind.OVERLAP)):,}",
-        "bad tokens": f"{len(verdict.of(Kind.TOKEN_WENT_BACK, Kind.TOKEN_SHARED, Kind.STALE_WRITE)):,}",
-        "missed writes": f"{len(verdict.of(Kind.MISSED_WRITE)):,} of {writes:,}",
+        "keys covered": f"{figures['keysCovered']:,} of {len(keys):,}",
+        "overlaps": f"{figures['overlaps']:,}",
+        "bad tokens": f"{figures['badTokens']:,}",
+        "missed writes": f"{figures['missedWrites']:,} of {writes:,}",
     }
     planned = verdict.handoffs
     failovers = []
@@ -115,10 +128,12 @@ def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: 
         failovers += [handoff.after.start - kill.time for handoff in failed]
     if pauses := sorted(handoff.pause * 1000 for handoff in planned):
         p99 = pauses[math.ceil(0.99 * len(pauses)) - 1]
+        figures |= {"pauseMedianSeconds": statistics.median(pauses) / 1000, "pauseP99Seconds": p99 / 1000}
         rows["handoff pause"] = (
             f"median {statistics.median(pauses):,.0f} ms, p99 {p99:,.0f} ms, in {len(pauses):,} moves"
         )
     if failovers:
+        figures["failoverSeconds"] = max(failovers)
         rows["failover time"] = (
             f"{max(failovers):.1f} s from the kill until all its {len(failovers):,} keys were at work "
             f"(lease: {_LEASE_SECONDS} s)"
@@ -128,6 +143,7 @@ def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: 
     if verdict.findings:
         shown = "\n".join(f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN])
         raise ToolError(f"the promise was broken {len(verdict.findings):,} times, first:\n{shown}")
+    return figures
 
 
 def _show(sandbox: Sandbox) -> None:

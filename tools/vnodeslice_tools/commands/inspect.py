@@ -1,0 +1,81 @@
+"""`vnodeslice top` and `vnodeslice why`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from vnodeslice_tools.commands._shared import Context, Kubeconfig, Output, OutputFormat
+
+Ring = Annotated[str, typer.Argument(metavar="RING", help="The Ring's name.")]
+RingNamespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="The Ring's namespace. Default: the context's.")
+]
+
+
+def top(
+    ring: Ring,
+    once: Annotated[bool, typer.Option("--once", help="Print the view once, as into a pipe.")] = False,
+    namespace: RingNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: OutputFormat = Output.TEXT,
+) -> None:
+    """Watch a ring: who owns what, what moves, and how loaded each member is.
+
+    The band is the hash space. A letter is the owner of that part, ~ is warming, > is draining and . is
+    unowned. Press q to quit. Into a pipe, or with -o json, it prints once.
+
+    Example: vnodeslice top web -n shop
+    """
+    import asyncio
+
+    from vnodeslice_tools.cluster import Cluster
+    from vnodeslice_tools.inspecting import lookup, overview
+    from vnodeslice_tools.inspecting.top import top
+
+    with Cluster(kubeconfig, context) as cluster:
+        where = lookup.find_ring(cluster, namespace, ring)["metadata"]["namespace"]
+    view = overview.Overview(where, ring)
+    asyncio.run(top(cluster.credentials, view, as_json=output is Output.JSON, once=once))
+
+
+def why(
+    ring: Ring,
+    key: Annotated[
+        str,
+        typer.Argument(
+            metavar="KEY", help="NAMESPACE/NAME, or NAME if it is cluster-scoped. On a UID ring, its uid."
+        ),
+    ],
+    resource: Annotated[
+        str | None,
+        typer.Option(help="On a UID ring: look KEY's uid up in this resource, such as apps/v1/deployments."),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Reach the owner's health port here, as after a port-forward."
+        ),
+    ] = None,
+    namespace: RingNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: OutputFormat = Output.TEXT,
+) -> None:
+    """Say why an object is not being reconciled.
+
+    It shows the key's slice, owner, phase and token. If the owner's health port can be reached, it adds
+    the owner's barrier, queue and last error. It ends with the likely cause.
+
+    Example: vnodeslice why web shop/frontend -n shop
+    """
+    from vnodeslice_tools.cluster import Cluster
+    from vnodeslice_tools.inspecting import causes, lookup
+    from vnodeslice_tools.inspecting.why import gather, report
+
+    with Cluster(kubeconfig, context) as cluster:
+        found = lookup.find_ring(cluster, namespace, ring)
+        case = gather(cluster, found, key, resource=resource, address=address)
+    cause = causes.likely_cause(case)
+    print(json.dumps(report(case, cause), indent=2) if output is Output.JSON else causes.as_text(case, cause))

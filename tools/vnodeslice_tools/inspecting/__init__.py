@@ -1,0 +1,1 @@
+"""Looking at one ring: `vnodeslice top` and `vnodeslice why`."""

@@ -1,0 +1,189 @@
+"""Draws an overview as lines of text. Colour only repeats what the characters say. Pure."""
+
+import math
+import string
+from collections import Counter
+from datetime import datetime
+from itertools import groupby
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from vnodeslice._kube.errors import printable
+from vnodeslice_tools.inspecting.overview import Overview, Piece
+from vnodeslice_tools.shipped import Manifest
+
+_LETTERS = string.ascii_lowercase + string.ascii_uppercase + string.digits
+_OTHERS = "*"
+_COLOURS = (75, 114, 215, 176, 80, 222, 210, 147, 150, 218, 117, 180)  # of xterm's 256; black reads on all
+_MARKS = {"Pending": (".", "bold white on red"), "Draining": (">", "bold reverse"), "Warming": ("~", "")}
+_BAND_ROWS = 4
+_BAR_CELLS = 10
+_LEAST_EVENTS = 3
+
+_Row = dict[str, Any]
+
+
+def draw(overview: Overview, now: datetime, width: int, height: int | None, notice: str = "") -> list[Text]:
+    """No line is wider than `width`. With a `height`, members and events are cut to fit it."""
+    notices = [Text(printable(notice), "bold red")] if notice else []
+    if overview.ring is None:
+        lines = [
+            Text(f"The Ring {overview.namespace}/{overview.name} is gone. Waiting for another."),
+            *notices,
+        ]
+    else:
+        pieces = overview.pieces()
+        members, events = overview.member_rows(pieces), overview.event_rows()
+        lines = [*_head(overview, overview.ring, pieces), *notices, Text(), *_band(overview, pieces, width)]
+        member_lines = len(members)
+        if height is not None:
+            room = height - len(lines) - 4  # for two blank lines and two headings
+            shown = max(0, min(len(events), max(room - member_lines, min(_LEAST_EVENTS, room - 2))))
+            events = events[len(events) - shown :]
+            member_lines = max(1, room - shown + (0 if events else 2))
+        lines += [Text(), *_members(overview, members, member_lines, width), *_events(events, now)]
+    return [_cut(line, width) for line in lines[:height]]
+
+
+def _head(overview: Overview, ring: Manifest, pieces: list[Piece]) -> list[Text]:
+    spec, phases = ring["spec"], Counter(piece.phase for piece in pieces)
+    settings = f"by {spec['shardBy']}, balanced by {spec['balanceBy']}" + (", paused" * spec["paused"])
+    lines = [
+        Text.assemble((f"Ring {overview.namespace}/{overview.name}", "bold"), f"  sharded {settings}"),
+        Text(
+            f"Members: {len(overview.members):,}   Slices: {len(pieces):,}   "
+            f"Moving: {phases['Warming'] + phases['Draining']:,}   Unowned: {phases['Pending']:,}"
+        ),
+    ]
+    conditions = {each["type"]: each for each in ring["status"].get("conditions", [])}
+    # Balanced repeats Ready while that is False.
+    if main := conditions.get("Balanced"):
+        colour = "green" if main["status"] == "True" else "yellow"
+        lines.append(_condition(main["reason"], main, "red" if phases["Pending"] else colour))
+    if (hot := conditions.get("HotSlice")) and hot["status"] == "True":
+        lines.append(_condition("HotSlice", hot, "yellow"))
+    return lines
+
+
+def _condition(title: str, condition: Manifest, colour: str) -> Text:
+    return Text.assemble((printable(title), colour), f": {printable(condition['message'])}")
+
+
+def _band(overview: Overview, pieces: list[Piece], width: int) -> list[Text]:
+    """A cell is a fixed part of the hash space, and shows the most urgent of the slices that touch it."""
+    columns = next((count for count in (128, 64, 32) if count + 5 <= width), 16)
+    rows = next((count for count in (1, 2) if count * columns >= len(pieces)), _BAND_ROWS)
+    cells, lines = rows * columns, []
+    for row in range(rows):
+        line = Text.assemble((f"0x{256 * row // rows:02x} ", "dim"))
+        drawn = (
+            _cell(overview, pieces[cell * len(pieces) // cells : math.ceil((cell + 1) * len(pieces) / cells)])
+            for cell in range(row * columns, (row + 1) * columns)
+        )
+        for (mark, style), run in groupby(drawn):
+            line.append(mark * len(list(run)), style)
+        lines.append(line)
+    others = f"   {_OTHERS} others" if max(overview.numbers.values(), default=0) >= len(_LETTERS) else ""
+    return [*lines, Text(f"     letter: owner{others}   ~ warming   > draining   . unowned", "dim")]
+
+
+def _cell(overview: Overview, pieces: list[Piece]) -> tuple[str, str]:
+    by_phase = {piece.phase: piece for piece in pieces}
+    for phase, (mark, style) in _MARKS.items():
+        if phase in by_phase:
+            return mark, style or _badge(overview, by_phase[phase].owner)[1]
+    ((owner, _),) = Counter(piece.owner for piece in pieces).most_common(1)
+    return _badge(overview, owner)
+
+
+def _badge(overview: Overview, uid: str) -> tuple[str, str]:
+    number = overview.numbers[uid]
+    return _LETTERS[number : number + 1] or _OTHERS, f"color(16) on color({_colour(overview, uid)})"
+
+
+def _colour(overview: Overview, uid: str) -> int:
+    return _COLOURS[overview.numbers[uid] % len(_COLOURS)]
+
+
+def _members(overview: Overview, members: list[_Row], most_lines: int, width: int) -> list[Text]:
+    if not members:
+        return [Text("No member has joined.")]
+    loaded = any(member["load"] is not None for member in members)
+    measure = "load" if loaded else "slices"
+    largest = max(member[measure] or 0 for member in members)
+    hidden: list[_Row] = []
+    if len(members) > most_lines:
+        members = sorted(members, key=_urgency, reverse=True)
+        members, hidden = members[: most_lines - 1], members[most_lines - 1 :]
+    titles = ["PHASE", "WEIGHT", "SLICES", "MOVING", *(["LOAD", "OBJECTS"] if loaded else [])]
+    table = [titles, *(_figures(member)[: len(titles)] for member in members)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    heading, *figures = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
+    )
+    names = [printable(member["identity"]) for member in members]
+    name_width = max(8, min(max(map(cell_len, names), default=0), width - len(heading) - _BAR_CELLS - 6))
+    lines = [Text(f"  {'IDENTITY':<{name_width}}  {heading}", "bold")]
+    for member, name, text in zip(members, names, figures, strict=True):
+        bar = "|" * round(_BAR_CELLS * (member[measure] or 0) / largest) if largest else ""
+        line = Text.assemble(_badge(overview, member["uid"]), f" {_tail(name, name_width)}  {text}")
+        lines.append(line.append(bar and f"  {bar}", f"color({_colour(overview, member['uid'])})"))
+    if hidden:
+        counts = [member["slices"] for member in hidden]
+        spread = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+        lines.append(Text(f"  and {len(hidden):,} more, with {spread} slices each"))
+    return lines
+
+
+def _urgency(member: _Row) -> tuple[bool, bool, float, int]:
+    moving = member["arriving"] + member["departing"]
+    return member["phase"] != "Active", moving > 0, member["load"] or 0, member["slices"]
+
+
+def _figures(member: _Row) -> list[str]:
+    moves = (f"{sign}{member[way]}" for sign, way in (("+", "arriving"), ("-", "departing")) if member[way])
+    load = member["load"]
+    return [
+        member["phase"],
+        str(member["weight"]),
+        str(member["slices"]),
+        " ".join(moves),
+        "" if load is None else f"{load:.2f}" if load < 10_000 else f"{load:.1e}",
+        "" if load is None else str(member["objects"]),
+    ]
+
+
+def _events(events: list[dict[str, str]], now: datetime) -> list[Text]:
+    lines = [Text(), Text("  AGE  EVENT", "bold")] if events else []
+    for event in events:
+        age = _age((now - datetime.fromisoformat(event["time"])).total_seconds())
+        reason = (printable(event["reason"]), "yellow" if event["type"] == "Warning" else "")
+        lines.append(Text.assemble(f"{age:>5}  ", reason, f": {printable(event['message'])}"))
+    return lines
+
+
+def _age(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(0, int(seconds))}s"
+
+
+def _tail(text: str, width: int) -> str:
+    """Exactly `width` cells. Pods' names differ at their ends, so it is the beginning that goes."""
+    if cell_len(text) > width:
+        text = text[-width:]
+        while cell_len(text) > width - 2:
+            text = text[1:]
+        text = f"..{text}"
+    return text + " " * (width - cell_len(text))
+
+
+def _cut(line: Text, width: int) -> Text:
+    line.rstrip()
+    if line.cell_len > width:
+        line.truncate(max(0, width - 2))
+        line.append("..")
+    return line
