@@ -270,6 +270,14 @@ def test_rings_without_members_or_room(api, admin, namespace):
     api.create(f"{ours}/members", {"metadata": {"name": "n"}, "spec": {"ring": "web", "identity": "n"}})
     finds(admin, "rings", "warning", "Unset spec.paused")
 
+    api.merge(f"{ours}/rings/web", {"metadata": {"finalizers": ["example.com/keep"]}})
+    api.delete(f"{ours}/rings/web")
+    finds(admin, "rings", "warning", "waits for its members to leave")
+    for member in api.read(f"{ours}/members")["items"]:
+        reference = {key: member["metadata"][key] for key in ("name", "uid")}
+        api.post(f"{ours}/heartbeats", json={"spec": {"member": reference, "stopped": True}})
+    finds(admin, "rings", "warning", "waits for the finalizers example.com/keep")
+
 
 def test_as_one_part_after_another_goes_down(sandbox, api, admin):
     sandbox.stop("etcd-0", grace_seconds=0)

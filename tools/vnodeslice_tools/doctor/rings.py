@@ -16,7 +16,6 @@ _NO_PLANNER = 'No replica may be planning. See the etcd checks, and "planner" in
 _UNOWNED = {
     "NoMembers": "Start the controller, or read in its log why it waits. Delete the Ring if it is unused.",
     "NoRoom": "Add members, or raise spec.maxSlicesPerMember.",
-    "Deleting": "Its members must leave first: `kubectl get members` shows who is left.",
 }
 _BACKED_OFF = "A member cannot fill its caches. Its log says why, such as a list that RBAC refuses."
 
@@ -44,7 +43,9 @@ def _problems(facts: Facts, rings: list[Manifest]) -> Iterator[Finding]:
 
 def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Iterator[Finding]:
     spec, ready, balanced = ring["spec"], condition(ring, "Ready"), condition(ring, "Balanced")
-    if not ready:
+    if ring["metadata"].get("deletionTimestamp"):
+        yield _deletion(facts, name, ring)
+    elif not ready:
         late = (
             _age(facts, ring["metadata"]["creationTimestamp"]) > spec["leaseDurationSeconds"] + SLACK_SECONDS
         )
@@ -63,6 +64,17 @@ def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Ite
         yield warning(f"{name} cannot be balanced, as a member is backed off", _BACKED_OFF)
     elif balanced.get("reason") == "Paused":
         yield warning(f"{name} is uneven, and paused", "Unset spec.paused.")
+
+
+def _deletion(facts: Facts, name: str, ring: Manifest) -> Finding:
+    meta, members = ring["metadata"], ring["status"].get("members", 0)
+    held = f"{name} was deleted {_age(facts, meta['deletionTimestamp'])} s ago, and waits for"
+    if members:
+        return warning(f"{held} its members to leave", "`kubectl get members` shows who is left.")
+    return warning(
+        f"{held} the finalizers {', '.join(meta.get('finalizers', ()))}",
+        "Each is removed by the controller that added it, and the handover by the planner.",
+    )
 
 
 def _moves(facts: Facts, name: str, spec: Manifest, moving: list[Manifest]) -> Iterator[Finding]:
