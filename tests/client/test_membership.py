@@ -7,7 +7,7 @@ import pytest
 from tests.client.cores import A, B, entry, joined, lease, released, ring, run_list, shown
 from vnodeslice import NotOwned
 from vnodeslice._api.kinds import Report
-from vnodeslice._core.intake import Intake
+from vnodeslice._core.intake import MOST_SECONDS, Intake, Way
 from vnodeslice._core.lease import MAX_REPORTS, Pacer, Reports
 from vnodeslice._core.store import Store
 
@@ -274,16 +274,52 @@ def test_reports_go_at_once_in_batches_and_never_cost_the_lease():
     assert pacer.due_at() > 3
 
 
-@pytest.mark.parametrize(("by_list", "size"), [(False, 8), (True, 43)])
-def test_warm_slices_are_called_for_in_batches_that_no_straggler_holds_up(by_list, size):
-    intake, warming, moving = Intake(), [f"s{index}" for index in range(128)], set()
+def intake_of(count, *, by_list=False, warm_timeout=120):
+    intake, warming, ways = Intake(), [f"s{index}" for index in range(count)], {}
 
-    def called(now):
-        intake.advance(now, warming, is_warm=bool, is_moving=moving.__contains__, proofs_need_lists=by_list)
-        moving.update(intake.called)
+    def called(now, way=None):
+        """How many are called for, once all earlier ones have come so far."""
+        ways.update(dict.fromkeys(intake.called, way) if way else {})
+        intake.advance(
+            now,
+            warming,
+            is_warm=bool,
+            way=lambda name: ways.get(name, Way.CALLED),
+            proofs_need_lists=by_list,
+            warm_timeout=warm_timeout,
+        )
         return len(intake.called)
 
-    assert (called(0), called(0.1)) == (size, size)
-    moving.clear()
-    assert called(0.1) == 2 * size
-    assert called(intake.wake_at) == min(128, 3 * size)
+    return intake, called
+
+
+@pytest.mark.parametrize(("by_list", "size"), [(False, 4), (True, 32)])
+def test_warm_slices_are_called_for_in_batches_that_no_straggler_holds_up(by_list, size):
+    intake, called = intake_of(128, by_list=by_list)
+    assert (called(0), called(0.08, Way.DRAINING), called(0.16)) == (size, size, size)
+    assert called(0.16, Way.OVER) == 2 * size
+    assert intake.wake_at < 0.5
+    assert called(intake.wake_at) == 3 * size
+
+
+@pytest.mark.parametrize(("warm_timeout", "limit"), [(120, MOST_SECONDS), (4, 1)])
+def test_no_more_are_called_for_while_some_wait_at_the_barrier_but_not_for_long(warm_timeout, limit):
+    intake, called = intake_of(128, warm_timeout=warm_timeout)
+    assert (called(0), called(0.1, Way.AT_BARRIER), called(limit - 0.01)) == (4, 4, 4)
+    assert intake.wake_at == limit
+    assert called(limit) == 128
+
+
+def test_one_audit_serves_a_batch_and_begins_with_its_last_grant():
+    member, store = with_store()
+    for index in (0, 1):
+        member.observe(shown(index, "Warming", owner="other", target="me"), 0)
+    run_list(store, 1, 10)
+    store.proofs_need_lists = True
+    member.advance(1)
+    member.observe(shown(0, epoch=7), 2)
+    member.advance(2.1)
+    assert store.begin_list(2.1) is None
+    member.observe(shown(1, epoch=7), 2.2)
+    member.advance(2.2)
+    assert len(store.begin_list(2.2).demands) == 2

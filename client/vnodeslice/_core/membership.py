@@ -11,7 +11,7 @@ from typing import Protocol
 from vnodeslice._api.hashing import parse_bound
 from vnodeslice._api.kinds import Report, Ring, RingSpec, SlicePhase, VirtualNodeSlice
 from vnodeslice._core.gate import Gate, Stage, Tenure
-from vnodeslice._core.intake import Intake
+from vnodeslice._core.intake import Intake, Way
 from vnodeslice._core.lease import Lease, Reports
 from vnodeslice._core.ranges import Range
 from vnodeslice._core.store import Store
@@ -194,9 +194,13 @@ class Membership:
             now,
             self._warming,
             is_warm=self._is_warm,
-            is_moving=self._is_on_its_way,
+            way=self._way,
             proofs_need_lists=any(store.proofs_need_lists for store in self._stores),
+            warm_timeout=self.spec.warm_timeout_seconds,
         )
+        if self._intake.at_barrier:
+            for store in self._stores:
+                store.expect_demands(now, more=self._intake.coming)
 
     # Output.
 
@@ -293,8 +297,13 @@ class Membership:
     def _is_warm(self, name: str) -> bool:
         return all(store.is_warm(self.shown[name].range) for store in self._stores)
 
-    def _is_on_its_way(self, name: str) -> bool:
-        return self.tenures.get(name) in self._unproved or (name in self.shown and self.shown[name].targeted)
+    def _way(self, name: str) -> Way:
+        if self.tenures.get(name) in self._unproved:
+            return Way.AT_BARRIER
+        view = self.shown.get(name)
+        if view is None or not view.targeted:
+            return Way.OVER
+        return Way.DRAINING if view.phase == "Draining" else Way.CALLED
 
     def _update_block(self) -> None:
         waiting = any(tenure.stage is Stage.OPEN for tenure in self._unproved)

@@ -57,6 +57,9 @@ class _Burst:
             self._first = now
         self.over_at = min(now + self._lull, self._first + self._most)
 
+    def expect(self, now: float, *, more: bool) -> None:
+        self.over_at = self._first + self._most if more else min(self.over_at, now)
+
 
 class Store:
     """Call `begin_list` and `begin_probe` after any input and at `wake_at`, and carry out what they return.
@@ -140,6 +143,10 @@ class Store:
             segment.fresh = False
             self._demands.note(now, first=not self._unproved)
             self._unproved[segment] = None
+
+    def expect_demands(self, now: float, *, more: bool) -> None:
+        """Where that is known, an audit neither waits for a lull nor begins just before another grant."""
+        self._demands.expect(now, more=more)
 
     def is_warm(self, span: Range) -> bool:
         segment = self._segment(span)
