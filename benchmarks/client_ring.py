@@ -28,6 +28,8 @@ MOVES = 8
 STOCK_CLIENT = """
 import sys, time
 from kubernetes import client, config
+if client.CoreV1Api and not sys.argv[1:]:
+    sys.exit()
 api = client.CoreV1Api(config.new_client_from_config(sys.argv[1]))
 began, token, cache = time.monotonic(), None, []
 while not cache or token:
@@ -108,9 +110,12 @@ class Bench:
 
     async def cold_start(self) -> tuple[float, float]:
         """A new process of the stock client, until it holds every object as a model; and its list alone."""
+        command = (sys.executable, "-c", STOCK_CLIENT)
+        await (await asyncio.create_subprocess_exec(*command)).wait()  # compiling is no part of a start
         began = time.monotonic()
-        command = (sys.executable, "-c", STOCK_CLIENT, self.kubeconfig)
-        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        process = await asyncio.create_subprocess_exec(
+            *command, self.kubeconfig, stdout=asyncio.subprocess.PIPE
+        )
         count, listing_at, done_at = json.loads((await process.communicate())[0])
         assert count == self.objects
         return done_at - began, done_at - listing_at
@@ -196,28 +201,32 @@ async def until(replicas: list[Replica], condition: Callable[[Any], bool]) -> li
     return states
 
 
-async def run(sandbox: Sandbox, small: int, large: int) -> None:
+async def run(sandbox: Sandbox, small: int, large: int, *, only_pauses: bool) -> None:
     async with Connection(Credentials.load(sandbox.kubeconfig)) as connection:
         bench = Bench(sandbox, connection)
         await bench.create("/api/v1/namespaces", {"metadata": {"name": "bench"}})
         await bench.grow_to(small)
         await bench.pause(quiet=False)
         await bench.pause(quiet=True)
-        await bench.throughput()
+        if not only_pauses:
+            await bench.throughput()
         if large:
             await bench.grow_to(large)
             await bench.pause(quiet=False)
-            await bench.memory()
+            if not only_pauses:
+                await bench.memory()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", type=int, default=5000, help="objects in the first part")
     parser.add_argument("--large", type=int, default=50_000, help="objects in the second part; 0 skips it")
+    parser.add_argument("--only-pauses", action="store_true", help="skip throughput and memory")
     arguments = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # it would slow the peer's cold start
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder, Sandbox.up(folder, end_with_caller=True) as sandbox:
-        asyncio.run(run(sandbox, arguments.small, arguments.large))
+        asyncio.run(run(sandbox, arguments.small, arguments.large, only_pauses=arguments.only_pauses))
 
 
 if __name__ == "__main__":

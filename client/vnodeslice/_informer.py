@@ -91,7 +91,10 @@ class Feed:
             hint = (
                 "" if namespace or not api.namespaced else ", or watch one namespace only (watch_namespace=)"
             )
-            raise ConfigurationError(f"too little RBAC: {where} this account lacks {missing}. Grant it{hint}")
+            raise ConfigurationError(
+                f"too little RBAC: {where} this account lacks {missing}. "
+                f"Grant that with a {'Role' if namespace else 'ClusterRole'}{hint}"
+            )
 
         def placement() -> Placement:
             key = self._key if self.resource.key is not None else None

@@ -236,9 +236,15 @@ class Runtime:
 
     async def _check(self) -> None:
         await self._registrar.check(create_ring=self.settings.create_ring)
+        refusals: dict[str, None] = {}  # all at once, so that one restart is enough
         for feed in self.feeds:  # also those that are added meanwhile
-            if feed.reflector is None:
-                await self._connect(feed)
+            try:
+                if feed.reflector is None:
+                    await self._connect(feed)
+            except ConfigurationError as error:
+                refusals[str(error).rstrip(".")] = None
+        if refusals:
+            raise ConfigurationError(". Also, ".join(refusals))
         self._checked = True
 
     async def _connect(self, feed: Feed) -> None:

@@ -161,6 +161,12 @@ def test_what_is_wrong_with_a_kubeconfig_is_named(sandbox, tmp_path):
         (kubeconfig(sandbox, mismatched), "not a matching"),
         (kubeconfig(sandbox, {}, **{"certificate-authority": "config"}), "no PEM certificate"),
         (kubeconfig(sandbox, {"token": "a\nb"}), "line break"),
+        (kubeconfig(sandbox, {}, server="https://127.0.0.1:port"), "server must be like"),
+        (kubeconfig(sandbox, {}, server="127.0.0.1:6443"), "server must be like"),
+        (json.loads(json.dumps(kubeconfig(sandbox, {})).replace("team", "a/b")), "context's namespace must"),
+        (kubeconfig(sandbox, {}, server=5), "server must be like"),
+        (kubeconfig(sandbox, {}, **{"proxy-url": "socks5://127.0.0.1:1080"}), "proxy-url must be like"),
+        (kubeconfig(sandbox, {"as": "a", "as-groups": "admins"}), "as-groups must be a list"),
         (kubeconfig(sandbox, plugin(tmp_path, "raise SystemExit('log in first')")), "log in first"),
     ]:
         with pytest.raises(ConfigurationError, match=message):

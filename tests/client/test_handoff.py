@@ -276,6 +276,19 @@ async def test_work_that_cannot_be_stopped_ends_the_process_before_its_lease_run
     assert "Ending the process" in process.output()
 
 
+async def test_sigterm_waits_for_a_handler_and_a_second_one_cancels_it(world, sandbox, python):
+    world.ring(slices=1)
+    world.create("a")
+    process = python(sandbox.kubeconfig, "-c", STUCK.replace("time.sleep", "request.sleep"), world.namespace)
+    await wait_for_async(lambda: "stuck" in process.output(), "the handler", timeout=60)
+    process.terminate()
+    await wait_for_async(lambda: world.slices()[0]["phase"] == "Draining", "the slice to drain")
+    assert process.poll() is None
+    process.terminate()
+    assert process.wait(15) == 0  # by itself it would be cancelled after 20 s
+    assert not world.api.read(f"{world.ours}/members")["items"]
+
+
 @pytest.mark.parametrize("watch_namespace", ["given", None])
 async def test_a_probe_by_name_is_as_new_as_any_write_and_needs_no_such_object(world, proxy, watch_namespace):
     world.ring(slices=1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import subprocess
 import sys
 
@@ -57,8 +58,8 @@ async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(
     with pytest.raises(ConfigurationError, match="verb create on rings"):
         await world.join(world.member(kubeconfig=kubeconfig, create_ring=True))
     world.ring()
-    with pytest.raises(ConfigurationError, match="lacks list, watch on configmaps"):
-        await world.start(print, kubeconfig=kubeconfig)
+    with pytest.raises(ConfigurationError, match=r"lacks list, watch on configmaps.*Role.*on secrets"):
+        await world.start(print, owns=["v1/secrets"], kubeconfig=kubeconfig)
     assert not world.api.read(f"{world.ours}/members")["items"]
     member = await world.join(world.member(kubeconfig=kubeconfig))
     await wait_for_async(lambda: member.owns("any/key"), "ownership")
@@ -82,6 +83,13 @@ async def test_what_the_cluster_refuses_is_named(world, options, message):
     world.ring(slices=1, shardBy="UID")
     with pytest.raises(ConfigurationError, match=message):
         await world.controller(print, **options).serve()
+
+
+async def test_a_health_port_that_is_taken_is_named(world):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        member = world.member(health_port=taken.getsockname()[1], health_host="127.0.0.1")
+        with pytest.raises(ConfigurationError, match="cannot listen on health_port"):
+            await world.join(member)
 
 
 async def test_a_bad_informer_made_later_ends_the_member(world):

@@ -215,14 +215,11 @@ def _access(
         headers = [("Authorization", token.strip()), *headers]
     if not all(value.isprintable() for _, value in headers):
         raise ConfigurationError("the token holds a line break or another control character")
-    server = configuration.host.strip()
-    if not server.startswith(("https://", "http://")):
-        raise ConfigurationError(f"the cluster's server must begin with https://, unlike {server!r}")
     files = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
     authority, certificate, key = (_read_pem(Path(file)) if file else None for file in files)
     verify = bool(configuration.verify_ssl)
     return Access(
-        server=server,
+        server=configuration.host.strip(),
         namespace=namespace,
         headers=tuple(headers),
         tls=_tls(authority, certificate, key, verify),

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yarl import URL
 
+from vnodeslice._arguments import check_label
 from vnodeslice._kube.errors import ConfigurationError
 
 _SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
@@ -62,7 +64,24 @@ def select(merged: dict[str, Any], context: str | None, where: str) -> dict[str,
     user = merged["users"].get(str(chosen["user"])) if "user" in chosen else {}
     if user is None:
         raise ConfigurationError(f"{where} has no user {chosen['user']!r}, whom the context {name!r} names")
+    try:
+        check_label("namespace", str(chosen.get("namespace", "default")))
+    except ValueError as error:
+        raise ConfigurationError(f"{where}: the context's {error}") from None
+    for field in ("server", "proxy-url"):
+        if field in cluster and not _is_url(cluster[field]):
+            raise ConfigurationError(f"{where}: the cluster's {field} must be like https://host:6443")
+    if not isinstance(user.get("as-groups", []), list):
+        raise ConfigurationError(f"{where}: the user's as-groups must be a list")
     return {"context": chosen, "cluster": cluster, "user": user}
+
+
+def _is_url(value: object) -> bool:
+    try:
+        url = URL(str(value).strip())
+        return url.scheme in ("https", "http") and bool(url.host) and bool(url.port)
+    except ValueError:
+        return False
 
 
 def _parse(path: Path) -> dict[str, Any]:
