@@ -14,13 +14,14 @@ _SERVER_MODULES = {
     "cryptography",
     "google",
     "grpc",
+    "h11",
     "hypercorn",
     "jsonpatch",
     "starlette",
     "typer",
     "uvloop",
 }
-_TOOLS_MODULES = {"rattler", "rich"}
+_TOOLS_MODULES = {"httptools", "rattler", "rich"}
 _CLUSTER_FLAG = re.compile(
     r"(?P<bare>--kubeconfig|--context|--namespace|-n)|--(kubeconfig|context|namespace)=.*|-n.+"
 )

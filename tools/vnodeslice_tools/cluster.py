@@ -81,6 +81,10 @@ class Cluster:
         """Like `get`, but None if there is no such thing."""
         return self._unless_missing(self._send("GET", path, None, params))
 
+    def text(self, path: str) -> str:
+        """Like `get`, for what is not JSON."""
+        return self._run(self._request("GET", path, None, {})).decode(errors="replace")
+
     def apply(self, item: Manifest, *, dry_run: bool = False) -> Any:
         """A forced server-side apply. Returns the object as stored."""
         params: dict[str, str | int] = {
@@ -120,19 +124,28 @@ class Cluster:
         params: dict[str, str | int],
         media_type: str = "application/json",
     ) -> Any:
+        try:
+            return json.loads(await self._request(method, path, body, params, media_type))
+        except ValueError:
+            raise ClusterError(f"{self.credentials.server} does not answer as Kubernetes does") from None
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: Manifest | None,
+        params: dict[str, str | int],
+        media_type: str = "application/json",
+    ) -> bytes:
         encoded = None if body is None else json.dumps(body).encode()
         try:
-            reply = await self._connection.request(
+            return await self._connection.request(
                 method, path, params=params, body=encoded, content_type=media_type, timeout=_TIMEOUT_SECONDS
             )
         except ApiError as error:
             raise ClusterError(f"{method} {path}: {error}", error.code) from None
         except Unreachable as error:
             raise ClusterError(f"cannot reach the cluster: {error}") from None
-        try:
-            return json.loads(reply)
-        except ValueError:
-            raise ClusterError(f"{self.credentials.server} does not answer as Kubernetes does") from None
 
     def _unless_missing(self, call: Coroutine[Any, Any, Any]) -> Any:
         try:

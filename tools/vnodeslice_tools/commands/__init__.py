@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vnodeslice_server.serving.command import serve
-from vnodeslice_tools.commands import certs, demo, doctor, inspect, install, restore, sandbox
+from vnodeslice_tools.commands import certs, demo, doctor, inspect, install, load, restore, sandbox
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -45,3 +45,4 @@ app.command()(inspect.top)
 app.command()(inspect.why)
 app.command()(doctor.doctor)
 app.command()(restore.prepare_restore)
+app.add_typer(load.app, name="load")

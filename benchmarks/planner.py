@@ -1,0 +1,55 @@
+"""The time that one round of planning takes, Ring status included, on a model of etcd.
+
+Run it as `python -m benchmarks.planner`.
+"""
+
+import gc
+import math
+import statistics
+import time
+
+from tests.balancer.world import World
+from vnodeslice_server.balancer.status import status_write
+
+SIZES = ((100, 655), (1_000, 6_554), (10_000, 65_536))
+TRIALS = 9
+
+
+def round_seconds(world: World) -> float:
+    began = time.thread_time()
+    planned = world.plan()
+    status_write(world.view, planned.uneven, world.now, world.at)
+    seconds = time.thread_time() - began
+    assert planned.writes
+    return seconds
+
+
+def measure(members: int, slices: int) -> list[float]:
+    world = World(slices=slices, settle_seconds=0, max_slices_per_member=math.ceil(slices / members))
+    world.step()
+    world.join("first")
+    filling = [round_seconds(world) for _ in range(TRIALS)]
+    world.join(*(f"member-{number}" for number in range(1, members)))
+    world.settle()
+    world.set_spec(world.ring, max_slices_per_member=None)
+    gc.freeze()  # as the server does
+    joins, failovers = [], []
+    for trial in range(TRIALS):
+        world.join(f"new-{trial}")
+        joins.append(round_seconds(world))
+        world.settle()
+        world.expire(f"new-{trial}")
+        failovers.append(round_seconds(world))
+        world.settle()
+    return [statistics.median(each) for each in (joins, failovers, filling)]
+
+
+def main() -> None:
+    print("| members | slices | a join | a failover | a first join, with a cap |\n|---|---|---|---|---|")
+    for members, slices in SIZES:
+        times = " | ".join(f"{seconds * 1e3:.2f} ms" for seconds in measure(members, slices))
+        print(f"| {members:,} | {slices:,} | {times} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""`vnodeslice load` and `vnodeslice load report`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from vnodeslice_tools._text import printable
+from vnodeslice_tools.commands._shared import Binaries, Output, OutputFormat, clean_up_on_signals, say
+from vnodeslice_tools.errors import ToolError
+
+
+class _RunByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_RunByDefault,
+    no_args_is_help=True,
+    help="Measure the server under load. `vnodeslice load SCENARIO` is short for `load run SCENARIO`.",
+)
+
+
+@app.command()
+def run(
+    scenario: Annotated[
+        str,
+        typer.Argument(
+            help="A scenario file, or a shipped one: smoke, through-apiserver, direct, envelope, growth."
+        ),
+    ],
+    results: Annotated[Path, typer.Option(help="The folder in which each run gets a folder.")] = Path(
+        "load-results"
+    ),
+    check: Annotated[
+        bool, typer.Option("--check", help="Only read the scenario, and print it in full.")
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Save CPU profiles of the replicas. Needs py-spy.")
+    ] = False,
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Load this cluster. Default: a new sandbox.")
+    ] = None,
+    context: Annotated[str | None, typer.Option(help="Load the cluster of this context.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="Where in that cluster. Default: the context's.")
+    ] = None,
+    binaries: Binaries = None,
+    output: OutputFormat = Output.TEXT,
+) -> None:
+    """Drive a sandbox or a cluster through a scenario. Exits with 1 if an objective is missed."""
+    import msgspec
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    from vnodeslice_server.machinery.names import dns_label_problems
+    from vnodeslice_tools.load import running, targets
+    from vnodeslice_tools.load.profiles import find_profiler
+    from vnodeslice_tools.load.reading import read_scenario
+    from vnodeslice_tools.load.results import PhaseResult
+    from vnodeslice_tools.load.summary import describe
+
+    plan, given = read_scenario(scenario), kubeconfig is not None or context is not None
+    if check:
+        print(msgspec.json.format(msgspec.json.encode(plan)).decode())
+        return
+    own = {
+        "route: direct": plan.route == "direct",
+        "restart": any(p.restart for p in plan.phases),
+        "--profile": profile,
+    }
+    if given and (needs := [what for what, asked in own.items() if asked]):
+        raise ToolError(f"{needs[0]} needs a sandbox of the run's own; leave out --kubeconfig and --context")
+    if namespace is not None and not given:
+        raise ToolError("--namespace is for a given cluster; name one with --kubeconfig or --context")
+    if namespace is not None and (problems := dns_label_problems(namespace)):
+        raise ToolError(f"--namespace {namespace!r}: {problems[0]}")
+    profiler = find_profiler() if profile else None
+    folder = running.new_folder(results, plan)
+    open_target: running.OpenTarget = partial(targets.own_sandbox, plan, binaries, folder / "replicas.log")
+    if given:
+        open_target = partial(targets.given_cluster, kubeconfig, context, namespace)
+    console, last = Console(stderr=True), ""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("")
+
+    def show(what: str, done: float, total: float) -> None:
+        nonlocal last
+        if not console.is_terminal and last != (last := what):
+            say(what)
+        bar.update(task, description=what, completed=min(done, total * 0.999), total=total)
+
+    def finished(phase: PhaseResult) -> None:
+        if output is Output.TEXT:
+            bar.stop()
+            print(describe(phase), flush=True)
+            bar.start()
+
+    try:
+        with clean_up_on_signals(), bar:
+            record = running.run(plan, open_target, folder, profiler=profiler, show=show, finished=finished)
+    finally:
+        if not any(folder.iterdir()):
+            folder.rmdir()
+    if output is Output.JSON:
+        print(msgspec.json.format(msgspec.json.encode(record)).decode())
+    else:
+        print(printable(f"{'Passed' if record.passed else 'FAILED'}. The results are in {folder}"))
+    if not record.passed:
+        raise SystemExit(1)
+
+
+@app.command()
+def report(
+    directory: Annotated[Path, typer.Argument(help="The folder of results.")] = Path("load-results"),
+    file: Annotated[
+        Path | None, typer.Option(help="The page to write. Default: report.html in that folder.")
+    ] = None,
+    output: OutputFormat = Output.TEXT,
+) -> None:
+    """Write one HTML page: each indicator's trend over the runs, regressions, and the envelope."""
+    import msgspec
+
+    from vnodeslice_tools.load import page, trends
+
+    runs = trends.read_runs(directory, warn=say)
+    file = file or directory / "report.html"
+    file.write_text(page.render(runs), encoding="utf-8")
+    regressions = trends.regressions(runs)
+    if output is Output.JSON:
+        found = {"file": str(file), "runs": len(runs), "regressions": regressions}
+        print(msgspec.json.format(msgspec.json.encode(found)).decode())
+    else:
+        print(printable(f"Wrote {file}. Runs: {len(runs)}. Regressions: {len(regressions)}."))

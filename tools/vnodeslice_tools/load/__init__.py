@@ -1,0 +1,1 @@
+"""`vnodeslice load`: drives a cluster through a scenario, and measures the service-level indicators."""

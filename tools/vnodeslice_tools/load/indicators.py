@@ -1,0 +1,78 @@
+"""From observations to indicators. docs/load.md defines each. It does no I/O and reads no clock."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from vnodeslice_tools.load.observations import STARTUP, WATCH, Turn
+from vnodeslice_tools.load.results import Distribution, Indicator
+from vnodeslice_tools.load.scenario import Objectives
+
+HANDOFF = "handoff"
+FAILOVER = "failover"
+LABELS = {
+    "call": "call latency, p99",
+    "list": "list latency, p99",
+    WATCH: "watch delay, p99",
+    STARTUP: "member start-up, p99",
+    HANDOFF: "handoff pause, p99",
+    FAILOVER: "failover beyond the lease, p99",
+    "leasesLost": "leases lost",
+}
+
+
+def distribution(samples: Iterable[float]) -> Distribution:
+    """By nearest rank, so the p99 of fewer than 100 samples is their maximum."""
+    ordered = sorted(samples)
+    count = len(ordered)
+    return Distribution(
+        count, ordered[(count - 1) // 2], ordered[math.ceil(count * 99 / 100) - 1], ordered[-1]
+    )
+
+
+class Ledger:
+    """Pairs the end of each slice's work with its next beginning, which another process may have seen."""
+
+    def __init__(self) -> None:
+        self._ended: dict[str, Turn] = {}
+        self._epochs: dict[str, int] = {}
+
+    def pauses(self, turns: Iterable[Turn], now: float) -> dict[str, list[float]]:
+        """A slice that has not been opened again counts with its wait so far."""
+        pauses: defaultdict[str, list[float]] = defaultdict(list)
+
+        def record(ended: Turn, until: float) -> None:
+            pauses[FAILOVER if ended.what == "crashed" else HANDOFF].append(max(0, until - ended.time))
+
+        for turn in sorted(turns, key=lambda turn: (turn.epoch, turn.what != "opened")):
+            if turn.what == "opened":
+                self._epochs[turn.slice] = turn.epoch
+                if ended := self._ended.pop(turn.slice, None):
+                    record(ended, turn.time)
+            elif turn.epoch >= self._epochs.get(turn.slice, 0):
+                self._ended.setdefault(turn.slice, turn)
+        for ended in self._ended.values():
+            record(ended, now)
+        return pauses
+
+
+def judge(
+    durations: Mapping[str, Sequence[float]], leases_lost: int, objectives: Objectives
+) -> tuple[dict[str, Indicator], dict[str, Distribution]]:
+    distributions = {name: distribution(samples) for name, samples in sorted(durations.items()) if samples}
+    indicators = {name: Indicator(None, objective) for name, objective in objectives.items()}
+    for kind, each in distributions.items():
+        verb, _, resource = kind.partition(" ")
+        name = kind if not resource else "list" if verb in ("list", "watchlist") else "call"
+        if each.p99 >= (indicators[name].value or 0):
+            indicators[name] = Indicator(each.p99, objectives[name], each.count, kind if resource else "")
+    indicators["leasesLost"] = Indicator(leases_lost, objectives["leasesLost"])
+    return indicators, distributions
+
+
+def show(name: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    if name == "leasesLost":
+        return f"{value:,.0f}"
+    return f"{value:,.2f} s" if value >= 1 else f"{value * 1000:.{int(value < 0.01)}f} ms"

@@ -1,0 +1,47 @@
+"""CPU profiles of the replicas, taken from outside by py-spy."""
+
+import contextlib
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from vnodeslice_tools.errors import ToolError
+
+_WRITE_SECONDS = 20
+
+
+def find_profiler() -> str:
+    if program := shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent):
+        return program
+    raise ToolError(f"--profile needs py-spy. To add it: {sys.executable} -m pip install py-spy")
+
+
+@contextlib.contextmanager
+def profiled(program: str | None, pids: Mapping[str, int], stem: Path) -> Iterator[None]:
+    """Leaves STEM-NAME.folded for each process, which flame graph tools read."""
+    recorders = {}
+    try:
+        for name, pid in pids.items() if program else ():
+            output = stem.with_name(f"{stem.name}-{name}.folded")
+            options = ["--nonblocking", "--gil", "--format=raw", f"--pid={pid}", f"--output={output}"]
+            recorders[output] = subprocess.Popen(
+                [str(program), "record", *options],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        yield
+    finally:
+        for recorder in recorders.values():
+            recorder.send_signal(signal.SIGINT)
+        for output, recorder in recorders.items():
+            try:
+                complaint = recorder.communicate(timeout=_WRITE_SECONDS)[1].strip()
+            except subprocess.TimeoutExpired:
+                recorder.kill()
+                complaint = f"it did not end. {recorder.communicate()[1]}"
+            if not output.exists():
+                print(f"warning: py-spy wrote no {output.name}: {complaint[:400]!r}", file=sys.stderr)

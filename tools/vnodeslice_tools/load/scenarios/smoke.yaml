@@ -1,0 +1,13 @@
+# Half a minute that touches every indicator. It also fits a given cluster.
+phases:
+  - name: joining
+    slices: 256
+    members: 20
+    lease: 4s
+    watchers: 10
+    lists: 1/s
+    hold: 5s
+  - name: churn
+    churn: 0.5/s
+    crashes: 0.2/s
+    hold: 10s

@@ -1,0 +1,222 @@
+"""One target with its generators, taken through phases whose states grow from one another."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from vnodeslice._api.kinds import API_VERSION, resource_path
+from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.load.crew import Crew
+from vnodeslice_tools.load.generator import WATCHERS_PER_SECOND
+from vnodeslice_tools.load.indicators import Ledger, judge
+from vnodeslice_tools.load.member import OBJECT_LABEL
+from vnodeslice_tools.load.observations import Turn
+from vnodeslice_tools.load.orders import Ask, Collect, Fill, Hold, Reach, canary_name, ring_name
+from vnodeslice_tools.load.profiles import profiled
+from vnodeslice_tools.load.results import PhaseResult, Usage
+from vnodeslice_tools.load.scenario import Phase, State, title
+from vnodeslice_tools.load.targets import Target
+from vnodeslice_tools.load.usage import MACHINE, Meter, Reading
+
+Show = Callable[[str, float, float], None]
+"""Tells what is being done, and how much of how much is done."""
+
+_POLL_SECONDS = 0.25
+_LEAD_SECONDS = 0.05
+_STALLED_SECONDS = 60.0
+_PATIENCE_SECONDS = 120.0
+_LAG = "vnodeslice_event_loop_lag_seconds_bucket"
+
+
+class Stage:
+    def __init__(self, target: Target, crew: Crew, show: Show, profiler: str | None) -> None:
+        self._target, self._crew, self._tell, self._profiler = target, crew, show, profiler
+        self._title = ""
+        self._state = State(rings=0, watchers=0)
+        self._ledger, self._meter = Ledger(), Meter()
+        self._rings = resource_path("rings", target.namespace)
+        crew.set_up(target)
+        target.cluster.create([self._ring(canary_name(target.label), {"slices": 1})])
+
+    def run(self, phase: Phase, stem: Path) -> PhaseResult:
+        """The scrapes and profiles go to files whose names begin with `stem`."""
+        self._title = title(phase.name, phase.state, phase.raised)
+        state, capped = phase.state, self._prepare(phase.state)
+        lags = _lags(self._target.scrape())
+        self._meter.peak_bytes.clear()
+        servers = {name: pid for name, pid in self._target.pids().items() if name.startswith("server-")}
+        # A step that is past the limit is given up as soon as it has surely missed.
+        patience = (
+            1 + max(each or 0 for each in phase.objectives.values()) if phase.raised else _PATIENCE_SECONDS
+        )
+        with profiled(self._profiler, servers, stem):
+            began = self._read()
+            self._reach(state, patience)
+            for name in capped:
+                self._target.cluster.merge(f"{self._rings}/{name}", {"spec": {"maxSlicesPerMember": None}})
+            reached = self._read()
+            self._hold(phase)
+            held = self._read()
+            settled = self._rest("coming to rest", patience + (state.lease if state.crashes else 0))
+        durations, failures, lost = self._collect()
+        indicators, distributions = judge(durations, lost, phase.objectives)
+        scrapes = self._target.scrape()
+        for name, text in scrapes.items():
+            stem.with_name(f"{stem.name}-{name}.prom").write_text(text)
+        return PhaseResult(
+            name=phase.name,
+            state=state,
+            raised=phase.raised,
+            against=phase.against,
+            seconds=round(time.monotonic() - began.time, 1),
+            settled=settled,
+            indicators=indicators,
+            distributions=distributions,
+            failed_attempts=failures,
+            processes={
+                name: Usage(reached.cores_since(began, name), held.cores_since(reached, name), peak)
+                for name, peak in self._meter.peak_bytes.items()
+            },
+            machine_cores_holding=held.cores_since(reached, MACHINE) if MACHINE in held.cpu_seconds else None,
+            loop_lag_at_most=_worst_lag(lags, _lags(scrapes)) if self._target.sandbox else None,
+        )
+
+    def _show(self, what: str, done: float, total: float) -> None:
+        self._tell(f"{self._title}: {what}", done, total)
+
+    def _ring(self, name: str, spec: dict[str, int]) -> dict[str, object]:
+        metadata = {
+            "name": name,
+            "namespace": self._target.namespace,
+            "labels": {OBJECT_LABEL: self._target.label},
+        }
+        return {"apiVersion": API_VERSION, "kind": "Ring", "metadata": metadata, "spec": spec}
+
+    def _prepare(self, state: State) -> list[str]:
+        """Make the rings and objects, which is not measured. Returns the rings that were given a cap.
+
+        Without one, a ring's first member would take every slice and each later one would move some.
+        """
+        old, cluster = self._state, self._target.cluster
+        names = [ring_name(self._target.label, number) for number in range(state.rings)]
+        spec = {"slices": state.slices, "leaseDurationSeconds": state.lease, "settleSeconds": state.settle}
+        cap = {"maxSlicesPerMember": math.ceil(state.slices / state.members)} if state.members else {}
+        cluster.create(self._ring(name, spec | cap) for name in names[old.rings :])
+        empty = names[: old.rings] if cap and not old.members else []
+        for name in empty:
+            cluster.merge(f"{self._rings}/{name}", {"spec": cap})
+        slices = resource_path("virtualnodeslices", self._target.namespace)
+
+        def made(name: str) -> int:
+            """Slices are made in order, so the last one tells when a ring is whole."""
+            if cluster.find(f"{slices}/{name}-{state.slices - 1:05d}"):
+                return state.slices
+            return min(
+                state.slices - 1, cluster.get(slices, limit=1)["metadata"].get("remainingItemCount", 0) - done
+            )
+
+        for number, name in enumerate(names[old.rings :], old.rings):
+            done = number * state.slices
+            for count in _until_done(lambda: made(name), state.slices, f"the slices of {name}"):  # noqa: B023
+                self._show("making slices", done + count, state.rings * state.slices)
+        self._crew.order(Fill(state))
+        wanted = state.objects - old.objects
+        for count in _until_done(
+            lambda: sum(each.done for each in self._crew.order(Ask(0))), wanted, "objects"
+        ):
+            self._show("making objects", count, wanted)
+        return empty + names[old.rings :] if cap else []
+
+    def _reach(self, state: State, patience: float) -> None:
+        old, self._state = self._state, state
+        joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
+        start = time.monotonic() + _LEAD_SECONDS
+        self._crew.order(Reach(state, start))
+        for _ in self._polls(start + max(joins / state.join_rate, watchers / WATCHERS_PER_SECOND)):
+            self._show("joining", sum(each.done for each in self._crew.order(Ask(0))), joins + watchers)
+        self._rest("starting up", patience)
+
+    def _hold(self, phase: Phase) -> None:
+        start = time.monotonic() + _LEAD_SECONDS
+        self._crew.order(Hold(start, phase.hold))
+        if phase.restart and (sandbox := self._target.sandbox):
+            scrapes = self._target.scrape()
+            name = next((name for name in scrapes if "\nvnodeslice_planner 1" in scrapes[name]), "server-0")
+            self._show(f"restarting {name}", 0, phase.hold)
+            sandbox.stop(name, grace_seconds=30 if phase.restart == "graceful" else 0)
+            sandbox.restart(name, wait=False)
+        for now in self._polls(start + phase.hold):
+            self._crew.order(Ask(0))
+            self._show("holding", now - start, phase.hold)
+
+    def _rest(self, what: str, seconds: float) -> bool:
+        """Wait for all that was due by now, and for every slice to be open."""
+        state, since = self._state, time.monotonic()
+        wanted = state.rings * state.slices if state.members else 0
+        for _ in self._polls(since + seconds):
+            answers = self._crew.order(Ask(since))
+            opened = sum(each.open_slices for each in answers)
+            if opened == wanted and not any(each.busy for each in answers):
+                return True
+            self._show(what, time.monotonic() - since, seconds)
+        return False
+
+    def _collect(self) -> tuple[dict[str, list[float]], dict[str, int], int]:
+        durations: defaultdict[str, list[float]] = defaultdict(list)
+        failures: Counter[str] = Counter()
+        turns: list[Turn] = []
+        lost = 0
+        for seen in filter(None, (answer.observations for answer in self._crew.order(Collect()))):
+            for name, samples in seen.durations.items():
+                durations[name] += samples
+            failures.update(seen.failures)
+            turns += seen.turns
+            lost += seen.leases_lost
+        return {**durations, **self._ledger.pauses(turns, time.monotonic())}, dict(failures), lost
+
+    def _polls(self, until: float) -> Iterator[float]:
+        while (now := time.monotonic()) < until:
+            self._read()
+            yield now
+            time.sleep(max(0, min(_POLL_SECONDS, until - time.monotonic())))
+
+    def _read(self) -> Reading:
+        return self._meter.read(self._target.pids() | self._crew.pids())
+
+
+def _until_done(count: Callable[[], int], wanted: int, what: str) -> Iterator[int]:
+    last, changed_at = -1, time.monotonic()
+    while (done := count()) < wanted:
+        if done != last:
+            last, changed_at = done, time.monotonic()
+        elif time.monotonic() - changed_at > _STALLED_SECONDS:
+            raise ToolError(
+                f"making {what} has stood still for {_STALLED_SECONDS:g} s, at {done} of {wanted}"
+            )
+        yield done
+        time.sleep(_POLL_SECONDS)
+
+
+def _lags(scrapes: dict[str, str]) -> dict[tuple[str, float], float]:
+    """By replica and bucket's bound, how many delays fell into that bucket and no lower one."""
+    counts = {}
+    for name, text in scrapes.items():
+        lines = [line for line in text.splitlines() if line.startswith(("process_start_time", _LAG))]
+        samples = [
+            s for family in text_string_to_metric_families("\n".join(lines) + "\n") for s in family.samples
+        ]
+        started, below = [sample.value for sample in samples if sample.name != _LAG], 0.0
+        for sample in samples:
+            if sample.name == _LAG:
+                counts[f"{name} {started}", float(sample.labels["le"])] = sample.value - below
+                below = sample.value
+    return counts
+
+
+def _worst_lag(before: dict[tuple[str, float], float], after: dict[tuple[str, float], float]) -> float | None:
+    bound = max((key[1] for key, count in after.items() if count > before.get(key, 0)), default=math.inf)
+    return bound if bound < math.inf else None

@@ -1,0 +1,170 @@
+"""HTTP/1.1 for the load generator, which shares its machine with what it measures.
+
+A pooling client would hide the connections that real members hold, and costs several times the CPU.
+"""
+
+import asyncio
+import random
+import resource
+from collections.abc import Callable, Sequence
+from typing import cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from vnodeslice._kube.credentials import Credentials
+from vnodeslice._kube.errors import Unreachable, parse_error
+
+Sink = Callable[[bytes], None]
+
+_MAX_IDLE_WIRES = 64
+
+
+def allow_many_files() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if most == resource.RLIM_INFINITY else most, most))
+
+
+class Server:
+    """Where calls go. With several ports, each connection takes one at random, as through a Service."""
+
+    def __init__(self, credentials: Credentials, ports: Sequence[int] = ()) -> None:
+        self._credentials = credentials
+        url = urlsplit(credentials.server)
+        self._secure, self._host, self._prefix = (
+            url.scheme == "https",
+            url.hostname or "",
+            url.path.rstrip("/"),
+        )
+        self._ports = list(ports) or [url.port or (443 if self._secure else 80)]
+        self._common = f"Host: {url.netloc}\r\nUser-Agent: vnodeslice-load\r\nAccept: application/json\r\n"
+        self._idle: list[Wire] = []
+
+    async def call(
+        self, method: str, path: str, body: bytes = b"", *, timeout: float, keep: bool = True
+    ) -> bytes:
+        """On a connection that others use too, one at a time. Without `keep` the answer is only read."""
+        wire = self._idle.pop() if self._idle else Wire(self)
+        answer = await wire.call(method, path, body, timeout=timeout, sink=None if keep else _discard)
+        if len(self._idle) < _MAX_IDLE_WIRES:
+            self._idle.append(wire)
+        else:
+            wire.close()
+        return answer
+
+    def encode(self, method: str, path: str, body: bytes) -> bytes:
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._common}"
+        for name, value in self._credentials.access().headers:
+            head += f"{name}: {value}\r\n"
+        if body:
+            media_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+            head += f"Content-Type: {media_type}\r\nContent-Length: {len(body)}\r\n"
+        return f"{head}\r\n".encode() + body
+
+    async def connect(self) -> "_Link":
+        access, failure = self._credentials.access(), OSError()
+        for port in random.sample(self._ports, len(self._ports)):
+            try:
+                _, link = await asyncio.get_running_loop().create_connection(
+                    _Link,
+                    self._host,
+                    port,
+                    ssl=access.tls if self._secure else None,
+                    server_hostname=(access.server_name or self._host) if self._secure else None,
+                )
+            except OSError as error:
+                failure = error
+            else:
+                return link
+        raise Unreachable(f"cannot connect: {failure!r}")
+
+
+class Wire:
+    """One connection, made when it is needed. Calls raise ApiError or Unreachable."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._link: _Link | None = None
+
+    @property
+    def streaming(self) -> bool:
+        """Whether a successful answer has begun and not ended."""
+        return self._link is not None and self._link.accepted
+
+    async def call(
+        self, method: str, path: str, body: bytes = b"", *, timeout: float, sink: Sink | None = None
+    ) -> bytes:
+        """A sink is given the body of a successful answer as it comes. Whatever it raises ends the call."""
+        try:
+            async with asyncio.timeout(timeout):
+                if self._link is None or self._link.transport.is_closing():
+                    self._link = await self._server.connect()
+                return await self._link.send(self._server.encode(method, path, body), sink)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, TimeoutError):
+                raise Unreachable(f"no answer within {timeout:.3g} s") from None
+            raise
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.transport.abort()
+            self._link = None
+
+
+class _Link(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.accepted = False
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer: asyncio.Future[bytes] | None = None
+        self._sink: Sink | None = None
+        self._body: list[bytes] = []
+
+    def send(self, request: bytes, sink: Sink | None) -> asyncio.Future[bytes]:
+        self._answer, self._sink = asyncio.get_running_loop().create_future(), sink
+        self.transport.write(request)
+        return self._answer
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._end(error.__context__ or error)
+        except httptools.HttpParserError as error:
+            self._end(Unreachable(f"the answer is not HTTP: {error}"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end(Unreachable("the connection was closed"))
+        del self._parser  # which refers back to this
+
+    def on_headers_complete(self) -> None:
+        self.accepted = self._parser.get_status_code() < 300
+
+    def on_body(self, data: bytes) -> None:
+        if self._sink and self.accepted:
+            self._sink(data)
+        else:
+            self._body.append(data)
+
+    def on_message_complete(self) -> None:
+        body, self._body = b"".join(self._body), []
+        self._end(body if self.accepted else parse_error(body, self._parser.get_status_code()))
+        if not self._parser.should_keep_alive():
+            self.transport.abort()
+
+    def _end(self, outcome: bytes | BaseException) -> None:
+        answer, self._answer, self._sink, self.accepted = self._answer, None, None, False
+        if answer is not None and not answer.done():
+            if isinstance(outcome, bytes):
+                answer.set_result(outcome)
+            else:
+                answer.set_exception(outcome)
+
+
+def _discard(data: bytes) -> None:
+    pass
