@@ -10,9 +10,17 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 
+import msgspec
 import uvloop
 
-from vnodeslice._api.kinds import MAX_SLICES, resource_path
+from vnodeslice._api.kinds import (
+    API_VERSION,
+    MAX_SLICES,
+    Heartbeat,
+    HeartbeatSpec,
+    MemberReference,
+    resource_path,
+)
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError
 from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
@@ -75,7 +83,8 @@ class Bench:
             "spec": {"ring": ring, "identity": f"{ring}-7d4b9c6f5-x2k8p", "weight": weight},
         }
         made = (await call(self.user, "POST", MEMBERS, body))["metadata"]
-        return json.dumps({"spec": {"member": {"name": made["name"], "uid": made["uid"]}}}).encode()
+        spec = HeartbeatSpec(member=MemberReference(name=made["name"], uid=made["uid"]))
+        return msgspec.json.encode(Heartbeat(api_version=API_VERSION, kind="Heartbeat", spec=spec))
 
     async def heartbeats(self, count: int) -> None:
         heartbeat = await self.member("beats", 1, weight=1)

@@ -21,6 +21,7 @@ from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.shutdown import ShutdownGate
 from vnodeslice_server.serving import listener
 from vnodeslice_server.serving.connections import PATIENCE_TICKS
+from vnodeslice_server.serving.http import IDLE_SECONDS
 from vnodeslice_server.serving.tls import Tls
 
 LIMIT = 4
@@ -153,8 +154,8 @@ def test_headers_that_trickle_get_no_more_time_and_an_idle_connection_stays(serv
 
 
 def test_an_idle_connection_outlasts_kube_apiserver_s_and_then_ends(served):
-    assert listener.IDLE_SECONDS > 90
-    served.listener._config.keep_alive_timeout = 0.5
+    assert IDLE_SECONDS > 90
+    served.listener._site.config.keep_alive_timeout = 0.5
     with contextlib.closing(served.connect()) as connection:
         assert is_closed(connection.sock)
     served.wait_until_open(0)

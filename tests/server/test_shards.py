@@ -78,12 +78,12 @@ def test_an_event_is_matched_once_for_each_distinct_selector(monkeypatch):
     kind, matched, matches = StoredKind("rings", Ring), [], ShardSelector.matches
     monkeypatch.setattr(ShardSelector, "matches", lambda *args: matched.append(1) or matches(*args))
     texts = [HALF, f"({spelled((9, SPACE // 2), (0, 9))})".replace("'", '"'), spelled((SPACE // 2, SPACE))]
-    watchers = Watchers(kind)
+    watchers = Watchers()
     each = [Watcher(Selection(kind, shards=parse_shards(text)), 0) for text in texts * 10]
     for watcher in each:
         watchers.add(watcher)
-    watchers.dispatch(Event(1, None, Entry.of("rings/a/b", Ring(metadata=ObjectMeta(uid=UID)), 1), 0))
-    assert [watcher.take() is not None for watcher in each] == [True, True, False] * 10
+    watchers.dispatch(Event(1, None, Entry.of("rings/a/b", Ring(metadata=ObjectMeta(uid=UID)), 1), 0), ())
+    assert [bool(watcher.take_all()) for watcher in each] == [True, True, False] * 10
     assert len(matched) == 2
 
 

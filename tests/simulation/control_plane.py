@@ -102,7 +102,7 @@ class ControlPlane:
             events += [("ADDED", entry.obj) for entry in collection if watcher.selection.matches(entry.obj)]
 
             def told(watcher=watcher, events=events):
-                change, event = watcher.take()
+                ((change, event),) = watcher.take_all()
                 events.append((change, event.shown(change).obj))
                 for listener in listeners:
                     listener()

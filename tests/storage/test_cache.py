@@ -77,7 +77,7 @@ def test_an_object_that_leaves_the_view_is_shown_as_it_was(script):
     script.put("a", "red")
     watcher = script.watch(fields="colour=red")
     script.put("a", "blue")
-    change, event = watcher.take()
+    ((change, event),) = watcher.take_all()
     assert msgspec.json.decode(event.shown(change).encoded) == {
         "metadata": {"name": "a", "namespace": "ns", "resourceVersion": "12"},
         "colour": "red",

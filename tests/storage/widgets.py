@@ -81,5 +81,5 @@ async def names(batches):
 
 def taken(watcher):
     """What a watcher holds: (change, name, revision as shown)."""
-    shown = [(change, event.shown(change).obj.metadata) for change, event in iter(watcher.take, None)]
+    shown = [(change, event.shown(change).obj.metadata) for change, event in watcher.take_all()]
     return [(change, meta.name, int(meta.resource_version)) for change, meta in shown]

@@ -1,7 +1,7 @@
 """The bytes of objects, lists and watch events in a negotiated format."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Generic
 
 import msgspec
@@ -19,6 +19,7 @@ from vnodeslice_server.storage.entries import Entry, Event
 from vnodeslice_server.storage.records import ObjectT
 
 INITIAL_EVENTS_END = "k8s.io/initial-events-end"
+_MAX_JOINED_BYTES = 256 << 10
 
 
 class Renderer(Generic[ObjectT]):
@@ -37,14 +38,15 @@ class Renderer(Generic[ObjectT]):
     async def listing(
         self, metadata: dict[str, Any], batches: AsyncIterator[list[Entry[ObjectT]]]
     ) -> AsyncIterator[bytes]:
-        """A piece for each item, so that no more than one is ever held in its final form."""
+        """In small pieces, so that little is ever held in its final form."""
         head, member = self._list_head(metadata), "rows" if self.format.form == "table" else "items"
         if self.format.media_type == JSON:
             yield encode(head)[:-1] + f',"{member}":['.encode()
             separator = b""
             async for batch in batches:
-                for entry in batch:
-                    yield separator + self._item(entry)
+                whole = self._as_stored(batch)
+                for piece in [b",".join(whole)] if whole else map(self._item, batch):
+                    yield separator + piece
                     separator = b","
             yield b"]}\n"
             return
@@ -57,8 +59,10 @@ class Renderer(Generic[ObjectT]):
                 await asyncio.sleep(0)  # one item in YAML costs as much as a whole chunk of JSON
         yield b" []\n" if separator else b""
 
-    def added(self, entry: Entry[ObjectT]) -> bytes:
-        return _line("ADDED", self._single(entry))
+    def added(self, batch: list[Entry[ObjectT]]) -> Iterable[bytes]:
+        if whole := self._as_stored(batch):
+            return [_line("ADDED", b'}\n{"type":"ADDED","object":'.join(whole))]
+        return (_line("ADDED", self._single(entry)) for entry in batch)
 
     def event(self, change: str, event: Event[ObjectT]) -> bytes:
         if self._columns_owed:
@@ -80,6 +84,11 @@ class Renderer(Generic[ObjectT]):
             )
             return _line("BOOKMARK", self._table(metadata, self._row(blank, metadata, empty, include)))
         return _line("BOOKMARK", self._partial(metadata) if self.format.form == "metadata" else empty)
+
+    def _as_stored(self, batch: list[Entry[ObjectT]]) -> list[bytes]:
+        """The objects' bytes, if they can be sent as they are and are few enough to be joined. Else none."""
+        whole = [entry.encoded for entry in batch] if self.format.form == "object" else []
+        return whole if sum(map(len, whole)) <= _MAX_JOINED_BYTES else []
 
     def _single(self, entry: Entry[ObjectT]) -> bytes:
         item = self._item(entry)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from itertools import starmap
 from typing import Generic
 
 from starlette.responses import Response
@@ -27,6 +28,13 @@ _LAST_BOOKMARK_SECONDS = 2.0
 _GRACE_SECONDS = 2.0
 """How long a client that has stopped reading can hold a watch that is over."""
 _EVENTS_BETWEEN_YIELDS = 500
+_TIMER_SLACK_SECONDS = 0.005
+"""uvloop's timers have whole milliseconds, and so can fire early."""
+_CROWD = 20
+_GATHER_SECONDS_EACH = 0.000_3
+_MAX_GATHER_SECONDS = 0.3
+"""After an event for a crowd, the next ones gather for a while. Otherwise each event of a burst would cost
+every watcher a write of its own. An event that comes alone never waits."""
 
 
 class Watch(Response, Generic[ObjectT]):
@@ -36,7 +44,7 @@ class Watch(Response, Generic[ObjectT]):
         self.raw_headers = [(b"content-type", JSON.encode())]
         self._store, self._selection, self._options, self._renderer = store, selection, options, renderer
         self._loop = asyncio.get_running_loop()
-        self._woken = asyncio.Event()
+        self._woken: asyncio.Future[None] | None = None
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
 
@@ -68,11 +76,11 @@ class Watch(Response, Generic[ObjectT]):
             async with asyncio.timeout_at(self._ends_at + _GRACE_SECONDS) as cut_off:
 
                 def closing() -> None:
-                    self._woken.set()
+                    self._wake()
                     if not cut_off.expired():
                         cut_off.reschedule(self._loop.time() + _GRACE_SECONDS)
 
-                watcher.on_event, watcher.on_close = self._woken.set, closing
+                watcher.on_event, watcher.on_close = self._wake, closing
                 try:
                     yield
                 finally:
@@ -89,63 +97,81 @@ class Watch(Response, Generic[ObjectT]):
         self._call.release_seats()
         told = subscription.past[-1].revision if subscription.past else subscription.revision
         bookmark_at = self._next_bookmark()
-        while not self._over(subscription):
-            if taken := watcher.take():
-                told = taken[1].revision
-                await self._put(renderer.event(*taken))
-            elif self._unsent:
-                await self._flush()
-            elif self._loop.time() >= bookmark_at:
-                # Nothing is waiting, so this watcher has been sent all up to the cache's revision.
-                if bookmarks and self._store.cache.revision > told:
-                    told = self._store.cache.revision
-                    await self._put(renderer.bookmark(told))
-                bookmark_at = self._next_bookmark()
-            else:
-                self._woken.clear()
-                alarm = self._loop.call_at(bookmark_at, self._woken.set)
-                try:
-                    await self._woken.wait()
-                finally:
+        alarm = self._loop.call_at(bookmark_at, self._wake)
+        try:
+            while not self._over(subscription):
+                if taken := watcher.take_all():
+                    told, audience = taken[-1][1].revision, taken[-1][1].audience
+                    if not await self._put_all(starmap(renderer.event, taken), subscription):
+                        return
+                    del taken
+                    await self._flush()
+                    if audience >= _CROWD:
+                        await asyncio.sleep(min(_MAX_GATHER_SECONDS, audience * _GATHER_SECONDS_EACH))
+                elif self._unsent:
+                    await self._flush()
+                elif self._loop.time() >= bookmark_at - _TIMER_SLACK_SECONDS:
+                    # Nothing is waiting, so this watcher has been sent all up to the cache's revision.
+                    if bookmarks and self._store.cache.revision > told:
+                        told = self._store.cache.revision
+                        self._unsent.append(renderer.bookmark(told))
                     alarm.cancel()
+                    bookmark_at = self._next_bookmark()
+                    alarm = self._loop.call_at(bookmark_at, self._wake)
+                else:
+                    self._woken = self._loop.create_future()
+                    await self._woken
+        finally:
+            alarm.cancel()
+
+    def _wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
 
     async def _catch_up(self, subscription: Subscription[ObjectT]) -> bool:
         """Send what came before the subscription. False if the watch ended first."""
         if subscription.state is not None:
             async for batch in subscription.state:
-                for entry in batch:
-                    await self._put(self._renderer.added(entry))
-                if self._over(subscription):
+                if not await self._put_all(self._renderer.added(batch), subscription) or self._over(
+                    subscription
+                ):
                     return False
             if self._options.bookmarks:
-                await self._put(self._renderer.bookmark(subscription.revision, ends_initial_events=True))
-        for number, event in enumerate(subscription.past, 1):
-            if change := event.change_for(self._selection):
-                await self._put(self._renderer.event(change, event))
-            if number % _EVENTS_BETWEEN_YIELDS == 0:
+                self._unsent.append(self._renderer.bookmark(subscription.revision, ends_initial_events=True))
+        for at in range(0, len(subscription.past), _EVENTS_BETWEEN_YIELDS):
+            if at:
                 await asyncio.sleep(0)
-                if self._over(subscription):
-                    return False
+            lines = (
+                self._renderer.event(change, event)
+                for event in subscription.past[at : at + _EVENTS_BETWEEN_YIELDS]
+                if (change := event.change_for(self._selection))
+            )
+            if self._over(subscription) or not await self._put_all(lines, subscription):
+                return False
         del subscription.past[:-1]  # or a long watch would keep them all alive
         return True
 
     def _over(self, subscription: Subscription[ObjectT]) -> bool:
-        return subscription.watcher.closed or self._loop.time() >= self._ends_at
+        return subscription.watcher.closed or self._loop.time() >= self._ends_at - _TIMER_SLACK_SECONDS
 
     def _next_bookmark(self) -> float:
         now, last = self._loop.time(), self._ends_at - _LAST_BOOKMARK_SECONDS
-        return min(now + _BOOKMARK_SECONDS, last) if now < last else self._ends_at
+        return min(now + _BOOKMARK_SECONDS, last) if now < last - _TIMER_SLACK_SECONDS else self._ends_at
 
     async def _start(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
 
-    async def _put(self, line: bytes) -> None:
-        """Events that are ready together share a write, which is most of what one costs."""
-        self._unsent.append(line)
-        self._unsent_bytes += len(line)
-        if self._unsent_bytes >= CHUNK_BYTES:
-            await self._flush()
-            await asyncio.sleep(0)
+    async def _put_all(self, lines: Iterable[bytes], subscription: Subscription[ObjectT]) -> bool:
+        """Lines share a write, which is most of what one costs. False if the watch ended before the last."""
+        for line in lines:
+            self._unsent.append(line)
+            self._unsent_bytes += len(line)
+            if self._unsent_bytes >= CHUNK_BYTES:
+                await self._flush()
+                await asyncio.sleep(0)
+                if self._over(subscription):
+                    return False
+        return True
 
     async def _flush(self, *, more: bool = True) -> None:
         body, self._unsent, self._unsent_bytes = b"".join(self._unsent), [], 0

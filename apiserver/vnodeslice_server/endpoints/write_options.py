@@ -20,6 +20,7 @@ from vnodeslice_server.registry.lifecycle import DeleteOptions, Propagation
 from vnodeslice_server.registry.strategy import Caller
 
 APPLY = "application/apply-patch+yaml"
+_VALIDATIONS: tuple[Validation, ...] = get_args(Validation)
 
 
 class _Preconditions(msgspec.Struct, rename="camel"):
@@ -66,7 +67,7 @@ def write_options(request: Request) -> tuple[Caller, FieldCheck]:
     manager, mode = query.get("fieldManager", ""), query.get("fieldValidation") or "Warn"
     dry_run = [query["dryRun"]] if "dryRun" in query else []
     problems = manager_errors("fieldManager", manager) + _dry_run_problems(dry_run)
-    validation = next((known for known in get_args(Validation) if known == mode), None)
+    validation = next((known for known in _VALIDATIONS if known == mode), None)
     if validation is None:
         problems.append(FieldError.unsupported("fieldValidation", mode, ("", "Ignore", "Strict", "Warn")))
     if applying and not manager:

@@ -9,10 +9,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from vnodeslice._api.kinds import Heartbeat
+from vnodeslice._api.kinds import API_VERSION, Heartbeat, HeartbeatSpec
+from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
 from vnodeslice_server.endpoints.call import Authorize, Call, is_true
-from vnodeslice_server.endpoints.negotiation import negotiate
+from vnodeslice_server.endpoints.negotiation import JSON, negotiate
 from vnodeslice_server.endpoints.reads import find, renderer_for
 from vnodeslice_server.endpoints.rendering import Renderer, transcode
 from vnodeslice_server.endpoints.responses import Streamed, with_warnings
@@ -35,6 +36,8 @@ from vnodeslice_server.storage.entries import Entry
 from vnodeslice_server.storage.records import ObjectT
 
 _CONCURRENT_DELETES = 16
+_MAX_PLAIN_RENEWAL_BYTES = 512
+_decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode
 
 
 async def create(registry: Registry[ObjectT], request: Request) -> Response:
@@ -130,11 +133,30 @@ async def delete_collection(registry: Registry[ObjectT], request: Request) -> Re
 async def heartbeat(heartbeats: Heartbeats, request: Request) -> Response:
     call = Call.of(request.scope)
     chosen = negotiate(request.headers.get("accept", ""), "object", call.query)
-    value, caller, check = await _sent_object(request)
-    with check:
-        sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
+    (caller, check), body = write_options(request), await read_body(request)
+    if (sent := _plain_renewal(request, body, call.info.namespace)) is None:
+        decoded = decode_object(request, body)
+        check.duplicates = decoded.duplicates
+        with check:
+            sent = typed(
+                HEARTBEATS, Heartbeat, accept(HEARTBEATS, decoded.value, call.info.namespace, "", check)
+            )
     body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller, call.release_seats)), chosen)
     return with_warnings(Response(body, 201, media_type=chosen.media_type), check.warnings)
+
+
+def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat | None:
+    """Most requests are this, byte for byte as the client library writes it. Any other is checked in full."""
+    if len(body) > _MAX_PLAIN_RENEWAL_BYTES or media_type(request) != JSON:
+        return None
+    try:
+        spec = HeartbeatSpec(member=_decode_heartbeat(body).spec.member)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    plain = Heartbeat(api_version=API_VERSION, kind=HEARTBEATS.kind, spec=spec)
+    if msgspec.json.encode(plain) != body:
+        return None
+    return msgspec.structs.replace(plain, metadata=ObjectMeta(namespace=namespace))
 
 
 async def _sent_object(request: Request) -> tuple[Any, Caller, FieldCheck]:

@@ -51,6 +51,11 @@ class Estimator:
         collection, limit = self._collections[call.info.resource], 0
         if call.info.verb != "watch":
             limit = read_options.list_options(call.query).limit
+        elif "sendInitialEvents" not in call.query and call.query.get("resourceVersion", "0") not in (
+            "",
+            "0",
+        ):
+            return 0  # a watch that resumes, as most do
         elif not read_options.watch_options(call.query).with_state:
             return 0
         selection = read_options.selection(collection.kind, call.info.namespace, call.query)

@@ -1,7 +1,6 @@
 """API Priority and Fairness: a request goes on once it has seats at its priority level."""
 
 import asyncio
-import contextlib
 import time
 from functools import partial
 
@@ -112,10 +111,11 @@ class FlowControl:
     async def _watch(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """It gives its seats up after its initial events, or when any other request would have timed out."""
         latest = asyncio.get_running_loop().call_later(MAX_SECONDS, call.release_seats)
-        with contextlib.ExitStack() as stack:
-            stack.callback(latest.cancel)
-            stack.enter_context(self._estimator.watching(call))
-            await self._app(scope, receive, send)
+        try:
+            with self._estimator.watching(call):
+                await self._app(scope, receive, send)
+        finally:
+            latest.cancel()
 
 
 async def _wait(level: Level, ticket: Ticket, meter: Meter, scope: Scope) -> Ticket | Refusal:

@@ -1,9 +1,10 @@
 """The outermost filter: counts and times every request, names it with an Audit-Id, and audits writes."""
 
+import os
 import re
 import time
-import uuid
 from collections.abc import Collection
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,16 +23,17 @@ class Recording:
     def __init__(self, app: ASGIApp, resources: Collection[str], registry: CollectorRegistry) -> None:
         self._app = app
         self._resources = frozenset(resources)
-        self._requests = Counter(
+        requests = Counter(
             "vnodeslice_requests", "Finished requests.", ["verb", "resource", "code"], registry=registry
         )
-        self._durations = Histogram(
+        durations = Histogram(
             "vnodeslice_request_duration_seconds",
             "How long requests took, watches aside.",
             ["verb", "resource"],
             buckets=LATENCY_BUCKETS,
             registry=registry,
         )
+        self._requests, self._durations = cache(requests.labels), cache(durations.labels)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, audit_id, code, answer = time.monotonic(), _audit_id(scope), _HUNG_UP, b""
@@ -55,9 +57,9 @@ class Recording:
             # Callers choose these, so only the ones that we know become label values.
             verb = info.verb if info.verb in _VERBS else "other"
             resource = info.resource if not info.resource or info.resource in self._resources else "other"
-            self._requests.labels(verb, resource, code).inc()
+            self._requests(verb, resource, code).inc()
             if verb != "watch":
-                self._durations.labels(verb, resource).observe(seconds)
+                self._durations(verb, resource).observe(seconds)
             if audit.is_audited(info):
                 audit.write(audit.line(scope, call, audit_id.decode(), code, answer, seconds))
 
@@ -67,4 +69,5 @@ def _audit_id(scope: Scope) -> bytes:
     for name, value in scope["headers"]:
         if name == b"audit-id" and _AUDIT_ID.fullmatch(value):
             return bytes(value)
-    return str(uuid.uuid4()).encode()
+    digits = os.urandom(16).hex()  # as uuid.uuid4, in a fifth of the time
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}".encode()

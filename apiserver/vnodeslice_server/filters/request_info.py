@@ -31,14 +31,13 @@ class RequestInfoFilter:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if len(scope["path"]) > _MAX_PATH_LENGTH:
             raise errors.bad_request(f"the path is longer than {_MAX_PATH_LENGTH} characters")
-        try:
-            pairs = parse_qsl(
-                scope["query_string"].decode(), keep_blank_values=True, max_num_fields=_MAX_PARAMETERS
-            )
-        except ValueError as error:
-            raise errors.bad_request(f"the query cannot be read: {error}") from None
         call = Call.of(scope)
-        call.query = dict(reversed(pairs))
+        if query := scope["query_string"]:
+            try:
+                pairs = parse_qsl(query.decode(), keep_blank_values=True, max_num_fields=_MAX_PARAMETERS)
+            except ValueError as error:
+                raise errors.bad_request(f"the query cannot be read: {error}") from None
+            call.query = dict(reversed(pairs))
         call.info = request_info(scope["method"], scope["path"], call.query)
         await self._app(scope, receive, send)
 

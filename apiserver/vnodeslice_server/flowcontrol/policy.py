@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", FlowSchema, LevelConfiguration)
 Json = dict[str, Any]
 
+_MAX_CLASSIFIED = 256
 _BUILT_IN_SCHEMAS = (for_group("system:masters", "exempt", 1), for_group("*", "catch-all", 10_000))
 
 
@@ -52,8 +54,15 @@ class Policy:
             for schema in ordered
             if (name := schema.spec.priority_level_configuration.name) in self.levels
         ]
+        self._classified = lru_cache(_MAX_CLASSIFIED)(self._classify)
 
     def classify(self, user: User, info: RequestInfo) -> tuple[FlowSchema, Level]:
+        return self._classified(
+            user.name, user.groups, info._replace(name="", path="") if info.resource else info
+        )
+
+    def _classify(self, name: str, groups: tuple[str, ...], info: RequestInfo) -> tuple[FlowSchema, Level]:
+        user = User(name, groups)
         for route in self.routes:
             if route[0].matches(user, info):
                 return route

@@ -8,6 +8,7 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from vnodeslice_server.flowcontrol.borrowing import Demand
 from vnodeslice_server.flowcontrol.dealer import deal
@@ -19,6 +20,7 @@ GUESS_SECONDS = 0.003
 """What a request is taken to last until it has ended."""
 _WIDEST_SHARE = 0.15
 _NO_QUEUE = -1
+_dealt = lru_cache(maxsize=1_024)(deal)
 
 
 class Refusal(enum.StrEnum):
@@ -95,7 +97,7 @@ class Level:
                 return Refusal.CONCURRENCY_LIMIT
             index = _NO_QUEUE
         else:
-            index = self._shortest(deal(flow, queuing.queues, queuing.hand_size))
+            index = self._shortest(_dealt(flow, queuing.queues, queuing.hand_size))
             if index in self._queues and len(self._queues[index].waiting) >= queuing.queue_length_limit:
                 return Refusal.QUEUE_FULL
         queue = self._queues.get(index) or self._queues.setdefault(index, _Queue(self._virtual_time))

@@ -1,9 +1,4 @@
-"""The TLS listener, and the one module that touches Hypercorn's private API.
-
-Hypercorn does not tell an app the peer's certificate, so we accept connections ourselves and hand each to
-its TCPServer. It speaks HTTP/1.1 only: its HTTP/2 buffers without bound for a stalled reader, and would
-pin all of kube-apiserver's traffic to one replica.
-"""
+"""The TLS listener: it accepts connections, finds out their peers, and holds them to the limits."""
 
 import asyncio
 import contextlib
@@ -11,32 +6,25 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.asyncio.tcp_server import MAX_RECV, TCPServer
-from hypercorn.asyncio.worker_context import WorkerContext
-from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vnodeslice_server.endpoints.call import ANONYMOUS, HUNG_UP_STATE_KEY, Call
 from vnodeslice_server.filters.trust import PEER_STATE_KEY
 from vnodeslice_server.serving.connections import CROWDED, PATIENCE_TICKS, TICK_SECONDS, Connections
+from vnodeslice_server.serving.http import Http, Site
 from vnodeslice_server.serving.tls import peer_of
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 120.0
-"""Longer than kube-apiserver keeps an idle connection: a close that races a POST would become a 503."""
-MAX_HEADER_BYTES = 128 << 10
 _CLOSE_SECONDS = 5.0
 _UNREAD_BODY_SECONDS = 2.0
 _BACKLOG = 4_096
 _ACCEPTS_PER_TURN = 8
 """Handshakes are dear, and a crowd of them must leave the event loop to heartbeats in between."""
+_BODY_HEADERS = (b"content-length", b"transfer-encoding")
 _LINK_STATE_KEY = "vnodeslice.link"
 
 
@@ -46,6 +34,7 @@ class _Link:
     def __init__(self, accepted: socket.socket, limits: "Connections[_Link]") -> None:
         self.socket, self.limits = accepted, limits
         self.transport: asyncio.Transport | None = None
+        self.http: Http | None = None
         self.hung_up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def abort(self) -> None:
@@ -56,54 +45,17 @@ class _Link:
             self.transport.abort()
 
 
-class _Http(TCPServer):
-    link: _Link
-    _idle = True
-    _head_bytes = 0
-    """Of a request whose headers are not yet whole."""
-
-    async def protocol_send(self, event: Event) -> None:
-        link = self.link
-        if isinstance(event, Updated):
-            self._idle, self._head_bytes = event.idle, 0
-            link.limits.met(link, "slow-headers")
-        if isinstance(event, RawData):
-            link.limits.expect(link, "slow-reader")
-            await super().protocol_send(event)
-            link.limits.met(link, "slow-reader")
-        else:
-            await super().protocol_send(event)
-
-    async def _read_data(self) -> None:
-        # Drop the wrapper, which would let a client upgrade to HTTP/2.
-        self.protocol = self.protocol.protocol  # type: ignore[assignment]
-        with contextlib.suppress(H2CProtocolRequiredError, H2ProtocolAssumedError, OSError):
-            # h11 refuses long headers only while they are incomplete, so never read far past the limit.
-            while data := await self.reader.read(min(MAX_RECV, MAX_HEADER_BYTES + 1 - self._head_bytes)):
-                if self._idle:
-                    self._head_bytes += len(data)
-                    self.link.limits.expect(self.link, "slow-headers")
-                await self.protocol.handle(RawData(data))
-        self.link.hung_up.set_result(None)
-        await self.protocol.handle(Closed())
-        await self.idle_task.stop()  # or a connection that the peer has closed lingers until it fires
-
-    async def _initiate_server_close(self) -> None:
-        if not self._head_bytes:  # a request that is on its way gets an answer
-            await super()._initiate_server_close()
-
-
 class _Exchange:
     """One request and its response.
 
-    Hypercorn drops a connection whose request was not read to its end, which can lose the response, and
-    it hangs if that request has filled its queue. So whatever the app left unread is read here.
+    Hypercorn drops a connection whose request was not read to its end, which can lose the response. So
+    whatever the app left unread is read here.
     """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, listener: "Listener") -> None:
         self._scope, self._receive, self._send, self._listener = scope, receive, send, listener
         self._link: _Link = scope["state"][_LINK_STATE_KEY]
-        self._read_whole = False
+        self._read_whole = not any(name in _BODY_HEADERS for name, _ in scope["headers"])
         self._discarding: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
@@ -145,23 +97,21 @@ class Listener:
         connections, so kube-apiserver would otherwise keep asking this replica on the ones that it has."""
         self.stopped = False
         self._app = app
-        self._wrapped = ASGIWrapper(self._serve)  # type: ignore[arg-type]
-        self._context = WorkerContext(max_requests=None)
+        self._site = Site(self._serve)
         self._limits: Connections[_Link] = Connections(max_connections, self._drop)
         self._tasks: set[asyncio.Task[None]] = set()
         self._socket: socket.socket | None = None
-        self._config = Config()
-        self._config.keep_alive_timeout = IDLE_SECONDS
-        self._config.h11_max_incomplete_size = MAX_HEADER_BYTES
-        self._config.include_server_header = False
-        self._config.errorlog = log
         Gauge("vnodeslice_connections", "Open connections.", registry=registry).set_function(
-            lambda: len(self._limits.open)
+            lambda: self.connections
         )
         dropped = Counter(
             "vnodeslice_connections_dropped", "Connections that a limit ended.", ["reason"], registry=registry
         )
         self._dropped = {reason: dropped.labels(reason) for reason in (*PATIENCE_TICKS, CROWDED)}
+
+    @property
+    def connections(self) -> int:
+        return len(self._limits.open)
 
     def open(self, host: str, port: int, tls: ssl.SSLContext) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -186,7 +136,10 @@ class Listener:
             asyncio.get_running_loop().remove_reader(self._socket)
             self._socket.close()
             self._socket = None
-        await self._context.terminated.set()
+        await self._site.context.terminated.set()
+        for link in self._limits.open:
+            if link.http:
+                link.http.close_if_idle()
 
     async def drain(self, grace_seconds: float) -> None:
         """Let the requests under way finish."""
@@ -236,15 +189,17 @@ class Listener:
                 limits.authenticated(link)  # kube-apiserver may keep one unused, for as long as an idle one
             else:
                 limits.expect(link, "slow-headers")
-            state: Any = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: link.hung_up, _LINK_STATE_KEY: link}
+            state = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: link.hung_up, _LINK_STATE_KEY: link}
             writer = asyncio.StreamWriter(transport, protocol, reader, loop)
-            http = _Http(self._wrapped, loop, self._config, self._context, state, reader, writer)
-            http.link = link
-            await http
+            link.http = Http(
+                self._site, reader, writer, partial(limits.expect, link), partial(limits.met, link)
+            )
+            await link.http.run(state, link.hung_up)
         except Exception as error:
             log.debug("a connection failed: %r", error)
         finally:
             limits.remove(link)
+            link.http = None
             if link.transport:
                 link.transport.abort()
 

@@ -15,7 +15,8 @@ from vnodeslice._api.kinds import API_VERSION
 from vnodeslice_server.filters.recording import LATENCY_BUCKETS
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-_LAG_SECONDS = 0.1
+_LAG_SECONDS = 0.025
+"""A pause can be this much longer than the lag that it causes."""
 
 
 class Monitoring:

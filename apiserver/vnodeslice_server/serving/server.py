@@ -41,6 +41,7 @@ from vnodeslice_server.reporting.chronicle import Chronicle
 from vnodeslice_server.reporting.etcd import EtcdMetrics
 from vnodeslice_server.reporting.events import Events
 from vnodeslice_server.reporting.state import CacheMetrics, RingMetrics
+from vnodeslice_server.serving import garbage
 from vnodeslice_server.serving.etcd_access import EtcdAccess
 from vnodeslice_server.serving.health import health_routes
 from vnodeslice_server.serving.listener import Listener
@@ -61,6 +62,8 @@ _END_WATCHES_SECONDS = 5.0
 _END_WATCHES_STEP_SECONDS = 0.05
 _MIN_WATCHES_ENDED_PER_SECOND = 200
 _RESERVED_FILES = 128
+_OBJECTS_PER_CONNECTION = 10
+"""How many cached objects take about as many of Python's blocks as one connection."""
 
 
 async def run(options: Options) -> None:
@@ -95,7 +98,11 @@ class Server:
             self._chores.append(self._governor.run)
         connections = _room_for(options.max_connections)
         self._listener: Listener = Listener(self._app(), self._ready, connections, self._monitoring.registry)
-        self._chores.append(self._listener.run)
+        self._chores += [self._listener.run, partial(garbage.collect, self._load)]
+
+    def _load(self) -> int:
+        cached = sum(collection.count + collection.history_length for collection in self._store.cache)
+        return _OBJECTS_PER_CONNECTION * self._listener.connections + cached
 
     def _ready(self) -> bool:
         return self._store.feed.in_touch and not self._stopping.is_set()

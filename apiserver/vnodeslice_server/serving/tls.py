@@ -116,5 +116,9 @@ def peer_of(connection: Any) -> Peer | None:
     if connection.getpeercert(binary_form=True) is None:
         return None
     chain = connection._sslobj.get_verified_chain()  # public only from Python 3.13
-    certificates = [x509.load_pem_x509_certificate(link.public_bytes().encode()) for link in chain or ()]
-    return Peer.of(certificates) if certificates else None
+    return _peer(*(link.public_bytes() for link in chain)) if chain else None
+
+
+@functools.lru_cache(maxsize=1_024)  # a peer opens many connections, and this costs half a handshake
+def _peer(*chain: str) -> Peer:
+    return Peer.of([x509.load_pem_x509_certificate(pem.encode()) for pem in chain])

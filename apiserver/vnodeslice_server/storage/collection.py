@@ -23,12 +23,14 @@ _MAX_INDEX_HITS = 4_096
 class Collection(Generic[ObjectT]):
     def __init__(self, kind: StoredKind[ObjectT]) -> None:
         self.kind = kind
-        self.watchers = Watchers(kind)
+        self.watchers: Watchers[ObjectT] = Watchers()
         self.items: SortedMap[Entry[ObjectT]] = SortedMap.of({})
         self.oldest_revision = 0
         """The history holds every event after this one."""
         self._history: deque[Event[ObjectT]] = deque()
         self._history_bytes = 0
+        self._last_changes: dict[tuple[str, str], int] = {}
+        """By indexed field and value, the revision of the last event in the history that had it."""
         self._count = self._bytes = 0
         self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
         self._index: dict[tuple[str, str, str], dict[str, Entry[ObjectT]]] = {}
@@ -40,6 +42,10 @@ class Collection(Generic[ObjectT]):
     @property
     def count(self) -> int:
         return self._count
+
+    @property
+    def history_length(self) -> int:
+        return len(self._history)
 
     @property
     def mean_bytes(self) -> int:
@@ -57,7 +63,7 @@ class Collection(Generic[ObjectT]):
         by_key = {entry.key: entry for entry in entries}
         self.items = SortedMap.of(by_key)
         self.oldest_revision = revision
-        self._history, self._history_bytes = deque(), 0
+        self._history, self._history_bytes, self._last_changes = deque(), 0, {}
         self._snapshots, self._index = {}, {}
         self._count = self._bytes = 0
         for entry in by_key.values():
@@ -78,8 +84,10 @@ class Collection(Generic[ObjectT]):
         event = Event(revision, before, after, now)
         self._history.append(event)
         self._history_bytes += event.size
+        terms = event.index_terms(self.kind)
+        self._last_changes.update(dict.fromkeys(terms, revision))
         self.trim(now)
-        self.watchers.dispatch(event)
+        self.watchers.dispatch(event, terms)
         return event
 
     def trim(self, now: float) -> None:
@@ -92,12 +100,18 @@ class Collection(Generic[ObjectT]):
             event = history.popleft()
             self._history_bytes -= event.size
             self.oldest_revision = event.revision
+            for term in event.index_terms(self.kind):
+                if self._last_changes.get(term) == event.revision:
+                    del self._last_changes[term]
         for revision in [kept for kept in self._snapshots if kept < self.oldest_revision]:
             del self._snapshots[revision]
 
-    def events_after(self, revision: int) -> list[Event[ObjectT]]:
+    def events_after(self, revision: int, term: tuple[str, str] | None = None) -> list[Event[ObjectT]]:
+        """With an index term, none if none has it: thousands of members resume their watches to find so."""
         if revision < self.oldest_revision:
             raise TooOld(revision, self.oldest_revision)
+        if term and self._last_changes.get(term, 0) <= revision:
+            return []
         events = []
         for event in reversed(self._history):
             if event.revision <= revision:

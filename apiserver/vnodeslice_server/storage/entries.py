@@ -108,7 +108,7 @@ class Selection(Generic[ObjectT]):
 class Event(Generic[ObjectT]):
     """One revision's change to one object."""
 
-    __slots__ = ("after", "before", "encodings", "revision", "size", "time")
+    __slots__ = ("after", "audience", "before", "encodings", "revision", "size", "time")
 
     def __init__(
         self, revision: int, before: Entry[ObjectT] | None, after: Entry[ObjectT] | None, time: float
@@ -118,6 +118,8 @@ class Event(Generic[ObjectT]):
         self.after = after
         self.time = time
         self.size = max(len(entry.encoded) for entry in (before, after) if entry)
+        self.audience = 0
+        """How many watchers it was handed to."""
         self.encodings: dict[Hashable, bytes] = {}
         """Kept by whoever sends the event, so that it is encoded once however many watchers get it."""
 
@@ -128,6 +130,16 @@ class Event(Generic[ObjectT]):
         if self.before is None:
             raise ValueError("an event that creates an object cannot delete it")
         return Entry.of(self.before.key, self.before.obj, self.revision)
+
+    def index_terms(self, kind: StoredKind[ObjectT]) -> dict[tuple[str, str], None]:
+        """A selection with any other `index_term` has no change in this event."""
+        return {
+            (name, value): None
+            for entry in (self.before, self.after)
+            if entry
+            for name in ("metadata.name", *kind.indexed)
+            for value in kind.values(name, entry.obj)
+        }
 
     def change_for(self, selection: Selection[ObjectT]) -> str | None:
         was = self.before is not None and selection.matches(self.before.obj)

@@ -122,7 +122,7 @@ class Store:
         """Watch what happens after an EXACT version, or else after the cache's present one."""
         collection, prefix = self.cache[selection.kind], selection.kind.prefix(selection.namespace)
         revision = version.revision if version.match is Match.EXACT else self.cache.revision
-        past = collection.events_after(revision)
+        past = collection.events_after(revision, selection.index_term())
         state = None
         if with_state:
             runs = _read_memory(collection.candidates(selection), prefix, prefix_end(prefix))

@@ -1,10 +1,9 @@
 """Hands each event to the watchers that want it. No watcher can delay another, or hoard memory."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic
 
-from vnodeslice_server.storage.entries import Event, Selection, StoredKind
+from vnodeslice_server.storage.entries import Event, Selection
 from vnodeslice_server.storage.records import ObjectT
 
 # A backlog holds references to events that all watchers share, so it can be long enough for any burst.
@@ -25,16 +24,14 @@ class Watcher(Generic[ObjectT]):
         self.selection = selection
         self.closed = False
         self.on_event: Callable[[], None] = _nothing
+        """Called for the first event since the last were taken."""
         self.on_close: Callable[[], None] = _nothing
         self._after = after
-        self._backlog: deque[tuple[str, Event[ObjectT]]] = deque()
+        self._backlog: list[tuple[str, Event[ObjectT]]] = []
         self._backlog_bytes = 0
 
-    def take(self) -> tuple[str, Event[ObjectT]] | None:
-        if not self._backlog:
-            return None
-        taken = self._backlog.popleft()
-        self._backlog_bytes -= taken[1].size
+    def take_all(self) -> list[tuple[str, Event[ObjectT]]]:
+        taken, self._backlog, self._backlog_bytes = self._backlog, [], 0
         return taken
 
     def offer(self, change: str, event: Event[ObjectT]) -> None:
@@ -46,7 +43,8 @@ class Watcher(Generic[ObjectT]):
             return
         self._backlog.append((change, event))
         self._backlog_bytes += event.size
-        self.on_event()
+        if len(self._backlog) == 1:
+            self.on_event()
 
     def close(self) -> None:
         if not self.closed:
@@ -58,9 +56,7 @@ class Watcher(Generic[ObjectT]):
 class Watchers(Generic[ObjectT]):
     """The watchers of one kind, grouped by selection, and the groups by the indexed value they ask for."""
 
-    def __init__(self, kind: StoredKind[ObjectT]) -> None:
-        self._kind = kind
-        self._indexed_fields = ("metadata.name", *kind.indexed)
+    def __init__(self) -> None:
         self._groups: dict[_IndexTerm, dict[Selection[ObjectT], dict[Watcher[ObjectT], None]]] = {}
 
     def __len__(self) -> int:
@@ -86,16 +82,12 @@ class Watchers(Generic[ObjectT]):
         for watcher in self:
             watcher.close()
 
-    def dispatch(self, event: Event[ObjectT]) -> None:
+    def dispatch(self, event: Event[ObjectT], terms: Iterable[tuple[str, str]]) -> None:
         if not self._groups:
             return
-        terms: dict[_IndexTerm, None] = {None: None}
-        for entry in filter(None, (event.before, event.after)):
-            for name in self._indexed_fields:
-                for value in self._kind.values(name, entry.obj):
-                    terms[name, value] = None
-        for term in terms:
+        for term in (None, *terms):
             for selection, group in self._groups.get(term, {}).items():
                 if change := event.change_for(selection):
+                    event.audience += len(group)
                     for watcher in group:
                         watcher.offer(change, event)

@@ -26,8 +26,8 @@ from vnodeslice_tools.load.wire import Server, allow_many_files
 
 Job = Coroutine[Any, Any, object]
 
-WATCHERS_PER_SECOND = 200
 _WATCH_SECONDS = 300.0
+_STARTING_AT_ONCE = 16
 _CONCURRENT_CREATES = 8
 _MAX_CALLS_IN_FLIGHT = 256
 """Of each kind. Further ones wait their turn, and the wait counts."""
@@ -86,9 +86,17 @@ class _Members(_Part):
             for number, ring in itertools.product(range(state.members), range(state.rings))
             if number >= old.members or ring >= old.rings
         ]
-        async for number, due in schedule(start, state.join_rate, len(rings), self.mine):
-            self._join(ring_name(self.setup.label, rings[number]), due)
+        if state.join_rate:
+            async for number, due in schedule(start, state.join_rate, len(rings), self.mine):
+                self._join(ring_name(self.setup.label, rings[number]), due)
+                self.done += 1
+            return
+        for ring in rings[self.mine]:
+            while len(self.around.starting) >= max(1, _STARTING_AT_ONCE // self.setup.count):
+                await asyncio.sleep(0.01)
+            self._join(ring_name(self.setup.label, ring), time.monotonic())
             self.done += 1
+            await asyncio.sleep(0)
 
     def hold(self, start: float, seconds: float) -> None:
         self.spawn(self._replace(start, seconds, self.state.churn, crash=False), awaited=True)
@@ -172,7 +180,9 @@ class _Traffic(_Part):
         wanted, self.state = state.watchers - self.state.watchers, state
         rings = resource_path("rings", self.setup.namespace)
         path = f"{rings}?fieldSelector=metadata.name%3D{canary_name(self.setup.label)}"
-        async for _ in schedule(start, WATCHERS_PER_SECOND, wanted, self.mine):
+        for _ in range(wanted)[self.mine]:
+            while len(self._watches) >= _STARTING_AT_ONCE and not self._watches[-_STARTING_AT_ONCE].connected:
+                await asyncio.sleep(0.01)
             self._watches.append(Watch(self.caller, path, _WATCH_SECONDS, self._changed))
             self.spawn(self._watches[-1].run())
             self.done += 1

@@ -36,7 +36,7 @@ _STATE = {
     "members": _Number(quantities.count, 0, _MAX_MEMBERS),
     "lease": _Number(quantities.whole_seconds, 2, 3_600),
     "settle": _Number(quantities.whole_seconds, 0, 3_600),
-    "joinRate": _Number(quantities.rate, 0.01, 10_000),
+    "joinRate": _Number(quantities.rate, 0, 10_000),
     "churn": _Number(quantities.rate, 0, 1_000),
     "crashes": _Number(quantities.rate, 0, 1_000),
     "watchers": _Number(quantities.count, 0, 100_000),

@@ -29,7 +29,8 @@ class State(Struct, frozen=True, kw_only=True, rename="camel"):
     """In each ring, like `slices`."""
     lease: int = 10
     settle: int = 1
-    join_rate: float = 50
+    join_rate: float = 0
+    """0 lets the next member join as soon as an earlier one has started."""
     churn: float = 0
     crashes: float = 0
     watchers: int = 1

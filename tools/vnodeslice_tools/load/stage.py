@@ -11,7 +11,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.crew import Crew
-from vnodeslice_tools.load.generator import WATCHERS_PER_SECOND
 from vnodeslice_tools.load.indicators import Ledger, judge
 from vnodeslice_tools.load.member import OBJECT_LABEL
 from vnodeslice_tools.load.observations import Turn
@@ -134,10 +133,15 @@ class Stage:
     def _reach(self, state: State, patience: float) -> None:
         old, self._state = self._state, state
         joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
-        start = time.monotonic() + _LEAD_SECONDS
-        self._crew.order(Reach(state, start))
-        for _ in self._polls(start + max(joins / state.join_rate, watchers / WATCHERS_PER_SECOND)):
-            self._show("joining", sum(each.done for each in self._crew.order(Ask(0))), joins + watchers)
+        self._crew.order(Reach(state, time.monotonic() + _LEAD_SECONDS))
+        done, moved_at = 0, time.monotonic()
+        patience = max(patience, 2 / state.join_rate) if state.join_rate else patience
+        while done < joins + watchers and time.monotonic() < moved_at + patience:
+            self._show("joining", done, joins + watchers)
+            time.sleep(_POLL_SECONDS)
+            self._read()
+            if done != (done := sum(each.done for each in self._crew.order(Ask(0)))):
+                moved_at = time.monotonic()
         self._rest("starting up", patience)
 
     def _hold(self, phase: Phase) -> None:
