@@ -228,6 +228,11 @@ def test_top_is_live_on_a_terminal_and_leaves_it_as_it_was(world, sandbox):
             os.close(theirs)
 
 
+def test_files_are_reported_as_json(tmp_path):
+    report = json.loads(call("certs", "issue", "--dir", tmp_path, "--context", "unused", "-o", "json"))
+    assert set(map(Path, report["files"])) == {path for path in tmp_path.rglob("*") if path.is_file()}
+
+
 def test_every_command_takes_kubectl_s_flags_and_explains_itself():
     def leaves(command):
         children = getattr(command, "commands", {}).values()

@@ -35,14 +35,14 @@ def _root(
     """
 
 
-app.command()(demo.demo)
+app.command(short_help="Watch replicas join, leave and die, on loopback.")(demo.demo)
 app.command()(serve)
-app.add_typer(sandbox.app, name="sandbox")
+app.add_typer(sandbox.app, name="sandbox", short_help="Run a real control plane on loopback.")
 app.command()(install.install)
 app.command()(install.uninstall)
-app.add_typer(certs.app, name="certs")
-app.command()(inspect.top)
+app.add_typer(certs.app, name="certs", short_help="Issue, inspect and rotate certificates.")
+app.command(short_help="Watch who owns what in a ring, and what moves.")(inspect.top)
 app.command()(inspect.why)
-app.command()(doctor.doctor)
-app.command()(restore.prepare_restore)
-app.add_typer(load.app, name="load")
+app.command(short_help="Check the installation and every ring.")(doctor.doctor)
+app.command(short_help="Make a snapshot of etcd safe to restore.")(restore.prepare_restore)
+app.add_typer(load.app, name="load", short_help="Drive a scenario, and report on runs.")
