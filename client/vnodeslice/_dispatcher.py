@@ -63,6 +63,7 @@ class Dispatcher:
         runtime = self.runtime
         runtime.membership.listeners.append(self.queue)
         runtime.services.append(self)
+        runtime.gate.meter.workers += self._workers
         self.feed.store.cache.subscribe(self._object_changed)
         for feed in self.owned:
             feed.store.cache.subscribe(self._child_changed)

@@ -39,6 +39,9 @@ class Gated:
     def check(self) -> None:
         self._runtime.gate.check(self._hold, _clock.now())
 
+    def charge(self, cost: float) -> None:
+        self._hold.usage.charge(cost)
+
     def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
         loop = self._runtime.loop
         if loop is None or self._runtime.on_loop():

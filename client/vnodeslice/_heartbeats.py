@@ -20,7 +20,6 @@ from vnodeslice._api.kinds import (
     Heartbeat,
     HeartbeatSpec,
     HeartbeatStatus,
-    MemberPhase,
     MemberReference,
     resource_path,
 )
@@ -41,7 +40,7 @@ class Owner(Protocol):
 
     advanced_at: float
 
-    def renewed(self, uid: str, phase: MemberPhase | None, after_outage: bool) -> None: ...
+    def renewed(self, uid: str, status: HeartbeatStatus, after_outage: bool) -> None: ...
 
     def gone(self, uid: str) -> None: ...
 
@@ -149,7 +148,11 @@ class Heartbeats:
         """Whether the registration may still be there."""
         reports = beat.reports
         spec = HeartbeatSpec(
-            member=member, ready=list(reports.ready), released=list(reports.released), stopped=reports.stopped
+            member=member,
+            ready=list(reports.ready),
+            released=list(reports.released),
+            load=reports.load,
+            stopped=reports.stopped,
         )
         body = msgspec.json.encode(Heartbeat(api_version=API_VERSION, kind="Heartbeat", spec=spec))
         try:
@@ -167,7 +170,7 @@ class Heartbeats:
         after_outage = _clock.now() - pacer.lease.sent_at > pacer.lease.duration / 2 and pacer.failures > 0
         pacer.succeeded(beat, status.lease_duration_seconds or pacer.lease.duration)
         self.trouble.clear("Heartbeats get through again")
-        self._tell(lambda: self._owner.renewed(member.uid, status.phase, after_outage))
+        self._tell(lambda: self._owner.renewed(member.uid, status, after_outage))
         return True
 
     def _tell(self, call: Callable[[], None]) -> None:

@@ -47,6 +47,8 @@ class Backend(Protocol):
 
     def check(self) -> None: ...
 
+    def charge(self, cost: float) -> None: ...
+
     def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
         """On the event loop, something to await. On another thread, the result."""
 
@@ -90,6 +92,11 @@ class Held:
     def check(self) -> None:
         """Raise NotOwned if ownership is in doubt. Call it just before each effect outside Kubernetes."""
         self._backend.check()
+
+    def charge(self, seconds: float) -> None:
+        """For `balanceBy: Load`: the work costs this, and not the time that it takes. Calls add up."""
+        check_seconds("seconds", seconds, zero=True)
+        self._backend.charge(seconds)
 
     @either
     async def sleep(self, seconds: float) -> None:

@@ -133,7 +133,7 @@ class Member:
             raise
         finally:
             why = hold.why_over
-            runtime.gate.end(hold)
+            runtime.gate.end(hold, _clock.now())
             if hold.tenure.stage is Stage.DRAINING:
                 runtime.wake()
             if why and task.uncancel() <= cancelling and cancelled:

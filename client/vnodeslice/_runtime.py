@@ -349,9 +349,10 @@ class Runtime:
             self._seen_gone = True
             self.gone(member.metadata.uid)
 
-    def renewed(self, uid: str, phase: kinds.MemberPhase | None, after_outage: bool) -> None:
+    def renewed(self, uid: str, status: kinds.HeartbeatStatus, after_outage: bool) -> None:
         if uid == self.membership.uid:
-            if phase == "Leaving":
+            self.gate.meter.ask(status.load_after_seconds, _clock.now())
+            if status.phase == "Leaving":
                 self.leave()
             if after_outage:
                 for reflector in self._reflectors():

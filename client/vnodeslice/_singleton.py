@@ -48,7 +48,7 @@ class Singleton:
             return
         if runtime.gate.tenures.at(point) is self._finished_in:
             return
-        hold = self._hold = runtime.gate.hold(point, now)
+        hold = self._hold = runtime.gate.hold(point, now, timed=False)
         log.info("Starting the singleton %r with token %d", self.name, hold.tenure.epoch)
         task = runtime.spawn(self._run(hold))
         hold.on_revoke = task.cancel
@@ -85,7 +85,7 @@ class Singleton:
 
     def _ended(self, hold: Hold) -> None:
         self._hold = None
-        self._runtime.gate.end(hold)
+        self._runtime.gate.end(hold, _clock.now())
         self._runtime.wake()
 
 

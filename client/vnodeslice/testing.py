@@ -55,6 +55,11 @@ class FakeRequest(Request):
         """The writes that got through the gate and succeeded, in order."""
         return self._fake.writes
 
+    @property
+    def charged(self) -> float:
+        """The sum of what was passed to `charge`."""
+        return self._fake.charged
+
     def lose_ownership(self, *, after_writes: int = 0) -> None:
         """From now on, or after so many more writes, `check`, `sleep` and every write raise NotOwned."""
         self._fake.lost_at = len(self.writes) + after_writes
@@ -79,6 +84,7 @@ class _Fake:
         self.writes: list[Write] = []
         self.errors: list[Exception] = []
         self.lost_at: int | None = None
+        self.charged = 0.0
         self._own = own
         self._children = children
         self._cached = cached
@@ -88,6 +94,9 @@ class _Fake:
     def check(self) -> None:
         if self.lost_at is not None and len(self.writes) >= self.lost_at:
             raise NotOwned("the test has taken its ownership away")
+
+    def charge(self, cost: float) -> None:
+        self.charged += cost
 
     def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
         """As the real one, so that a forgotten `await` fails the test too."""

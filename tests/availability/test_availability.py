@@ -193,6 +193,7 @@ def test_etcd_endpoints_fail_over(sandbox, api, witness):
                 wait_for(
                     lambda: direct.patch(f"{witness.path}/rings/{ring}", **patch).ok, f"a write at {replica}"
                 )
+                wait_for(lambda: direct.get(f"{witness.path}/rings").ok, f"a consistent read at {replica}")
 
     def up():
         return Scrape.of(sandbox, "server-0").sum("vnodeslice_etcd_up")

@@ -2,12 +2,14 @@
 
 import itertools
 from collections import Counter
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from tests.simulation.etcd import ModelEtcd
 from vnodeslice._api.kinds import (
     HeartbeatSpec,
+    LoadReport,
     Member,
     MemberReference,
     MemberSpec,
@@ -15,10 +17,12 @@ from vnodeslice._api.kinds import (
     Report,
     Ring,
     RingSpec,
+    SliceReport,
     slice_name,
 )
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer import phases, reports
+from vnodeslice_server.balancer.load_reports import LoadReports
 from vnodeslice_server.balancer.phases import Moment
 from vnodeslice_server.balancer.planner import plan
 from vnodeslice_server.balancer.status import ring_status
@@ -40,7 +44,8 @@ class World:
         self.cache = Cache([RINGS.stored, MEMBERS.stored, SLICES.stored])
         self.cache.reset([], [], 1, 0)
         self.views = Views(self.cache, lambda key: None)
-        self.cache.observers.append(self.views)
+        self.loads = LoadReports(self.cache)
+        self.cache.observers += [self.views, self.loads]
         self.now = 1000.0
         self.grants = 0
         self._uids = (f"uid-{n}" for n in itertools.count())
@@ -48,7 +53,7 @@ class World:
 
     @property
     def at(self):
-        return Moment(self.cache.revision, STAMP)
+        return Moment(self.cache.revision, f"{datetime.fromtimestamp(self.now, UTC):%FT%TZ}")
 
     @property
     def ring(self):
@@ -143,6 +148,23 @@ class World:
 
     def report(self, name, **reported):
         return self.commit(*self.report_writes(name, **reported))
+
+    def load_report(self, name, costs, objects=None):
+        """What a member would say of its slices. `costs` and `objects` are by index."""
+        slices = [
+            SliceReport(
+                slice=slice_name("web", index),
+                epoch=status.epoch,
+                cost=costs[index],
+                objects=objects[index] if objects else 1,
+            )
+            for index, status in enumerate(self.statuses())
+            if status.owner and status.owner.name == name
+        ]
+        return LoadReport(cost=sum(each.cost for each in slices), workers=1, slices=slices)
+
+    def report_load(self, name, report):
+        return self.commit(*self.loads.writes_for(report, self.member(name), self.now, self.at))
 
     def obey(self):
         """Every live member takes the next step of each move. Whether any had one to take."""

@@ -33,7 +33,7 @@ def test_a_release_waits_for_running_work_and_repeats_until_it_shows():
         member.gate.hold(A.start, 2)
     assert not member.gate.refusal(B.start, 2)
     assert released(member) == []
-    member.gate.end(hold)
+    member.gate.end(hold, 0)
     for now in (3, 4):
         member.advance(now)
         assert released(member) == [("s0", 5)]
@@ -52,7 +52,7 @@ def test_the_drain_timeout_cancels_work_but_the_release_still_waits_for_its_end(
     member.advance(4)
     member.advance(50)
     assert (cancelled, released(member)) == ([True], [])
-    member.gate.end(hold)
+    member.gate.end(hold, 0)
     member.advance(50)
     assert released(member) == [("s0", 5)]
 
@@ -107,7 +107,7 @@ def test_work_stops_before_the_deadline_and_resumes_after_a_renewal():
     assert "lease" in hold.why_over
     assert "lease" in member.gate.refusal(A.start, 7)
     assert (member.must_exit(8.9), member.must_exit(9)) == (False, True)
-    member.gate.end(hold)
+    member.gate.end(hold, 0)
     assert not member.must_exit(60)
     member.gate.lease.renewed(60, 10)
     assert member.gate.hold(A.start, 61).tenure.epoch == 5
@@ -143,7 +143,7 @@ def test_a_write_of_unknown_outcome_holds_back_released_and_stopped(known, relea
     write = member.gate.begin_write(hold, 1)
     if known is not None:
         member.gate.end_write(write, 2, outcome_known=known)
-    member.gate.end(hold)
+    member.gate.end(hold, 0)
     member.leave(2, at_once=True)
     if not known:
         member.advance(release_at - 0.01)
@@ -202,7 +202,7 @@ def test_objects_stay_cached_until_the_last_handler_has_ended():
     member.observe(shown(0, "Draining"), 2)
     member.advance(2)
     assert store.cache.get("x")
-    member.gate.end(hold)
+    member.gate.end(hold, 0)
     member.advance(3)
     assert not store.cache.entries
 
@@ -235,7 +235,7 @@ def test_a_lost_registration_stops_work_and_keeps_its_caches_for_the_same_ring(r
     assert hold.why_over
     with pytest.raises(RuntimeError):
         member.register("me again", lease(), 2)
-    member.gate.end(hold)
+    member.gate.end(hold, 0)
     member.advance(2)
     member.set_ring(ring(ring_uid))
     member.register("me again", lease(), 3)

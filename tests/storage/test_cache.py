@@ -54,6 +54,16 @@ def matches(monkeypatch):
     return seen
 
 
+def test_mean_sizes_are_kept_for_each_namespace(script):
+    script.put("large/a", "x" * 10_000)
+    for number in range(99):
+        script.put(f"small/{number}")
+    sizes = script.widgets.mean_bytes
+    assert sizes("small") < sizes("") < 500 < 10_000 < sizes("large")
+    script.remove("large/a")
+    assert (sizes("large"), sizes("")) == (0, sizes("small"))
+
+
 @pytest.mark.parametrize(
     "selector", [{"fields": "colour=red"}, {"labels": "colour=red"}, {"fields": "colour!=blue"}]
 )

@@ -110,12 +110,28 @@ async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_one
         await reach(store, await put(etcd, "a"))
 
 
+async def test_the_watch_leaves_a_silent_member_as_soon_as_the_calls_do(sandbox, monkeypatch):
+    monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
+    monkeypatch.setattr(feed, "_PROBE_SECONDS", 600)  # which would notice too, but seconds later
+    port = sandbox.process("etcd-0").port
+    async with Link(port, silence_seconds=600) as link:
+        linked = connect(sandbox, addresses=[f"{HOST}:{link.port}", f"{HOST}:{port}"])
+        try:
+            async with following(await loaded(linked)) as store:
+                await reach(store, await put(linked, "before"))
+                with link.spoiled("drop", BOTH):
+                    await until_it_answers(linked)
+                    await reach(store, await put(linked, "after"))
+        finally:
+            await linked.close()
+
+
 @pytest.mark.parametrize("directions", [UP, DOWN, BOTH], ids="+".join)
 async def test_a_connection_that_died_without_a_word_is_replaced(sandbox, etcd, monkeypatch, directions):
     """TCP would take a quarter of an hour to give up on it."""
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
     async with Link(sandbox.process("etcd-0").port, silence_seconds=600) as link:
-        linked = connect(sandbox, address=f"{HOST}:{link.port}")
+        linked = connect(sandbox, addresses=[f"{HOST}:{link.port}"])
         try:
             async with following(await loaded(linked)) as store:
                 lease = await linked.grant(600)

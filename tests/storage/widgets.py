@@ -28,11 +28,11 @@ def select(namespace="", labels="", fields=""):
     return Selection(WIDGETS, namespace, parse_labels(labels) or None, parse_fields(fields))
 
 
-def connect(sandbox, prefix=None, address=None):
+def connect(sandbox, prefix=None, addresses=None):
     pki = sandbox.pki
     return Etcd(
         EtcdOptions(
-            [address or sandbox.url("etcd-0").removeprefix("https://")],
+            addresses or [sandbox.url("etcd-0").removeprefix("https://")],
             prefix or f"/test-{uuid.uuid4()}",
             pki.etcd_ca.certificate.read_bytes(),
             pki.etcd_client.certificate.read_bytes(),

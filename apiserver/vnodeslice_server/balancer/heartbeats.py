@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import GROUP, VERSION, Heartbeat, HeartbeatStatus, MemberReference
+from vnodeslice._api.kinds import GROUP, VERSION, Heartbeat, HeartbeatSpec, HeartbeatStatus, MemberReference
 from vnodeslice_server.balancer import reports
 from vnodeslice_server.balancer.committer import commit_all
+from vnodeslice_server.balancer.load_reports import LoadReports
 from vnodeslice_server.balancer.phases import MemberEntry, Moment
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import StatusError, Subject, show
@@ -39,6 +41,9 @@ _REPORT_SHARE_OF_LEASE = 0.1
 class Heartbeats:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._loads = LoadReports(store.cache)
+        self._loads.restart(time.monotonic())
+        store.cache.observers.append(self._loads)
         self._reporting: dict[str, asyncio.Task[None]] = {}
 
     async def beat(
@@ -58,10 +63,14 @@ class Heartbeats:
         seconds = member.obj.status.lease_duration_seconds
         if not caller.dry_run:
             seconds = await self._renew(member, spec.member)
-            if spec.ready or spec.released:
+            if spec.ready or spec.released or self._loads.has_writes(spec.load, member, time.monotonic()):
                 applying()
-                await self._report(member, heartbeat, seconds * _REPORT_SHARE_OF_LEASE)
-        status = HeartbeatStatus(phase=member.obj.status.phase, lease_duration_seconds=seconds)
+                await self._report(member, spec, seconds * _REPORT_SHARE_OF_LEASE)
+        status = HeartbeatStatus(
+            phase=member.obj.status.phase,
+            lease_duration_seconds=seconds,
+            load_after_seconds=self._loads.wanted_after(member, time.monotonic()),
+        )
         return replace(heartbeat, status=status)
 
     def _cached(self, namespace: str, name: str, uid: str) -> MemberEntry | None:
@@ -91,15 +100,17 @@ class Heartbeats:
         await self._confirmed(member.obj.metadata.namespace, reference)
         raise Unavailable("etcd did not renew the lease, although the Member is still there")
 
-    async def _report(self, member: MemberEntry, heartbeat: Heartbeat, seconds: float) -> None:
+    async def _report(self, member: MemberEntry, spec: HeartbeatSpec, seconds: float) -> None:
         """The member repeats its reports, so neither their failure nor their delay fails the renewal."""
         uid = member.obj.metadata.uid
 
+        def decide(current: MemberEntry, at: Moment) -> list[Write]:
+            load = self._loads.writes_for(spec.load, current, time.monotonic(), at)
+            return reports.writes_for(spec, current, self._store.cache, at) + load
+
         async def report() -> None:
             try:
-                await self._apply(
-                    member, lambda now, at: reports.writes_for(heartbeat.spec, now, self._store.cache, at)
-                )
+                await self._apply(member, decide)
             except StorageError as error:
                 log.warning("could not apply the reports of %s: %s", member.key, error)
             finally:

@@ -7,7 +7,9 @@ from itertools import islice
 
 from vnodeslice._api.kinds import Holder
 from vnodeslice_server.balancer import phases
-from vnodeslice_server.balancer.allocation import Allocation, Supply
+from vnodeslice_server.balancer.allocation import Supply
+from vnodeslice_server.balancer.by_count import ByCount
+from vnodeslice_server.balancer.by_load import ByLoad
 from vnodeslice_server.balancer.phases import MemberEntry, Moment, RingEntry, SliceEntry, may_receive
 from vnodeslice_server.balancer.view import RingView
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER
@@ -139,7 +141,8 @@ class _Round:
 
     def _allocate(self) -> Iterator[Write]:
         view = self._view
-        allocation = Allocation(view, self._spec, self._supply, self._now)
+        # Until the first report, the slices of a ring that balances by load all count the same.
+        allocation = (ByLoad if view.costs.by_index else ByCount)(view, self._spec, self._supply, self._now)
         for uid in allocation.backed_off:
             self._due(view.backoffs[uid].until)
         settled = self._due(view.settled_at())
@@ -152,11 +155,13 @@ class _Round:
         if allocation.backed_off:
             self.plan.uneven = "MemberBackedOff"
         if not allocation.even:
-            self.plan.uneven = "Paused" if self._spec.paused else "Moving" if settled else "Settling"
+            moving = allocation.held_back or "Moving"
+            self.plan.uneven = "Paused" if self._spec.paused else moving if settled else "Settling"
             if settled and not self._spec.paused:
                 yield from filter(
                     None, (self._send(piece, member) for piece, member in allocation.rebalance())
                 )
+        self._due(allocation.again_at)
 
     def _send(self, piece: SliceEntry, member: MemberEntry | None) -> Write | None:
         """The first write on a slice's way to `member`, or to nobody."""

@@ -13,10 +13,10 @@ def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: Cache, at: Momen
     """The writes that the reports still call for: none once they have all taken effect."""
     writes: dict[str, Write] = {}
     for report in spec.released:
-        if (piece := _reported(report, member, cache)) and is_holder(member, piece.obj.status.owner):
+        if (piece := reported_slice(report, member, cache)) and is_holder(member, piece.obj.status.owner):
             writes[piece.key] = _release(piece, cache, at)
     for report in spec.ready:
-        piece = _reported(report, member, cache)
+        piece = reported_slice(report, member, cache)
         if piece and piece.obj.status.phase == "Warming" and is_holder(member, piece.obj.status.target):
             writes[piece.key] = phases.drain(piece, at)
     return list(writes.values())
@@ -36,7 +36,7 @@ def is_of_epoch(report: Report, piece: SliceEntry) -> bool:
     return report.epoch == piece.obj.status.epoch
 
 
-def _reported(report: Report, member: MemberEntry, cache: Cache) -> SliceEntry | None:
+def reported_slice(report: Report, member: MemberEntry, cache: Cache) -> SliceEntry | None:
     piece = cache[SLICES.stored].get(member.obj.metadata.namespace, report.slice)
     return piece if piece and is_of_epoch(report, piece) else None
 

@@ -4,8 +4,9 @@ import math
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import Ring, RingStatus
+from vnodeslice._api.kinds import Ring, RingStatus, slice_name
 from vnodeslice._api.meta import Condition
+from vnodeslice_server.balancer.by_load import hot_slices
 from vnodeslice_server.balancer.phases import Moment
 from vnodeslice_server.balancer.view import RingView
 from vnodeslice_server.storage.records import Write
@@ -17,8 +18,11 @@ _UNEVEN = {
     "Moving": "Slices are moving.",
     "Settling": "Waiting for more members to join before slices move.",
     "Paused": "Slices should move, but spec.paused is set.",
+    "ChurnBudget": "Slices should move for their load, but enough have moved in the last 30 s.",
     "MemberBackedOff": "A member failed to warm or open its slices, and gets no more for now. See its log.",
 }
+
+_HOT_SLICES_NAMED = 5
 
 _Verdict = tuple[bool, str, str]
 
@@ -48,16 +52,16 @@ def ring_status(view: RingView, ring: Ring, uneven: str, timestamp: str) -> Ring
         balanced = (False, uneven, _UNEVEN[uneven])
     else:
         balanced = (True, "Even", "Every member has its share." + _absent_pins(view))
+    verdicts = {"Ready": ready, "Balanced": balanced}
+    if view.by_load:
+        verdicts["HotSlice"] = _heat(view, ring)
     return RingStatus(
         observed_generation=ring.metadata.generation,
         members=len(view.members),
         active_slices=active,
         moving_slices=len(view.moving),
         pending_slices=ring.spec.slices - active,
-        conditions=[
-            _condition("Ready", ready, ring, timestamp),
-            _condition("Balanced", balanced, ring, timestamp),
-        ],
+        conditions=[_condition(name, verdict, ring, timestamp) for name, verdict in verdicts.items()],
     )
 
 
@@ -76,6 +80,15 @@ def _readiness(view: RingView, ring: Ring, unowned: int) -> _Verdict:
             "spec.maxSlicesPerMember leaves no room for some slices. Add members, or raise it.",
         )
     return False, "Assigning", "Some slices are waiting for an owner."
+
+
+def _heat(view: RingView, ring: Ring) -> _Verdict:
+    if not (hot := hot_slices(view)):
+        return False, "AllFit", "No slice is known to cost more than a member's share."
+    names = ", ".join(slice_name(ring.metadata.name, index) for index in hot[:_HOT_SLICES_NAMED])
+    more = f" and {len(hot) - _HOT_SLICES_NAMED} more" if len(hot) > _HOT_SLICES_NAMED else ""
+    advice = "No move can even that out. Make their keys cheaper, or pin them to a larger member."
+    return True, "TooHot", f"These cost more than any member's share: {names}{more}. {advice}"
 
 
 def _absent_pins(view: RingView) -> str:
@@ -108,6 +121,8 @@ def _condition(name: str, verdict: _Verdict, ring: Ring, timestamp: str) -> Cond
 
 def _headline(status: RingStatus) -> list[object]:
     """What a client may be waiting for."""
-    settled = all(condition.status == "True" for condition in status.conditions)
+    settled = any(
+        (condition.type, condition.status) == ("Balanced", "True") for condition in status.conditions
+    )
     verdicts = [(condition.type, condition.status) for condition in status.conditions]
     return [status.observed_generation, verdicts, status.members if settled else None]

@@ -4,12 +4,14 @@ Times are the planner's own monotonic ones, counted from when it saw a thing. A 
 again, which only makes it wait longer. Dicts stand in for sets, so that a plan never depends on hashing.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
 from vnodeslice._api.kinds import Holder, Member, Ring, SliceStatus
+from vnodeslice_server.balancer.costs import Costs
 from vnodeslice_server.balancer.phases import MemberEntry, RingEntry, SliceEntry, may_receive
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
@@ -19,6 +21,7 @@ from vnodeslice_server.storage.entries import Entry, Event
 
 FIRST_BACKOFF_SECONDS = 10.0
 MAX_BACKOFF_SECONDS = 600.0
+CHURN_WINDOW_SECONDS = 30.0
 _MAX_SETTLE_FACTOR = 5
 _OWNERLESS_SETTLE_FACTOR = 3
 
@@ -44,6 +47,9 @@ class RingView:
     moving_since: dict[int, float] = field(default_factory=dict)
     pinned: dict[int, SliceEntry] = field(default_factory=dict)
     backoffs: dict[str, Backoff] = field(default_factory=dict)
+    costs: Costs = field(default_factory=Costs)
+    move_times: deque[float] = field(default_factory=deque)
+    """When the latest moves from Active members began. Kept, like the costs, only to balance by load."""
     ever_owned: bool = False
     first_join: float = float("-inf")
     last_join: float = float("-inf")
@@ -53,6 +59,10 @@ class RingView:
     @property
     def empty(self) -> bool:
         return not (self.ring or self.members or self.slices)
+
+    @property
+    def by_load(self) -> bool:
+        return self.ring is not None and self.ring.obj.spec.balance_by == "Load"
 
     def live(self, holder: Holder | None) -> MemberEntry | None:
         return self.members.get(holder.uid) if holder else None
@@ -73,6 +83,11 @@ class RingView:
         """Give every move its whole time again, as its members' reports could not be written."""
         self.moving_since = dict.fromkeys(self.moving_since, now)
 
+    def ring_changed(self, ring: RingEntry | None) -> None:
+        self.ring = ring
+        if not self.by_load:
+            self.costs.by_index.clear()
+
     def member_changed(self, before: MemberEntry | None, after: MemberEntry | None, now: float) -> None:
         if before and (after is None or after.obj.metadata.uid != before.obj.metadata.uid):
             del self.members[before.obj.metadata.uid]
@@ -83,6 +98,9 @@ class RingView:
                     self.first_join = now
                 self.last_join = now
             self.members[after.obj.metadata.uid] = after
+            load = after.obj.status.load
+            if load and self.by_load and (before is None or before.obj.status.load != load):
+                self.costs.take(load, self.resting.get(after.obj.metadata.uid, ()), now)
 
     def slice_changed(self, before: SliceEntry | None, after: SliceEntry | None, now: float) -> None:
         since = now
@@ -93,6 +111,9 @@ class RingView:
                 since = began  # only a label or a pin has changed
             elif after:
                 self._judge(before.obj.status, after.obj.status, now - began, now)
+                self._count_move(before.obj.status, after.obj.status, now)
+            else:
+                self.costs.by_index.pop(before.obj.spec.index, None)
         if after:
             self._remember(after, since)
 
@@ -130,6 +151,12 @@ class RingView:
                     self.backoffs.pop(before.target.uid, None)
             elif self.ring and lasted >= self.ring.obj.spec.warm_timeout_seconds:
                 self._back_off(before.target, now)
+
+    def _count_move(self, before: SliceStatus, after: SliceStatus, now: float) -> None:
+        if self.by_load and after.phase == "Warming" and may_receive(self.live(before.owner)):
+            while self.move_times and self.move_times[0] + CHURN_WINDOW_SECONDS <= now:
+                self.move_times.popleft()
+            self.move_times.append(now)
 
     def _back_off(self, holder: Holder, now: float) -> None:
         last = self.backoffs.get(holder.uid)
@@ -178,7 +205,7 @@ class Views:
         key = (obj.metadata.namespace, obj.metadata.name if isinstance(obj, Ring) else obj.spec.ring)
         view = self.rings.get(key) or self.rings.setdefault(key, RingView(self._since))
         if isinstance(obj, Ring):
-            view.ring = after
+            view.ring_changed(after)
         elif isinstance(obj, Member):
             view.member_changed(before, after, now)
         else:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from vnodeslice._api.kinds import API_VERSION, Heartbeat, HeartbeatSpec
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
+from vnodeslice_server.balancer.load_reports import problem_with
 from vnodeslice_server.endpoints.call import Authorize, Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, negotiate
 from vnodeslice_server.endpoints.reads import find, renderer_for
@@ -142,7 +143,9 @@ async def heartbeat(heartbeats: Heartbeats, request: Request) -> Response:
                 HEARTBEATS, Heartbeat, accept(HEARTBEATS, decoded.value, call.info.namespace, "", check)
             )
     body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller, call.release_seats)), chosen)
-    return with_warnings(Response(body, 201, media_type=chosen.media_type), check.warnings)
+    problem = problem_with(sent.spec.load) if sent.spec.load else ""
+    ignored = [f"the load report was ignored: {problem}"] if problem else []
+    return with_warnings(Response(body, 201, media_type=chosen.media_type), [*check.warnings, *ignored])
 
 
 def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat | None:

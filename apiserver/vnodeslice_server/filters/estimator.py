@@ -69,4 +69,4 @@ class Estimator:
             count = collection.items.count(prefix, prefix_end(prefix))
         if limit and not selection.filtered:
             count = min(count, limit)
-        return count * collection.mean_bytes
+        return count * collection.mean_bytes(selection.namespace)

@@ -82,6 +82,8 @@ class RingMetrics:
         moving = gauge("moving_slices", "Slices that are Warming or Draining.")
         oldest = gauge("oldest_move_seconds", "The longest that a slice has now been Warming or Draining.")
         members = gauge("members", "Registered members.")
+        busy = gauge("busy_workers", "Busy workers of all members, if the ring balances by load.")
+        utilization = gauge("utilization", "The share of workers that are busy, if it balances by load.")
         grants = counter("grants", "Slices given to an owner.", "cause")
         changes = counter("member_changes", "Members that came and went.", "change")
         now, chronicle = time.monotonic(), self._chronicle
@@ -93,8 +95,12 @@ class RingMetrics:
             moving.add_metric(key, status.moving_slices)
             oldest.add_metric(key, now - min(view.moving_since.values(), default=now))
             members.add_metric(key, status.members)
+            loads = [load for member in view.members.values() if (load := member.obj.status.load)]
+            if view.by_load and (workers := sum(load.workers for load in loads)):
+                busy.add_metric(key, working := sum(load.busy for load in loads))
+                utilization.add_metric(key, working / workers)
             for family, values in ((grants, GRANT_CAUSES), (changes, MEMBER_CHANGES)):
                 for value in values:
                     family.add_metric([*key, value], counts[value])
         yield GaugeMetricFamily("vnodeslice_rings", "Rings in all namespaces.", len(rings))
-        yield from (slices, unowned, moving, oldest, members, grants, changes)
+        yield from (slices, unowned, moving, oldest, members, busy, utilization, grants, changes)

@@ -31,7 +31,9 @@ class Collection(Generic[ObjectT]):
         self._history_bytes = 0
         self._last_changes: dict[tuple[str, str], int] = {}
         """By indexed field and value, the revision of the last event in the history that had it."""
-        self._count = self._bytes = 0
+        self._count = 0
+        self._sizes: dict[str, tuple[int, int]] = {}
+        """Objects and their bytes, by namespace and under "" for all."""
         self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
         self._index: dict[tuple[str, str, str], dict[str, Entry[ObjectT]]] = {}
 
@@ -47,9 +49,9 @@ class Collection(Generic[ObjectT]):
     def history_length(self) -> int:
         return len(self._history)
 
-    @property
-    def mean_bytes(self) -> int:
-        return self._bytes // (self._count or 1)
+    def mean_bytes(self, namespace: str) -> int:
+        count, size = self._sizes.get(namespace, (1, 0))
+        return size // count
 
     def get(self, namespace: str, name: str) -> Entry[ObjectT] | None:
         return self.items.get(self.kind.key(namespace, name))
@@ -65,7 +67,7 @@ class Collection(Generic[ObjectT]):
         self.oldest_revision = revision
         self._history, self._history_bytes, self._last_changes = deque(), 0, {}
         self._snapshots, self._index = {}, {}
-        self._count = self._bytes = 0
+        self._count, self._sizes = 0, {}
         for entry in by_key.values():
             self._add_to_index(entry)
         self.watchers.close_all()
@@ -165,13 +167,20 @@ class Collection(Generic[ObjectT]):
             if value
         }
 
+    def _tally(self, entry: Entry[ObjectT], sign: int) -> None:
+        self._count += sign
+        for scope in ("", entry.obj.metadata.namespace):
+            count, size = self._sizes.pop(scope, (0, 0))
+            if count + sign:
+                self._sizes[scope] = count + sign, size + sign * len(entry.encoded)
+
     def _add_to_index(self, entry: Entry[ObjectT]) -> None:
-        self._count, self._bytes = self._count + 1, self._bytes + len(entry.encoded)
+        self._tally(entry, 1)
         for index_key in self._index_keys(entry):
             self._index.setdefault(index_key, {})[entry.key] = entry
 
     def _remove_from_index(self, entry: Entry[ObjectT]) -> None:
-        self._count, self._bytes = self._count - 1, self._bytes - len(entry.encoded)
+        self._tally(entry, -1)
         for index_key in self._index_keys(entry):
             del self._index[index_key][entry.key]
             if not self._index[index_key]:

@@ -129,12 +129,18 @@ class _Endpoint:
         self.kv = rpc.KVStub(self.channel)
         self.leases = rpc.LeaseStub(self.channel)
         self.watches = rpc.WatchStub(self.channel)
+        self.watching: set[Any] = set()
         self._renewals: _Renewals | None = None
 
     async def renew(self, lease: int) -> int:
         if self._renewals is None or self._renewals.broken:
             self._renewals = _Renewals(self.leases)
         return await self._renewals.renew(lease)
+
+    def end_watches(self) -> None:
+        """A watch cannot tell a silent member from a quiet one, so it moves on when the calls do."""
+        for call in self.watching:
+            call.cancel()
 
     async def close(self) -> None:
         if self._renewals is not None:
@@ -170,6 +176,7 @@ class Etcd:
                 endpoint.address, endpoint.credentials
             )
             self._retire([endpoint])
+            endpoint.end_watches()
 
     def _retire(self, endpoints: list[_Endpoint]) -> None:
         """Calls under way finish on the old connections."""
@@ -257,6 +264,7 @@ class Etcd:
 
         endpoint = self._endpoints[0]
         call = endpoint.watches.Watch(requests(), metadata=_NEEDS_LEADER)
+        endpoint.watching.add(call)
         try:
             async for reply in call:
                 if reply.compact_revision:
@@ -274,11 +282,12 @@ class Etcd:
             why = "it ended the watch"
         except grpc.RpcError as error:
             why = _details(error)
-        except asyncio.CancelledError:  # which is also how gRPC reports that the channel was closed
+        except asyncio.CancelledError:  # which is also how gRPC reports that the call or channel was closed
             if (task := asyncio.current_task()) is None or task.cancelling():
                 raise
-            why = "the connection was replaced"
+            why = "calls have moved to another connection"
         finally:
+            endpoint.watching.remove(call)
             call.cancel()
         self._pass_over(endpoint)
         raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
@@ -326,8 +335,9 @@ class Etcd:
         raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
 
     def _pass_over(self, failed: _Endpoint) -> None:
-        if self._endpoints[0] is failed:
+        if self._endpoints[0] is failed and len(self._endpoints) > 1:
             self._endpoints.rotate(-1)
+            failed.end_watches()
 
     def _key(self, key: str) -> bytes:
         return self._prefix_bytes + key.encode()

@@ -12,6 +12,8 @@ VERSION = "v1"
 API_VERSION = f"{GROUP}/{VERSION}"
 RING_LABEL = f"{GROUP}/ring"
 MAX_SLICES = 65_536
+MAX_LISTED_SLICES = 512  # in one load report
+MAX_COST = 1e12
 MAX_RING_NAME_LENGTH = 57  # with "-00000", a slice's name is still a DNS label
 
 MemberPhase = Literal["Active", "Leaving", "Evicted"]
@@ -81,8 +83,11 @@ class RingSpec(Model, frozen=True, kw_only=True):
         bool, Meta(description="Start no balancing moves. Failover and leaving members are still served.")
     ] = defaulted(False)
     balance_by: Annotated[
-        Literal["Count"],
-        Meta(description="What is evened out. Count: each member gets its weighted share of the slices."),
+        Literal["Count", "Load"],
+        Meta(
+            description="What is evened out. Count: each member gets its weighted share of the slices. "
+            "Load: each gets its weighted share of the cost that members measure and report."
+        ),
     ] = defaulted("Count")
 
 
@@ -99,7 +104,8 @@ class RingStatus(Model, frozen=True, kw_only=True):
         list_map("type"),
         Meta(
             description="Ready: every slice has a live owner. "
-            "Balanced: ready, and no move is running or wanted."
+            "Balanced: ready, and no move is running or wanted. "
+            "HotSlice, with balanceBy Load: some slice alone costs more than any member's share."
         ),
     ] = []
 
@@ -145,6 +151,34 @@ class MemberSpec(Model, frozen=True, kw_only=True):
     ] = ""
 
 
+Cost = Annotated[float, Meta(description="Seconds of work for each second, or the controller's own cost.")]
+Objects = Annotated[int, Meta(description="Cached objects.")]
+Busy = Annotated[float, Meta(description="How many workers were busy, on average.")]
+Workers = Annotated[int, Meta(description="How many workers the member has.")]
+
+
+class SliceLoad(Model, frozen=True, kw_only=True):
+    """What one slice cost its owner."""
+
+    index: Annotated[int, Meta(description="The slice's spec.index.")]
+    cost: Cost = 0.0
+    objects: Objects = 0
+
+
+class MemberLoad(Model, frozen=True, kw_only=True):
+    """A member's latest load report. Cost and objects are sums over its slices."""
+
+    time: Annotated[Time, Meta(description="When it was taken in. For people only.")]
+    cost: Cost = defaulted(0.0)
+    objects: Objects = defaulted(0)
+    busy: Busy = defaulted(0.0)
+    workers: Workers = defaulted(0)
+    slices: Annotated[list[SliceLoad], Meta(description="Its slices, the costliest first.")] = []
+    truncated: Annotated[
+        bool, Meta(description="Only the costliest are listed, and the others share the rest of the sums.")
+    ] = False
+
+
 class MemberStatus(Model, frozen=True, kw_only=True):
     """The state of a registration."""
 
@@ -159,6 +193,9 @@ class MemberStatus(Model, frozen=True, kw_only=True):
     registered_by: Annotated[
         str, Meta(description="The user who created it, and the only one who may send its heartbeats.")
     ] = ""
+    load: Annotated[
+        MemberLoad | None, Meta(description="Renewed about every 15 s, if its Ring has balanceBy Load.")
+    ] = None
 
 
 class Member(Object, frozen=True, kw_only=True):
@@ -249,6 +286,23 @@ class Report(Model, frozen=True, kw_only=True):
     epoch: Annotated[int, Meta(ge=0, description="The slice's status.epoch.")]
 
 
+class SliceReport(Report, frozen=True, kw_only=True):
+    """What one slice has cost its owner. It is ignored unless the member owns the slice in that epoch."""
+
+    cost: Cost = 0.0
+    objects: Objects = 0
+
+
+class LoadReport(Model, frozen=True, kw_only=True):
+    """Averages since the last report. Cost and objects are sums over all slices, listed or not."""
+
+    cost: Cost = 0.0
+    objects: Objects = 0
+    busy: Busy = 0.0
+    workers: Workers = 0
+    slices: Annotated[list[SliceReport], Meta(description="The member's slices, or its 512 costliest.")] = []
+
+
 class HeartbeatSpec(Model, frozen=True, kw_only=True):
     """A renewal, and what the member has to report. Reports are idempotent."""
 
@@ -259,6 +313,13 @@ class HeartbeatSpec(Model, frozen=True, kw_only=True):
     released: Annotated[
         list[Report], Meta(description="Slices on which this member, their owner, has ended all work.")
     ] = []
+    load: Annotated[
+        LoadReport | None,
+        Meta(
+            description="Send it when status.loadAfterSeconds has passed. One that comes sooner, or has a "
+            "figure outside 0 to 1e12, is ignored, and the lease is renewed all the same."
+        ),
+    ] = None
     stopped: Annotated[
         bool, Meta(description="All work has ended for good: release every slice and remove the Member.")
     ] = False
@@ -271,6 +332,9 @@ class HeartbeatStatus(Model, frozen=True, kw_only=True):
     lease_duration_seconds: Annotated[
         int, Meta(description="How long the lease now lasts. Absent once stopped.")
     ] = 0
+    load_after_seconds: Annotated[
+        int | None, Meta(description="When the next load report will be taken. Absent if none is wanted.")
+    ] = None
 
 
 class Heartbeat(Object, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from vnodeslice._core.lease import Lease
+from vnodeslice._core.meter import Meter, Usage
 from vnodeslice._core.ranges import Range, RangeMap
 
 MAX_WRITE_SECONDS = 10.0
@@ -49,6 +50,7 @@ class Hold:
     """One piece of running work."""
 
     tenure: Tenure
+    usage: Usage
     on_revoke: Callable[[], object] | None = None
     why_over: str = ""
 
@@ -71,6 +73,7 @@ class Gate:
         self.cancel_all_at = math.inf  # set while leaving
         self.blocked = ""  # why no work at all is admitted, the lease aside
         self.tenures: RangeMap[Tenure] = RangeMap()
+        self.meter = Meter()
         self._draining: dict[Tenure, None] = {}
         self._holds: dict[Hold, None] = {}
 
@@ -119,12 +122,12 @@ class Gate:
             return "the lease has not been renewed in time"
         return self.blocked
 
-    def hold(self, point: int, now: float, *, last_call: bool = False) -> Hold:
+    def hold(self, point: int, now: float, *, last_call: bool = False, timed: bool = True) -> Hold:
         why = self.refusal(point, now, last_call=last_call)
         tenure = self.tenures.at(point)
         if why or tenure is None:
             raise NotOwned(why)
-        hold = Hold(tenure)
+        hold = Hold(tenure, self.meter.begin(tenure.slice, now, timed=timed))
         tenure.holds[hold] = self._holds[hold] = None
         return hold
 
@@ -143,7 +146,8 @@ class Gate:
             if hold.on_revoke is not None:
                 hold.on_revoke()
 
-    def end(self, hold: Hold) -> None:
+    def end(self, hold: Hold, now: float) -> None:
+        self.meter.end(hold.usage, now)
         hold.why_over = hold.why_over or "the work that held it has ended"
         hold.on_revoke = None
         del hold.tenure.holds[hold], self._holds[hold]
@@ -173,6 +177,7 @@ class Gate:
         tenure.closed_at = now
         tenure.why_closed = why
         self._draining[tenure] = None
+        self.meter.close(tenure.slice)
 
     def revoke_tenure(self, tenure: Tenure, why: str) -> None:
         tenure.revoked = True

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from random import Random
 
-from vnodeslice._api.kinds import Report
+from vnodeslice._api.kinds import LoadReport, Report
 from vnodeslice._core.backoff import backoff
 
 RENEW_FRACTION = 0.25
@@ -45,6 +45,7 @@ class Reports:
     ready: tuple[Report, ...] = ()
     released: tuple[Report, ...] = ()
     stopped: bool = False
+    load: LoadReport | None = None  # sent once: the next makes up for one that is lost
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Pacer:
         self._rng = rng
         self._due: dict[tuple[bool, Report], float] = {}  # by (is a release, report)
         self._stopped = False
+        self._load: LoadReport | None = None
+        self._load_sent: LoadReport | None = None
         self._renew_at = -math.inf
         self._not_before = -math.inf
         self._bare = False
@@ -71,9 +74,10 @@ class Pacer:
         wanted = [(True, r) for r in reports.released] + [(False, r) for r in reports.ready]
         self._due = {key: self._due.get(key, -math.inf) for key in wanted}
         self._stopped = reports.stopped
+        self._load = None if reports.load is self._load_sent else reports.load
 
     def due_at(self) -> float:
-        if self._stopped:
+        if self._stopped or self._load is not None:
             return self._not_before
         return max(self._not_before, min(self._renew_at, min(self._due.values(), default=math.inf)))
 
@@ -85,7 +89,11 @@ class Pacer:
         for key in chosen:
             self._due[key] = now + _REPEAT_SECONDS
         ready = tuple(report for released, report in chosen if not released)
-        return Beat(now, timeout, Reports(ready, tuple(report for released, report in chosen if released)))
+        load = None if self._bare else self._load
+        if load is not None:
+            self._load, self._load_sent = None, load
+        releases = tuple(report for released, report in chosen if released)
+        return Beat(now, timeout, Reports(ready, releases, load=load))
 
     def succeeded(self, beat: Beat, duration: float) -> None:
         self.lease.renewed(beat.sent_at, duration)
@@ -101,6 +109,6 @@ class Pacer:
         self._not_before = now + max(delay, min(retry_after or 0.0, self.lease.duration / 8))
         self._renew_at = now
         # Reports may be what failed, or what took too long; they must not cost the lease.
-        self._bare = bool(beat.reports.ready or beat.reports.released)
+        self._bare = bool(beat.reports.ready or beat.reports.released or beat.reports.load)
         for key, due in self._due.items():
             self._due[key] = min(due, now + _REPEAT_FAILED_SECONDS)

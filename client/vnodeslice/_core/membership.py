@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from vnodeslice._api.hashing import parse_bound
-from vnodeslice._api.kinds import Report, Ring, RingSpec, SlicePhase, VirtualNodeSlice
+from vnodeslice._api.kinds import LoadReport, Report, Ring, RingSpec, SlicePhase, VirtualNodeSlice
 from vnodeslice._core.gate import Gate, Stage, Tenure
 from vnodeslice._core.intake import Intake, Way
 from vnodeslice._core.lease import Lease, Reports
@@ -59,6 +59,7 @@ class Membership:
         self._warming: dict[str, Report] = {}
         self._intake = Intake()
         self._released: dict[str, Report] = {}
+        self._load: LoadReport | None = None
         self._kept: dict[str, Range] = {}
         self._spare: dict[str, Range] = {}  # cached for a lost registration, in the hope of getting it back
         self._spare_until = math.inf
@@ -125,6 +126,8 @@ class Membership:
     def lose(self, now: float) -> None:
         """The registration is gone or evicted: stop all work. Register anew once `tenures` is empty."""
         self.uid = ""
+        self._load = None
+        self.gate.meter.ask(None, now)
         self._spare = dict(self._kept)
         self._spare_until = math.inf
         names = list(self.shown)
@@ -190,6 +193,8 @@ class Membership:
             names, self._spare, self._spare_until = list(self._spare), {}, math.inf
             for name in names:
                 self._sync(name, now)
+        if now >= self.gate.meter.due_at:
+            self._load = self.gate.meter.report(now, self._count_objects)
         self._intake.advance(
             now,
             self._warming,
@@ -207,14 +212,20 @@ class Membership:
     def reports(self) -> Reports:
         """What heartbeats should say now. A report stays until the watch shows its effect."""
         ready = tuple(self._warming[name] for name in self._intake.called if self._is_warm(name))
-        return Reports(ready, tuple(self._released.values()), self.stopped)
+        return Reports(ready, tuple(self._released.values()), self.stopped, self._load)
 
     def longest_at_barrier(self, since: float) -> Tenure | None:
         """The tenure that has waited longest at the barrier, if it has since that time."""
         return next((tenure for tenure, began in self._unproved.items() if began <= since), None)
 
     def wake_at(self, now: float) -> float:
-        times = [self._close_all_at, self.give_up_at, self._spare_until, self._intake.wake_at]
+        times = [
+            self._close_all_at,
+            self.give_up_at,
+            self._spare_until,
+            self._intake.wake_at,
+            self.gate.meter.due_at,
+        ]
         if self._unproved:
             times.append(min(self._unproved.values()) + self.spec.warm_timeout_seconds)
         return min(self.gate.wake_at(now), min((time for time in times if time > now), default=math.inf))
@@ -277,6 +288,7 @@ class Membership:
         del self._unproved[tenure]
         if tenure.stage is Stage.OPENING:
             tenure.stage = Stage.OPEN
+            self.gate.meter.open(tenure.slice, tenure.epoch, now)
             for listener in self.listeners:
                 listener.opened(tenure, now)
         for store in list(self._stores):
@@ -293,6 +305,11 @@ class Membership:
             store.close(tenure.range)
         for listener in self.listeners:
             listener.closed(tenure, now)
+
+    def _count_objects(self, name: str) -> int:
+        start = self.tenures[name].range.start
+        segments = (store.cache.segments.at(start) for store in self._stores if store.sharded)
+        return sum(len(segment.entries) for segment in segments if segment is not None)
 
     def _is_warm(self, name: str) -> bool:
         return all(store.is_warm(self.shown[name].range) for store in self._stores)

@@ -112,9 +112,9 @@ class WorkQueue:
         if self._resync is not None and exists:
             resync = self._resync * self._rng.uniform(0.9, 1.1)
         if after is not None and after < resync:
-            self._finish(work, now + after, routine=False)
+            self._finish(work, now, now + after, routine=False)
         else:
-            self._finish(work, now + resync, routine=True)
+            self._finish(work, now, now + resync, routine=True)
 
     def failed(self, work: Work, now: float, error: str, retry_after: float | None = None) -> float:
         """Returns the delay before the next attempt."""
@@ -122,12 +122,12 @@ class WorkQueue:
         work.error = error
         delay = backoff(work.failures, self._rng, first=FIRST_RETRY_SECONDS, most=MAX_RETRY_SECONDS)
         delay = max(delay, min(retry_after or 0.0, MAX_RETRY_SECONDS))
-        self._finish(work, now + delay, routine=False)
+        self._finish(work, now, now + delay, routine=False)
         return delay
 
     def interrupted(self, work: Work, now: float) -> None:
         """The gate stopped it. If its slice stays, it runs again as soon as the gate allows."""
-        self._finish(work, now + FIRST_RETRY_SECONDS, routine=False)
+        self._finish(work, now, now + FIRST_RETRY_SECONDS, routine=False)
 
     def opened(self, tenure: Tenure, now: float) -> None:
         """The informers report the slice's keys."""
@@ -147,9 +147,9 @@ class WorkQueue:
         for work in self._works.pop(tenure, {}).values():
             self._unschedule(work)
 
-    def _finish(self, work: Work, due: float, *, routine: bool) -> None:
+    def _finish(self, work: Work, now: float, due: float, *, routine: bool) -> None:
         if work.hold is not None:
-            self._gate.end(work.hold)
+            self._gate.end(work.hold, now)
         work.hold = None
         self.running -= 1
         again, work.again = work.again, False
