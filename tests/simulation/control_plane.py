@@ -5,9 +5,10 @@ import math
 
 from tests.simulation.etcd import ModelEtcd
 from tests.simulation.kernel import Stream
-from vnodeslice._api.kinds import Member, MemberSpec, Ring
+from vnodeslice._api.kinds import HeartbeatStatus, Member, MemberSpec, Ring
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer import phases, reports
+from vnodeslice_server.balancer.load_reports import LoadReports
 from vnodeslice_server.balancer.phases import Moment
 from vnodeslice_server.balancer.planner import plan
 from vnodeslice_server.balancer.view import Views
@@ -49,6 +50,7 @@ class ControlPlane:
         self.uids = (f"uid-{number}" for number in itertools.count())
         self.model = ModelEtcd()
         self.decoded = {}
+        self.writes_planned_by_load = 0
         self.truth = _SharedCache(self.decoded)
         """What a consistent read shows."""
         self._leases = {}  # by id: seconds, and when it was last renewed
@@ -154,19 +156,21 @@ class Replica:
         self.cache = _SharedCache(plane.decoded)
         self.feed = Stream(self._kernel, plane.model.log, self._apply)
         self.views = Views(self.cache, lambda key: None)
+        self.loads = LoadReports(self.cache)
+        self.cache.observers.append(self.loads)
         self._plan_at = math.inf
 
     @property
     def planning(self):
-        return bool(self.cache.observers)
+        return self.views in self.cache.observers
 
     def take_office(self):
-        self.cache.observers[:] = [self.views]
+        self.cache.observers[:] = [self.loads, self.views]
         self.views.restart(self._kernel.now)
         self._plan_soon(0)
 
     def resign(self):
-        self.cache.observers.clear()
+        self.cache.observers[:] = [self.loads]
 
     def heartbeat(self, spec, answer):
         """It acts on its cache as it is, however stale; only a 410 takes a consistent read."""
@@ -180,7 +184,17 @@ class Replica:
             kernel.send(answer, None if plane.member(name) else GONE)
         elif plane.renew(member.lease):
             self._commit_later(reports.writes_for(spec, member, cache, at))
-            kernel.send(answer, member.obj.status)
+            wanted = self.loads.wanted_after(member, kernel.now)
+            if cache is self.cache:
+                self._commit_later(self.loads.writes_for(spec.load, member, kernel.now, at))
+            status = member.obj.status
+            seconds = status.lease_duration_seconds
+            kernel.send(
+                answer,
+                HeartbeatStatus(
+                    phase=status.phase, lease_duration_seconds=seconds, load_after_seconds=wanted
+                ),
+            )
         else:
             kernel.send(answer, None if plane.member(name) else GONE)
 
@@ -200,6 +214,7 @@ class Replica:
         if self.planning and (view := self.views.rings.get(("ns", "web"))):
             now = self._kernel.now
             planned = plan(view, now, Moment(self.cache.revision, STAMP), lambda: next(self._plane.uids))
+            self._plane.writes_planned_by_load += len(planned.writes) if view.costs.by_index else 0
             self._commit_later(planned.writes)
             self._plan_soon(0.3 if planned.writes else planned.again_at - now + 1e-6)
 

@@ -316,7 +316,13 @@ class Process:
     def _send(self, pacer, beat):
         self._beat = beat
         ready, released, stopped = beat.reports.ready, beat.reports.released, beat.reports.stopped
-        spec = HeartbeatSpec(member=self.registration, ready=[*ready], released=[*released], stopped=stopped)
+        spec = HeartbeatSpec(
+            member=self.registration,
+            ready=[*ready],
+            released=[*released],
+            load=beat.reports.load,
+            stopped=stopped,
+        )
         replica = self.kernel.rng.choice(self.plane.replicas)
         self._request(
             replica.heartbeat, spec, self._answer(self.thread, self._beaten, pacer, beat), repeatable=True
@@ -334,6 +340,10 @@ class Process:
         else:
             in_time = self.gate.in_time(self.now)
             pacer.succeeded(beat, status.lease_duration_seconds)
+            if status.load_after_seconds is not None:
+                self.kernel.after(
+                    0, self.loop, lambda: self.gate.meter.ask(status.load_after_seconds, self.now)
+                )
             if status.phase == "Leaving" or not in_time:
                 self.kernel.after(0, self.loop, self.leave if status.phase == "Leaving" else _nothing)
 

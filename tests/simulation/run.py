@@ -17,7 +17,9 @@ from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_tools import history
 from vnodeslice_tools.history import Kind
 
-STORM_SECONDS = 12
+_STORM_SECONDS = 12
+_LOAD_STORM_SECONDS = 75  # long enough for several rounds of load reports
+_SEEDS_PER_LOAD_RING = 50
 _MAX_CALM_SECONDS = 90
 _NOT_YET = (Kind.UNOWNED, Kind.UNRECONCILED, Kind.CACHE_DIFFERS)
 
@@ -27,7 +29,9 @@ class Run:
         kernel = self.kernel = Kernel(seed)
         rng = kernel.rng
         self.works, self.freezes, self.faults = [], [], Counter()
-        self.objects = Objects([f"ns/{seed}-{number}" for number in range(rng.randint(2, 5))])
+        self.by_load = seed % _SEEDS_PER_LOAD_RING == _SEEDS_PER_LOAD_RING - 1
+        self._scale = 2 if self.by_load else 1
+        self.objects = Objects([f"ns/{seed}-{number}" for number in range(self._scale * rng.randint(2, 5))])
         self.filtering = seed % 5 == 4  # members send a shardSelector, and the server heeds it
         self.plane = ControlPlane(kernel)
         self.processes = {}  # by identity
@@ -42,6 +46,8 @@ class Run:
         self.stubborn = rng.choice([0, 0, 0.03])
         self.watch_lag, self.read_lag = rng.choice([0, 0.3, 1]), rng.choice([0, 0, 0.7])
         self._fault_gap, self._churn_gap = rng.choice([2, 4, 8]), rng.choice([0.5, 1, 2, 30])
+        if self.by_load:  # or few members would live to send a report
+            self._fault_gap, self._churn_gap = 4 * self._fault_gap, 4 * self._churn_gap
         self._menu = rng.sample(FAULTS, rng.randint(1, 6))
         self.make_ring()
         self.plane.replicas[0].take_office()
@@ -52,12 +58,12 @@ class Run:
         kernel.after(1, self._churn)
 
     def verdict(self):
-        kernel = self.kernel
-        kernel.run_until(STORM_SECONDS)
+        kernel, storm = self.kernel, _LOAD_STORM_SECONDS if self.by_load else _STORM_SECONDS
+        kernel.run_until(storm)
         self._storming = self.busy = False
         kernel.loss = kernel.delay = kernel.repeat = self.writing = self.stubborn = self.read_lag = 0
         self.plane.replicas[0].take_office()
-        for second in range(STORM_SECONDS + 2, STORM_SECONDS + _MAX_CALM_SECONDS):
+        for second in range(storm + 2, storm + _MAX_CALM_SECONDS):
             kernel.run_until(second)
             settled = self._settled()
             if self._at_rest(settled) and not (verdict := self._judge(settled)).of(*_NOT_YET):
@@ -85,7 +91,8 @@ class Run:
         rng = self.kernel.rng
         self.plane.make_ring(
             RingSpec(
-                slices=rng.randint(1, 4),
+                slices=self._scale * rng.randint(1, 4),
+                balance_by="Load" if self.by_load else "Count",
                 lease_duration_seconds=2,
                 warm_timeout_seconds=rng.choice([1, 4]),
                 drain_timeout_seconds=rng.choice([1, 3]),

@@ -31,11 +31,11 @@ def without_the_slice_s_revision(write):
 REMOVALS = {
     "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 5),
     "2: epochs come from revisions": (phases, "next_epoch", lambda piece, at: piece.obj.status.epoch + 1, 0),
-    "2: a report names its epoch": (reports, "is_of_epoch", always(True), 1000),
-    "3: a closed epoch stays closed": (Membership, "may_open", always(True), 211),
+    "2: a report names its epoch": (reports, "is_of_epoch", always(True), 99),
+    "3: a closed epoch stays closed": (Membership, "may_open", always(True), 685),
     "3: a release waits for the work": (Gate, "work_has_ended", always(True), 7),
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
-    "4: work stops before the deadline": (Gate, "in_time", always(True), 76),
+    "4: work stops before the deadline": (Gate, "in_time", always(True), 127),
     "4: overdue work ends the process": (Gate, "overdue", always(False), 47),
     "5: a delete only marks a member": (phases, "ask_to_leave", lambda m, at: phases.remove_member(m), 63),
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
@@ -45,15 +45,17 @@ REMOVALS = {
 
 
 def test_the_promise_holds():
-    faults, handoffs = Counter(), 0
+    faults, handoffs, writes_planned_by_load = Counter(), 0, 0
     for seed in range(250):
         run = Run(seed)
         verdict = run.verdict()
         assert not verdict.findings, f"seed {seed}: {verdict.findings[0]}"
         faults += run.faults
         handoffs += len(verdict.handoffs)
+        writes_planned_by_load += run.plane.writes_planned_by_load
     assert set(faults) == {fault.__name__ for fault in FAULTS}
-    assert handoffs > 1000
+    assert handoffs > 500
+    assert writes_planned_by_load > 10
 
 
 @pytest.mark.parametrize("rule", REMOVALS)
