@@ -150,7 +150,7 @@ def test_the_etcd_client_certificate_rotates(sandbox, api, witness):
         name = next(events)["object"]["metadata"]["name"]
         pki.etcd_client.write(new)
         # It is the last to leave the old connection, more than a lease later.
-        wait_for(lambda: logged(sandbox, "the connection was replaced"), "the watch on etcd to move")
+        wait_for(lambda: logged(sandbox, "moved to another connection"), "the watch on etcd to move")
         api.merge(f"{ring}/{name}", {"metadata": {"labels": {"rotated": "yes"}}})
         assert any(event["object"]["metadata"].get("labels") for event in events)
     assert expiry(sandbox, "server-1", "etcd-client") == new.certificate.not_valid_after_utc.timestamp()

@@ -92,7 +92,8 @@ def test_events_go_to_their_own_etcd(sandbox, api, namespace):
 
 def test_the_server_and_a_member_have_no_more_than_the_shipped_roles(sandbox, namespace):
     server = Api(sandbox, kubeconfig=sandbox.service_account_kubeconfig(shipped.NAMESPACE, shipped.NAME))
-    assert server.get("/api/v1/namespaces").status_code == 200
+    assert server.get(f"/api/v1/namespaces/{namespace}").status_code == 200
+    assert server.get("/api/v1/namespaces").status_code == 403
     assert server.get(f"/api/v1/namespaces/{shipped.NAMESPACE}/secrets").status_code == 403
     member = Api(sandbox, kubeconfig=sandbox.service_account_kubeconfig(namespace, "m"))
     rings = f"{API}/namespaces/{namespace}/rings"
