@@ -13,7 +13,10 @@ from vnodeslice._core.codec import KeyFunction
 Object = dict[str, Any]
 Model = TypeVar("Model")
 
-_NAME = re.compile(r"([a-z0-9][-.a-z0-9]*/[a-z][-a-z0-9]*|v[0-9][a-z0-9]*)/[a-z0-9][-a-z0-9]*")
+_CORE_VERSION = r"v[0-9][a-z0-9]*"
+# Neither `core/v1/pods` nor `v1/pods/status` begins with a group.
+_GROUP = rf"(?!(core|{_CORE_VERSION})/)[a-z0-9][-.a-z0-9]*"
+_NAME = re.compile(rf"({_GROUP}/[a-z][-a-z0-9]*|{_CORE_VERSION})/[a-z0-9][-a-z0-9]*")
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ async def test_files_work_however_they_were_saved(sandbox, tmp_path, form, inlin
     assert credentials.namespace == "team"
 
 
+async def test_json_may_be_indented_with_tabs(sandbox, tmp_path, token):
+    (tmp_path / "config").write_text(json.dumps(kubeconfig(sandbox, {"token": token("tabs")}), indent="\t"))
+    assert await whoami(Credentials.load(tmp_path / "config")) == "tabs"
+
+
 async def test_several_files_merge_as_for_kubectl(sandbox, tmp_path, token, monkeypatch):
     whole = kubeconfig(sandbox, {"tokenFile": "token"})
     (tmp_path / "sub").mkdir()

@@ -69,6 +69,7 @@ async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(
     ("options", "message"),
     [
         ({"resource": "v1/configmap"}, "Did you mean v1/configmaps"),
+        ({"resource": "v1/deployments"}, "If it has a group"),
         ({"owns": ["example.org/v1/things"]}, "CustomResourceDefinition"),
         ({"resource": "v1/bindings"}, "cannot be listed and watched"),
         ({"resource": Resource("v1/configmaps", label_selector="a in b")}, "selector for v1/configmaps"),
@@ -119,6 +120,8 @@ async def test_a_bad_informer_made_later_ends_the_member(world):
         ({"predicate": asyncio.sleep}, "must be a plain function"),
         ({"owns": None}, "owns must be a list"),
         ({"resource": "apps/deployments"}, "group/version/plural"),
+        ({"resource": "core/v1/pods"}, "as in 'v1/configmaps'"),
+        ({"resource": "v1/pods/status"}, "version/plural"),
         ({"create_ring": "false"}, "create_ring must be True or False"),
         ({"kubeconfig": {"users": []}}, "kubeconfig must be the path"),
         ({"workers": 0}, "workers must be"),

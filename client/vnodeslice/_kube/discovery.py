@@ -71,8 +71,11 @@ class Discovery:
         known = {getattr(resource, field): resource for resource in self._known[api_version]}
         if value in known:
             return known[value]
-        close = difflib.get_close_matches(value, known, n=1)
-        hint = f"Did you mean {api_version}/{close[0]}?" if close else "See `kubectl api-resources`."
+        hint = "See `kubectl api-resources`."
+        if close := difflib.get_close_matches(value, known, n=1, cutoff=0.7):
+            hint = f"Did you mean {api_version}/{close[0]}?"
+        elif "/" not in api_version:
+            hint = f"If it has a group, give that too, as in apps/v1. {hint}"
         raise ConfigurationError(f"the cluster has no resource {f'{api_version}/{value}'!r}. {hint}")
 
     async def _fetch(self, api_version: str, wanted: str) -> list[ApiResource]:

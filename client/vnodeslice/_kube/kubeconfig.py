@@ -5,6 +5,8 @@ first, and stumbles over empty files and over other encodings than the locale's.
 """
 
 import codecs
+import contextlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -86,7 +88,7 @@ def _is_url(value: object) -> bool:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        config = yaml.safe_load(read_text(path)) or {}
+        config = _decode(read_text(path)) or {}
     except (yaml.YAMLError, ValueError) as error:
         # PyYAML's own message quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
@@ -95,6 +97,12 @@ def _parse(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ConfigurationError(f"{path} is not a kubeconfig")
     return config
+
+
+def _decode(text: str) -> object:
+    with contextlib.suppress(ValueError):
+        return json.loads(text)  # PyYAML refuses JSON that is indented with tabs
+    return yaml.safe_load(text)
 
 
 def _is_entry(entry: object, field: str) -> bool:
