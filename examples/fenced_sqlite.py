@@ -6,6 +6,7 @@ successor wrote.
     python fenced_sqlite.py NAMESPACE DATABASE
 """
 
+import argparse
 import asyncio
 import json
 import logging
@@ -53,7 +54,7 @@ async def poll(member: Member, api: client.CoreV1Api, namespace: str, database: 
 async def main(namespace: str, database: str) -> None:
     config.load_config()
     api = client.CoreV1Api()
-    member = Member(ring="copies", namespace=namespace)
+    member = Member(ring="copies", namespace=namespace, create_ring=True)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, member.leave)
     async with member:
         while not member.leaving:
@@ -65,8 +66,12 @@ async def main(namespace: str, database: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Run one replica that copies ConfigMaps into SQLite.")
+    parser.add_argument("namespace")
+    parser.add_argument("database")
+    arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO)
     try:
-        asyncio.run(main(*sys.argv[1:]))
+        asyncio.run(main(arguments.namespace, arguments.database))
     except ConfigurationError as error:
         sys.exit(str(error))

@@ -81,8 +81,6 @@ def test_the_website_operator(sandbox, api, namespace, python, tmp_path):
 
 
 def test_the_fenced_sqlite_loop(sandbox, api, namespace, python, tmp_path):
-    ring = {"apiVersion": "loadbalance.k8s.io/v1", "kind": "Ring", "metadata": {"name": "copies"}}
-    api.create(f"{API}/namespaces/{namespace}/rings", {**ring, "spec": {"slices": 4, "settleSeconds": 0}})
     api.create(f"/api/v1/namespaces/{namespace}/configmaps", {"metadata": {"name": "a"}, "data": {"k": "v"}})
     database, program = tmp_path / "copies.db", EXAMPLES / "fenced_sqlite.py"
 
