@@ -16,6 +16,7 @@ import pytest
 import typer.main
 import yaml
 from aiohttp import web
+from typer.testing import CliRunner
 
 from tests.client.conftest import proxy, world  # noqa: F401
 from tests.client.proxy import answer
@@ -81,7 +82,8 @@ async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handle
     finish = asyncio.Event()
     world.ring()
     good, bad, flaky, slow = world.create("good", "bad", "flaky", "slow")
-    await why("no Active member", good)
+    assert "cluster-scoped" not in await why("no Active member", good)
+    assert "/good, taken as cluster-scoped" in await why("no Active member", "good")
 
     refusal = proxy.inject("configmaps", answer(403, "Forbidden"), lambda r: r.query.get("limit") != "1")
     member = (await world.start(reconcile, identity="web-0", kubeconfig=proxy.kubeconfig, **health())).member
@@ -113,6 +115,16 @@ async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handle
     assert ">" in (await command("top", "web")).splitlines()[4]
     finish.set()
     await why("web-1, as it has no health_port", slow)
+
+
+async def test_why_tells_apart_two_members_of_one_identity(world, why):
+    world.ring(slices=1)
+    first = await world.join(world.member(identity="laptop"))
+    await wait_for_async(lambda: first.owns("a/b"), "ownership")
+    async with first.hold("a/b"):
+        second = await world.join(world.member(identity="laptop"))
+        world.api.merge(f"{world.ours}/members/{first.name}", {"spec": {"weight": 0}})
+        await why(f"going from {first.name} to {second.name}", "a/b")
 
 
 async def test_why_on_a_uid_ring(world, why):
@@ -244,6 +256,12 @@ def test_every_command_takes_kubectl_s_flags_and_explains_itself():
         assert "-o" in options or command.name in ("serve", "down"), command.name
         assert command.help
         assert all(parameter.help for parameter in command.params), command.name
+
+
+@pytest.mark.parametrize("group", [[], *([group.name] for group in app.registered_groups)], ids=str)
+def test_no_summary_of_a_command_is_cut_short(group):
+    summaries = CliRunner().invoke(app, [*group, "--help"], terminal_width=78).output.split("Commands:")[1]
+    assert "..." not in summaries
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ def ring(slices):
     return view
 
 
-def member(view, name, *, gone=False, **status):
-    spec, status = {"identity": name, "weight": 100}, {"phase": "Active", **status}
+def member(view, name, *, gone=False, identity=None, **status):
+    spec, status = {"identity": identity or name, "weight": 100}, {"phase": "Active", **status}
     view.note("members", {"metadata": {"uid": name, "name": name}, "spec": spec, "status": status}, gone=gone)
 
 
@@ -76,6 +76,13 @@ def test_a_member_keeps_its_letter_while_others_come_and_go():
         ["b", "second"],
         ["c", "fourth"],
     ]
+
+
+def test_members_that_share_an_identity_go_by_their_names():
+    view = ring(1)
+    for name in ("laptop-x7k2p", "laptop-b4d9q", "web-0-slprk"):
+        member(view, name, identity=name.rpartition("-")[0])
+    assert [line.split()[1] for line in plain(view)[-3:]] == ["laptop-x7k2p", "laptop-b4d9q", "web-0"]
 
 
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 60), (40, 12), (5, 3)])

@@ -124,7 +124,7 @@ def inspect(
         raise ToolError("; ".join(problems))
 
 
-@app.command()
+@app.command(short_help="Replace the certificates, or their CA.")
 def rotate(
     authority: Annotated[Authority, typer.Argument(help="Whose certificates.")],
     ca: Annotated[

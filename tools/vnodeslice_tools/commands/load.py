@@ -128,7 +128,7 @@ def run(
         raise SystemExit(1)
 
 
-@app.command()
+@app.command(short_help="Write one HTML page on a series of runs.")
 def report(
     directory: Annotated[Path, typer.Argument(help="The folder of results.")] = Path("load-results"),
     file: Annotated[

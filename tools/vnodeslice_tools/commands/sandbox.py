@@ -25,7 +25,7 @@ app = typer.Typer(no_args_is_help=True, help="Run a real control plane, with vno
 Directory = Annotated[Path, typer.Option("--dir", help="The folder of the sandbox's files, data and logs.")]
 
 
-@app.command()
+@app.command(short_help="Start a new, empty sandbox.")
 def up(
     directory: Directory = Path("sandbox"),
     replicas: Annotated[int, typer.Option(help="Replicas of the server. With 0, no APIService is made.")] = 1,
@@ -75,7 +75,7 @@ def up(
     print(f"  vnodeslice sandbox down --dir {quoted}")
 
 
-@app.command()
+@app.command(short_help="Start one of its processes again.")
 def restart(
     name: Annotated[str, typer.Argument(help="A name from sandbox.json, such as server-0 or etcd-0.")],
     directory: Directory = Path("sandbox"),

@@ -79,6 +79,8 @@ def likely_cause(case: Case) -> str:
         return f"{owner} was evicted for holding on to a slice, and the key moves once its lease has run out."
     if case.status["phase"] == "Draining":
         target = case.status.get("target", {}).get("identity", "the next member that has room")
+        if target == owner:
+            owner, target = (case.status[role]["name"] for role in ("owner", "target"))
         return (
             f"Its slice is going from {owner} to {target}, and work resumes when {owner} has finished what "
             f"runs there, or is cancelled after {spec['drainTimeoutSeconds']} s."
@@ -150,8 +152,9 @@ def _brief(error: str) -> str:
 def as_text(case: Case, cause: str) -> str:
     status, page = case.status, case.page
     pin = case.piece and case.piece["spec"].get("pinnedTo")
+    scope = ", taken as cluster-scoped" if case.key.startswith("/") else ""
     rows = [
-        ["Key:", f"{case.key} (hash {case.hash})"],
+        ["Key:", f"{case.key}{scope} (hash {case.hash})"],
         ["Slice:", case.slice_name + (f", pinned to {pin}" if pin else "")],
         ["Phase:", status.get("phase", "not created yet")],
     ]

@@ -113,6 +113,7 @@ def _members(overview: Overview, members: list[_Row], most_lines: int, width: in
     loaded = any(member["load"] is not None for member in members)
     measure = "load" if loaded else "slices"
     largest = max(member[measure] or 0 for member in members)
+    bearers = Counter(member["identity"] for member in members)
     hidden: list[_Row] = []
     if len(members) > most_lines:
         members = sorted(members, key=_urgency, reverse=True)
@@ -123,7 +124,8 @@ def _members(overview: Overview, members: list[_Row], most_lines: int, width: in
     heading, *figures = (
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
     )
-    names = [printable(member["identity"]) for member in members]
+    # Replicas on one host share an identity, and so does a restarted pod with its predecessor.
+    names = [printable(m["identity"] if bearers[m["identity"]] == 1 else m["name"]) for m in members]
     name_width = max(8, min(max(map(cell_len, names), default=0), width - len(heading) - _BAR_CELLS - 6))
     lines = [Text(f"  {'IDENTITY':<{name_width}}  {heading}", "bold")]
     for member, name, text in zip(members, names, figures, strict=True):
