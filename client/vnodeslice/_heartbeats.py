@@ -1,6 +1,7 @@
-"""The thread that renews the lease and guards the deadline.
+"""The thread that renews the lease, and the one that guards the deadline.
 
-It has an event loop and a connection of its own, so that no handler and no list can hold it up.
+The first has an event loop and a connection of its own, so that no handler and no list can hold it up.
+The second does nothing else, not even log: whatever cuts heartbeats off may hang a log's handler too.
 """
 
 import asyncio
@@ -57,9 +58,11 @@ def end_process() -> NoReturn:
     )
     # The stuck handler may hold the log's lock.
     speaker = threading.Thread(target=log.critical, args=(message,), daemon=True)
-    speaker.start()
-    speaker.join(0.1)
-    os._exit(EXIT_OVERDUE)
+    try:
+        speaker.start()
+        speaker.join(0.1)
+    finally:
+        os._exit(EXIT_OVERDUE)
 
 
 class Heartbeats:
@@ -78,6 +81,8 @@ class Heartbeats:
         self._pacer: Pacer | None = None
         self._task: asyncio.Task[None] | None = None
         self._thread = threading.Thread(target=self._run, name="vnodeslice-heartbeats", daemon=True)
+        self._all_clear = threading.Event()
+        threading.Thread(target=self._guard, name="vnodeslice-deadline", daemon=True).start()
         self._thread.start()
 
     # From the member's thread.
@@ -92,27 +97,31 @@ class Heartbeats:
         self._loop.call_soon_threadsafe(self._end)
 
     async def close(self) -> None:
+        self._all_clear.set()
         self._loop.call_soon_threadsafe(self._closing.set)
         while self._thread.is_alive():
             await asyncio.sleep(0.005)
 
-    # On our own.
+    # On the guard's thread.
+
+    def _guard(self) -> None:
+        membership = self._membership
+        while not self._all_clear.is_set():
+            now = _clock.now()
+            if membership.must_exit(now):
+                end_process()
+            ahead = [at - now for at in (membership.gate.lease.deadline, membership.give_up_at) if at > now]
+            self._all_clear.wait(min([_clock.TICK_SECONDS, *ahead]))
+
+    # On the heartbeats' thread.
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._guard())
+            runner.run(self._serve())
 
-    async def _guard(self) -> None:
-        membership = self._membership
+    async def _serve(self) -> None:
         async with self._connection:
-            while not self._closing.is_set():
-                now = _clock.now()
-                if membership.must_exit(now):
-                    end_process()
-                ahead = [
-                    at - now for at in (membership.gate.lease.deadline, membership.give_up_at) if at > now
-                ]
-                await _wait(self._closing, min([_clock.TICK_SECONDS, *ahead]))
+            await self._closing.wait()
             self._end()
 
     def _begin(self, member: MemberReference, lease: Lease) -> None:

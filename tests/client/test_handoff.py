@@ -276,6 +276,26 @@ async def test_work_that_cannot_be_stopped_ends_the_process_before_its_lease_run
     assert "Ending the process" in process.output()
 
 
+HANGING_LOG = """
+import logging, time
+class Remote(logging.Handler):
+    def emit(self, record):
+        if "Cannot renew" in record.getMessage():
+            time.sleep(600)
+logging.getLogger().addHandler(Remote())
+"""
+
+
+async def test_a_log_that_hangs_in_the_same_outage_does_not_hold_up_the_exit(world, proxy, python):
+    world.ring(slices=1, leaseDurationSeconds=5)
+    world.create("a")
+    process = python(proxy.kubeconfig, "-c", HANGING_LOG + STUCK, world.namespace)
+    await wait_for_async(lambda: "stuck" in process.output(), "the handler", timeout=60)
+    proxy.inject("heartbeats", answer(503))
+    await wait_for_async(lambda: process.poll() is not None, "the exit")
+    assert process.returncode == 70
+
+
 async def test_sigterm_waits_for_a_handler_and_a_second_one_cancels_it(world, sandbox, python):
     world.ring(slices=1)
     world.create("a")
