@@ -182,10 +182,13 @@ async def test_children_wake_their_parent_and_come_from_the_cache(world, shard_b
     world.ring(shardBy=shard_by)
     world.create("a", "b")
     world.api.create(world.secrets, secret("nobodys"))
-    await world.start(reconcile, owns=["v1/secrets"])
+    controller = await world.start(reconcile, owns=["v1/secrets"])
     await wait_for_async(
         lambda: [seen.get(name, [0])[0] for name in "ab"] == [["a-child"], ["b-child"]], "children"
     )
+    del seen["b"]  # its last run may have come before the other's child
+    controller.enqueue(f"{world.namespace}/b")
+    await wait_for_async(lambda: "b" in seen, "another run")
     assert seen["a"][1]["kind"] == "Secret"
     assert (seen["b"][1] is None) == (shard_by != "Namespace")  # it lies with `b` only by namespace
     uid = seen["a"][1]["metadata"]["uid"]
