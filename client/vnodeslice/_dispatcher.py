@@ -139,9 +139,9 @@ class Dispatcher:
 
     def _begin(self, work: Work, hold: Hold) -> None:
         view = _View(self, work)
-        request = Request(work.key, Gated(self.runtime, hold, self._executor), view)
+        gated = Gated(self.runtime, hold, self._executor)
         began = _clock.now()
-        task = asyncio.create_task(self._attempt(request, view))
+        task = asyncio.create_task(self._attempt(Request(work.key, gated, view), gated, view))
         hold.on_revoke = task.cancel  # which also keeps the task alive
 
         def ended(_: object) -> None:
@@ -156,11 +156,11 @@ class Dispatcher:
 
         task.add_done_callback(ended)
 
-    async def _attempt(self, request: Request, view: "_View") -> object:
+    async def _attempt(self, request: Request, gated: Gated, view: "_View") -> object:
         """The handler's answer, or its exception: a SystemExit that left the task would stop the loop."""
         view.pin()
         try:
-            return await call_handler(self._reconcile, request)
+            return await call_handler(self._reconcile, request, gated)
         except SystemExit as error:
             return error
 

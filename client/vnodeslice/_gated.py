@@ -10,14 +10,15 @@ import msgspec
 
 from vnodeslice import _clock
 from vnodeslice._arguments import is_async
-from vnodeslice._core.gate import Hold, Stage
-from vnodeslice._held import Held, Write
+from vnodeslice._core.gate import Hold, NotOwned, Stage
+from vnodeslice._held import Held, Write, outlast
 from vnodeslice._kube.connection import JSON
 from vnodeslice._kube.errors import ApiError
 from vnodeslice._resource import Object
 from vnodeslice._runtime import Runtime
 
 H = TypeVar("H", bound=Held)
+T = TypeVar("T")
 
 _METHODS = {"create": "POST", "patch": "PATCH", "apply": "PATCH", "delete": "DELETE"}
 _CONTENT_TYPES = {
@@ -32,12 +33,27 @@ _POLL_SECONDS = 0.05
 class Gated:
     def __init__(self, runtime: Runtime, hold: Hold, executor: Executor | None = None) -> None:
         self.token = hold.tenure.epoch
-        self.executor = executor
+        self._executor = executor
         self._runtime = runtime
         self._hold = hold
+        self._threads: set[asyncio.Future[Any]] = set()
+        self._finishing = False
 
     def check(self) -> None:
         self._runtime.gate.check(self._hold, _clock.now())
+        if self._finishing:
+            raise NotOwned("the work that held it has ended")
+
+    def start_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        future = asyncio.get_running_loop().run_in_executor(self._executor, call)
+        self._threads.add(future)
+        future.add_done_callback(self._threads.discard)
+        return future
+
+    async def finish(self) -> None:
+        """Rule 3: before the hold ends, stop the threads that its work left behind, as `gather` does."""
+        self._finishing = True
+        await outlast(self._threads)
 
     def charge(self, cost: float) -> None:
         self._hold.usage.charge(cost)
@@ -110,8 +126,11 @@ class Gated:
                 runtime.wake()
 
 
-async def call_handler(function: Callable[[H], Any], held: H) -> Any:
+async def call_handler(function: Callable[[H], Any], held: H, gated: Gated) -> Any:
     """An `async def` on the loop, and a plain `def` on a thread."""
-    held.check()  # the loop may have been blocked since the gate let it through
-    result = function(held) if is_async(function) else await held.to_thread(function, held)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        held.check()  # the loop may have been blocked since the gate let it through
+        result = function(held) if is_async(function) else await held.to_thread(function, held)
+        return await result if inspect.isawaitable(result) else result
+    finally:
+        await gated.finish()

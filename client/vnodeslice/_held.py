@@ -3,8 +3,7 @@
 import asyncio
 import contextvars
 import functools
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
@@ -42,15 +41,15 @@ class Backend(Protocol):
     @property
     def token(self) -> int: ...
 
-    @property
-    def executor(self) -> Executor | None: ...
-
     def check(self) -> None: ...
 
     def charge(self, cost: float) -> None: ...
 
     def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
         """On the event loop, something to await. On another thread, the result."""
+
+    def start_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        """The key stays held until it is done, whether or not anything waits for it."""
 
     async def send(self, write: Write) -> Object: ...
 
@@ -70,6 +69,18 @@ def either(method: Callable[Concatenate[H, P], Coroutine[Any, Any, Any]]) -> Cal
 
     functools.update_wrapper(call, method)
     return call
+
+
+async def outlast(futures: Collection[asyncio.Future[Any]]) -> None:
+    """Wait until all are done. A cancellation meanwhile is raised only then."""
+    cancelled = None
+    while pending := [future for future in futures if not future.done()]:
+        try:
+            await asyncio.wait(pending)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        raise cancelled
 
 
 class Held:
@@ -114,14 +125,12 @@ class Held:
             except StopIteration as error:  # a future cannot carry it, and would never be done
                 raise RuntimeError("the function raised StopIteration") from error
 
-        loop = asyncio.get_running_loop()
-        future = loop.run_in_executor(self._backend.executor, contextvars.copy_context().run, call)
+        future = self._backend.start_thread(functools.partial(contextvars.copy_context().run, call))
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
-            while not future.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([future])
+            with suppress(asyncio.CancelledError):
+                await outlast([future])
             if not future.cancelled():
                 future.exception()  # the cancellation is the outcome
             raise

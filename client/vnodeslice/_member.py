@@ -126,8 +126,12 @@ class Member:
         hold.on_revoke = task.cancel
         cancelling = task.cancelling()
         cancelled = False
+        gated = Gated(runtime, hold)
         try:
-            yield Held(key, Gated(runtime, hold))
+            try:
+                yield Held(key, gated)
+            finally:
+                await gated.finish()
         except asyncio.CancelledError:
             cancelled = True
             raise

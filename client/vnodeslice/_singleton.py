@@ -66,9 +66,9 @@ class Singleton:
         """It has ended by now."""
 
     async def _run(self, hold: Hold) -> None:
-        began = _clock.now()
+        began, gated = _clock.now(), Gated(self._runtime, hold, self._executor)
         try:
-            await call_handler(self._function, Held(self.name, Gated(self._runtime, hold, self._executor)))
+            await call_handler(self._function, Held(self.name, gated), gated)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             self._failures = 1 if _clock.now() - began > _MAX_RETRY_SECONDS else self._failures + 1
             if hold.why_over or isinstance(error, NotOwned):

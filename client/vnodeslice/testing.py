@@ -7,7 +7,7 @@ import asyncio
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,8 +70,6 @@ class FakeRequest(Request):
 
 
 class _Fake:
-    executor = None
-
     def __init__(
         self,
         own: Object | None,
@@ -97,6 +95,9 @@ class _Fake:
 
     def charge(self, cost: float) -> None:
         self.charged += cost
+
+    def start_thread(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
+        return asyncio.get_running_loop().run_in_executor(None, call)
 
     def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
         """As the real one, so that a forgotten `await` fails the test too."""

@@ -44,7 +44,7 @@ class Lines:
 
 
 class Connection:
-    """Calls raise ApiError or Unreachable. Paths must already be quoted. Nothing is retried but a 401."""
+    """Calls raise ApiError or Unreachable. Paths must already be quoted. Only a 401 repeats a write."""
 
     _session: aiohttp.ClientSession
 
@@ -117,6 +117,7 @@ class Connection:
                 server_hostname=access.server_name,
                 proxy=access.proxy,
                 allow_redirects=False,
+                middlewares=(_only_once,) if method in ("DELETE", "PUT") else None,
             )
 
         access = self.credentials.access()
@@ -128,6 +129,16 @@ class Connection:
             return response
         async with response:
             raise parse_error(await response.read(), response.status, response.headers.get("Retry-After"))
+
+
+async def _only_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp repeats these if the connection breaks, but the second answer says nothing of the first."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientError(str(error)) from None
 
 
 @contextmanager
