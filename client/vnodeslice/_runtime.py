@@ -25,7 +25,7 @@ from vnodeslice._heartbeats import Heartbeats, end_process
 from vnodeslice._informer import Feed
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
-from vnodeslice._kube.discovery import Discovery
+from vnodeslice._kube.discovery import Discovery, await_readiness
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 from vnodeslice._narration import Complaint, Narrator
 from vnodeslice._reflector import Reflector
@@ -205,9 +205,20 @@ class Runtime:
 
     async def _patiently(self, attempt: Callable[[], Coroutine[Any, Any, T]], *, strict: bool) -> T | None:
         """Retry until it works or the member leaves. At start-up, refusals that will not pass are fatal."""
+
+        async def checked_attempt() -> T:
+            try:
+                return await attempt()
+            except (ApiError, ConfigurationError) as error:
+                if isinstance(error, ApiError) and error.code != 403:
+                    raise
+            # A kube-apiserver that has just started denies rights and resources that it has yet to read.
+            await await_readiness(self.connection)
+            return await attempt()
+
         failures, rng = 0, Random()
         while not self.membership.leaving:
-            task = self.spawn(attempt())
+            task = self.spawn(checked_attempt())
             await asyncio.wait([task], timeout=_clock.TICK_SECONDS)
             while not task.done() and not self.membership.leaving:
                 await asyncio.wait([task], timeout=_clock.TICK_SECONDS)

@@ -31,6 +31,20 @@ async def test_an_unavailable_server_is_waited_for(world, proxy, caplog):
     assert "APIService is unavailable" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("refused", "code"), [("loadbalance.k8s.io", 403), ("loadbalance.k8s.io", 404), ("configmaps", 403)]
+)
+async def test_the_refusals_of_a_kube_apiserver_that_is_starting_are_not_believed(
+    world, proxy, refused, code
+):
+    world.ring()
+    proxy.inject("readyz", answer(403), times=1)
+    unready = proxy.inject("readyz", answer(500), times=1)
+    rule = proxy.inject(refused, answer(code), when=lambda _: not unready["hits"])
+    assert (await world.start(print, kubeconfig=proxy.kubeconfig)).member.name
+    assert rule["hits"]
+
+
 def test_no_ring_is_waited_for_with_a_command_that_makes_it(sandbox, namespace, python):
     process = python(sandbox.kubeconfig, "-c", PROGRAM, namespace)
     wait_for(lambda: f"Waiting for the Ring {namespace}/web" in process.output(), "the message", timeout=60)

@@ -1,7 +1,9 @@
 """What the server says of its resources, and of what we may do with them."""
 
+import asyncio
 import difflib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -11,6 +13,7 @@ from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.errors import ApiError, ConfigurationError
 
 _TIMEOUT_SECONDS = 10.0
+_READINESS_POLL_SECONDS = 0.25
 
 
 class ApiResource(NamedTuple):
@@ -120,6 +123,20 @@ async def missing_rights(connection: Connection, rights: Iterable[Right]) -> str
         if await denied(right):
             missing.setdefault(f"{right.resource}.{right.group}".rstrip("."), []).append(right.verb)
     return "; ".join(f"{', '.join(verbs)} on {resource}" for resource, verbs in missing.items())
+
+
+async def await_readiness(connection: Connection) -> None:
+    """Wait a while for a kube-apiserver that is starting. Until it has read RBAC, even /readyz is a 403."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            while True:
+                try:
+                    await connection.request("GET", "/readyz", timeout=_TIMEOUT_SECONDS)
+                    return
+                except ApiError as error:
+                    if error.code not in (403, 500):
+                        return
+                await asyncio.sleep(_READINESS_POLL_SECONDS)
 
 
 def _root(api_version: str) -> str:
