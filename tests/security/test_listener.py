@@ -214,6 +214,23 @@ def test_a_reply_that_needs_no_body_loses_neither_itself_nor_the_connection(serv
         assert connection.sock is sock
 
 
+def test_pipelined_requests_are_answered_in_turn(served):
+    with served.connect().sock as sock:
+        sock.sendall(
+            b"GET /slow HTTP/1.1\r\nHost: a\r\n\r\nGET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
+        )
+        assert served.entered.wait(30)
+        served.loop.call_soon_threadsafe(served.may_finish.set)
+        assert sock.makefile("rb").read().count(b"HTTP/1.1 200") == 2
+
+
+def test_a_client_that_goes_with_a_request_waiting_behind_a_stream_leaves_nothing(served):
+    with served.connect().sock as sock:
+        sock.sendall(b"GET /stream HTTP/1.1\r\nHost: a\r\n\r\nGET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert sock.recv(12) == b"HTTP/1.1 200"
+    served.wait_until_open(0)
+
+
 def test_the_thousandth_request_is_answered_like_any_other(served):
     with contextlib.closing(served.connect()) as connection:
         assert {get(connection).text for _ in range(1_002)} == {"ok"}

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import msgspec
@@ -125,16 +126,13 @@ def _duplicate_paths(document: Any, repeated: list[tuple[dict[str, Any], str]]) 
     keys: dict[int, dict[str, None]] = {}
     for holder, key in repeated[:_MAX_DUPLICATES]:
         keys.setdefault(id(holder), {})[key] = None
-    paths: list[str] = []
+    return list(_paths_to(keys, document, ())) if keys else []
 
-    def visit(value: Any, trail: tuple[str | int, ...]) -> None:
-        for key in keys.pop(id(value), ()):
-            steps = (f"[{step}]" if isinstance(step, int) else f".{bare(step)}" for step in (*trail, key))
-            paths.append("".join(steps).removeprefix("."))
-        for step, member in value.items() if type(value) is dict else enumerate(value):
-            if keys and type(member) in (dict, list):
-                visit(member, (*trail, step))
 
-    if keys:
-        visit(document, ())
-    return paths
+def _paths_to(keys: dict[int, dict[str, None]], value: Any, trail: tuple[str | int, ...]) -> Iterator[str]:
+    for key in keys.pop(id(value), ()):
+        steps = (f"[{step}]" if isinstance(step, int) else f".{bare(step)}" for step in (*trail, key))
+        yield "".join(steps).removeprefix(".")
+    for step, member in value.items() if type(value) is dict else enumerate(value):
+        if keys and type(member) in (dict, list):
+            yield from _paths_to(keys, member, (*trail, step))

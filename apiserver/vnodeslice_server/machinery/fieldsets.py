@@ -42,17 +42,17 @@ def members(schema: Schema, value: Any) -> list[tuple[str, Schema, Any]]:
 def flatten(schema: Schema, document: dict[str, Any]) -> dict[Path, Any]:
     """Every field of the document that can be owned, with its value or CONTAINER."""
     fields: dict[Path, Any] = {}
-
-    def visit(schema: Schema, value: Any, path: Path) -> None:
-        for step, child, member in members(schema, value):
-            if is_granular(child, member):
-                fields[*path, step] = CONTAINER
-                visit(child, member, (*path, step))
-            else:
-                fields[*path, step] = member
-
-    visit(schema, document, ())
+    _flatten_into(fields, schema, document, ())
     return fields
+
+
+def _flatten_into(fields: dict[Path, Any], schema: Schema, value: Any, path: Path) -> None:
+    for step, child, member in members(schema, value):
+        if is_granular(child, member):
+            fields[*path, step] = CONTAINER
+            _flatten_into(fields, child, member, (*path, step))
+        else:
+            fields[*path, step] = member
 
 
 def same(first: Any, second: Any) -> bool:

@@ -1,50 +1,60 @@
 """Collects cyclic garbage without long pauses.
 
-A full collection walks every object of every connection: over a second for 15,000 of them, in which no
-heartbeat is served. So only young objects are collected routinely. Old ones rarely end up in cycles, and
-are walked only once memory has doubled although the server holds no more than before.
+A full collection walks every object of every connection, and no heartbeat is served meanwhile. So only young
+objects are collected routinely. Serving leaves no cycles, as a test checks. Against any that it misses, old
+objects are walked once memory has grown by half although the server holds no more than before.
 """
 
 import asyncio
 import gc
 import logging
-import sys
+import resource
 import time
 from collections.abc import Callable
 
 log = logging.getLogger(__name__)
 
 _YOUNG_SECONDS = 0.1
-_YOUNG_PER_CHECK = 100
+_YOUNG_PER_CHECK = 10
+_MORE_LOAD = 1.1
+_MORE_MEMORY = 1.5
+_MORE_MEMORY_AGAIN = 1.05
 
 
 class Growth:
-    """Tells growth that the load explains from growth that it does not. Pure."""
+    """Tells growth that the load explains from growth that it does not. Pure.
+
+    It goes by the peak of resident memory: a count of objects would miss a few cycles that hold large bodies.
+    """
 
     def __init__(self) -> None:
-        self._load = self._blocks = 0
+        self._load, self._limit = 0, 0.0
 
-    def unexplained(self, load: int, blocks: int) -> bool:
-        if not self._blocks or load > 1.1 * self._load:
-            self.settle(load, blocks)
-        return blocks > 2 * self._blocks
+    def wants_collection(self, load: int, peak: int) -> bool:
+        if not self._limit or load > _MORE_LOAD * self._load:
+            self._load, self._limit = load, _MORE_MEMORY * peak
+        if peak <= self._limit:
+            return False
+        # A peak never falls. New garbage takes the room of the old, so it passes the peak when that is full.
+        self._limit = _MORE_MEMORY_AGAIN * peak
+        return True
 
-    def settle(self, load: int, blocks: int) -> None:
-        self._load, self._blocks = load, blocks
+
+def _peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-async def collect(load: Callable[[], int]) -> None:
+async def collect(load: Callable[[], int], peak: Callable[[], int] = _peak) -> None:
     """`load` is any measure that grows with what the server has to hold."""
     growth = Growth()
     gc.disable()
     try:
         while True:
+            if growth.wants_collection(load(), peak()):
+                began, found = time.monotonic(), gc.collect()
+                log.info("a full collection freed %d objects in %.2f s", found, time.monotonic() - began)
             for _ in range(_YOUNG_PER_CHECK):
                 await asyncio.sleep(_YOUNG_SECONDS)
                 gc.collect(1)
-            if growth.unexplained(load(), sys.getallocatedblocks()):
-                began, found = time.monotonic(), gc.collect()
-                log.info("a full collection freed %d objects in %.2f s", found, time.monotonic() - began)
-                growth.settle(load(), sys.getallocatedblocks())
     finally:
         gc.enable()

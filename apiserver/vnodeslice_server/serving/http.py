@@ -30,6 +30,7 @@ IDLE_SECONDS = 120.0
 MAX_HEADER_BYTES = 128 << 10
 _READ_BYTES = 64 << 10
 _MAX_UNREAD_MESSAGES = 10
+_HANG_UP_POLL_SECONDS = 0.5
 _FRAMING = (b"content-length", b"connection")
 
 
@@ -75,6 +76,30 @@ class _Inbox:
         while self._waiters:
             if not (waiter := self._waiters.pop()).done():
                 waiter.set_result(None)
+
+
+class _Turn:
+    """What a pipelined request waits for. Hypercorn's own event is never set once the connection is lost."""
+
+    __slots__ = ("_come", "_transport")
+
+    def __init__(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+        self._come: asyncio.Future[None] | None = None
+
+    async def clear(self) -> None:
+        pass
+
+    async def set(self) -> None:
+        if self._come is not None and not self._come.done():
+            self._come.set_result(None)
+
+    async def wait(self) -> None:
+        self._come = asyncio.get_running_loop().create_future()
+        while not self._come.done():
+            if self._transport.is_closing():
+                raise ConnectionResetError
+            await asyncio.wait([self._come], timeout=_HANG_UP_POLL_SECONDS)
 
 
 class _Protocol(H11Protocol):
@@ -169,6 +194,7 @@ class Http:
         ends = (tuple(info("peername")[:2]), tuple(info("sockname")[:2]))
         shell: Any = self
         self._protocol = _Protocol(shell, site.config, site.context, shell, state, True, *ends, self._send)
+        self._protocol.can_read = _Turn(self._writer.transport)  # type: ignore[assignment]
         self._timer = self._loop.call_later(site.config.keep_alive_timeout, self._check_idle)
         try:
             if site.context.terminated.is_set():
@@ -188,9 +214,8 @@ class Http:
             del self._timer, self._protocol
 
     def close_if_idle(self) -> None:
-        if (
-            self._idle_since is not None and not self._head_bytes
-        ):  # a request that is on its way gets an answer
+        """A request that is on its way gets an answer."""
+        if self._idle_since is not None and not self._head_bytes:
             self._writer.close()
 
     async def spawn_app(

@@ -62,8 +62,8 @@ _END_WATCHES_SECONDS = 5.0
 _END_WATCHES_STEP_SECONDS = 0.05
 _MIN_WATCHES_ENDED_PER_SECOND = 200
 _RESERVED_FILES = 128
-_OBJECTS_PER_CONNECTION = 10
-"""How many cached objects take about as many of Python's blocks as one connection."""
+_OBJECTS_PER_CONNECTION = 20
+"""How many cached objects take about as much memory as one connection."""
 
 
 async def run(options: Options) -> None:
