@@ -45,7 +45,7 @@ class Cycle:
 
 async def test_young_cycles_go_at_once_and_old_ones_when_memory_has_grown():
     peak, old = 100, Cycle()
-    collecting = asyncio.create_task(collect(lambda: 1, lambda: peak))
+    collecting = asyncio.create_task(collect(lambda: 10**6, lambda: peak))
     await asyncio.sleep(0)
     young = weakref.ref(Cycle())
     await wait_for_async(lambda: young() is None, "a young cycle to go")
@@ -57,6 +57,17 @@ async def test_young_cycles_go_at_once_and_old_ones_when_memory_has_grown():
     collecting.cancel()
     await asyncio.wait([collecting])
     assert gc.isenabled()
+
+
+async def test_a_small_replica_collects_old_cycles_routinely(monkeypatch):
+    monkeypatch.setattr("vnodeslice_server.serving.garbage._YOUNG_SECONDS", 0.001)
+    old = Cycle()
+    collecting = asyncio.create_task(collect(lambda: 1, lambda: 100))
+    gc.collect()
+    old = weakref.ref(old)
+    await wait_for_async(lambda: old() is None, "the old cycle to go")
+    collecting.cancel()
+    await asyncio.wait([collecting])
 
 
 def life_of_a_member(api, name):

@@ -1,12 +1,13 @@
 """Collects cyclic garbage without long pauses.
 
-A full collection walks every object of every connection, and no heartbeat is served meanwhile. So only young
-objects are collected routinely. Serving leaves no cycles, as a test checks. Against any that it misses, old
-objects are walked once memory has grown by half although the server holds no more than before.
+A full collection walks every object of every connection, and no heartbeat is served meanwhile. So a large
+replica routinely collects only young objects. Serving leaves no cycles, as a test checks, but failures may.
+Against those, old objects are walked once memory has grown by half although it holds no more than before.
 """
 
 import asyncio
 import gc
+import itertools
 import logging
 import resource
 import time
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 _YOUNG_SECONDS = 0.1
 _YOUNG_PER_CHECK = 10
+_SMALL_LOAD = 10_000  # 500 connections, say: walking them is a short pause
+_CHECKS_PER_ROUTINE = 10
 _MORE_LOAD = 1.1
 _MORE_MEMORY = 1.5
 _MORE_MEMORY_AGAIN = 1.05
@@ -45,14 +48,16 @@ def _peak() -> int:
 
 
 async def collect(load: Callable[[], int], peak: Callable[[], int] = _peak) -> None:
-    """`load` is any measure that grows with what the server has to hold."""
+    """`load` is what the server has to hold, in cached objects or their equivalent."""
     growth = Growth()
     gc.disable()
     try:
-        while True:
+        for check in itertools.count(1):
             if growth.wants_collection(load(), peak()):
                 began, found = time.monotonic(), gc.collect()
                 log.info("a full collection freed %d objects in %.2f s", found, time.monotonic() - began)
+            elif check % _CHECKS_PER_ROUTINE == 0 and load() <= _SMALL_LOAD:
+                gc.collect()
             for _ in range(_YOUNG_PER_CHECK):
                 await asyncio.sleep(_YOUNG_SECONDS)
                 gc.collect(1)
