@@ -87,6 +87,9 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+          envFrom:
+            # Exists only while a lost member is being replaced; see docs/operations.md.
+            - configMapRef: {name: vnodeslice-etcd-rejoin, optional: true}
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}

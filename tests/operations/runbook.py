@@ -4,13 +4,17 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import wait_for
+from vnodeslice_tools.sandbox import Sandbox
 from vnodeslice_tools.sandbox._processes import environment
 
-PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "operations.md").read_text()
 
 
 def section(heading):
@@ -50,6 +54,20 @@ def follow(heading, sandbox, directory, **variables):
     return result.stdout + result.stderr
 
 
+def start_empty(directory, name):
+    """With the setting that the page gives a pod. As a pod would, it first starts before it has been added."""
+    sandbox, listing = Sandbox.open(directory), Path(directory) / "launches.json"
+    sandbox.stop(name, grace_seconds=0)
+    for flag in ("--data-dir", "--wal-dir"):
+        shutil.rmtree(flags(command_line(sandbox, name))[flag], ignore_errors=True)
+    launches = json.loads(listing.read_text())
+    setting = re.search(r"--from-literal=(\S+)", steps("Set up the shell"))[1]
+    next(launch for launch in launches if launch["name"] == name)["command"][:0] = ["env", setting]
+    listing.write_text(json.dumps(launches))
+    sandbox.restart(name, wait=False)
+    wait_for(lambda: not sandbox.running(name), "a member that has not been added to give up")
+
+
 def _set_up(sandbox):
     """The names that "Set up the shell" defines for pods, for a sandbox's processes."""
     members, servers = named(sandbox, "etcd-"), named(sandbox, "server-")
@@ -59,8 +77,9 @@ def _set_up(sandbox):
         return f'{function}() {{ case "$1" in {" ".join(cases)} esac; }}'
 
     def in_python(function, calls):
-        code = f"from vnodeslice_tools.sandbox import Sandbox; s = Sandbox.open({str(sandbox.directory)!r})"
-        return f"{function}() {{ {shlex.join([sys.executable, '-c', '; '.join([code, *calls])])}; }}"
+        code = f"from tests.operations.runbook import *; s = Sandbox.open({str(sandbox.directory)!r})"
+        command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-c", "; ".join([code, *calls])]
+        return f'{function}() {{ {shlex.join(command)} "$@"; }}'
 
     def starts(names):
         return [f"s.restart({name!r}, wait={name == names[-1]})" for name in names]
@@ -84,6 +103,8 @@ def _set_up(sandbox):
             in_python("stop_etcd", [f"s.stop({name!r}, grace_seconds=0)" for name in members]),
             in_python("start_etcd", starts(members)),
             in_python("start_servers", starts(servers)),
+            in_python("start_empty", ["start_empty(s.directory, sys.argv[1])"]),
+            in_python("await_joined", ["s.restart(sys.argv[1])"]),
             "",
         ]
     )

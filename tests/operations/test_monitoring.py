@@ -221,6 +221,8 @@ def test_the_manifests_the_sandbox_and_the_docs_agree_on_etcds_settings(sandbox)
     assert (volume("--data-dir"), volume("--wal-dir")) == (["data"], ["wal"])
     for flag in ("--data-dir", "--wal-dir"):
         assert f"echo {in_manifest[flag]};" in runbook.steps("Set up the shell")
+    (source,) = container["envFrom"]
+    assert f"create configmap {source['configMapRef']['name']} " in runbook.steps("Set up the shell")
     assert list((sandbox.directory / in_sandbox["--wal-dir"]).glob("*.wal"))
     pki = sandbox.pki
     _, metrics = _https.request(

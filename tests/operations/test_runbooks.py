@@ -1,4 +1,4 @@
-"""A full etcd, a restore and a newer storage format, under real controllers that record their work.
+"""A full etcd, a restore, a lost member and a newer storage format, under real controllers that record their work.
 
 The tests share one installation, and the last two leave it broken.
 """
@@ -151,6 +151,32 @@ def test_a_restore_takes_no_token_back_and_running_controllers_come_through_it(s
     assert api.get(f"{OURS}/rings/lost").status_code == 404
     with api.watch(f"{OURS}/rings", resourceVersion=highest) as events:
         assert next(events)["object"]["code"] == 410
+
+
+def test_a_lost_etcd_member_is_replaced_and_no_slice_moves(sandbox, fleet, api, tmp_path):
+    def ids():
+        listed = json.loads(sandbox.etcdctl("etcd-1", "member", "list", "-wjson").stdout)["members"]
+        return {member["name"]: member["ID"] for member in listed}
+
+    def is_leader(name):
+        (answer,) = json.loads(sandbox.etcdctl(name, "endpoint", "status", "-wjson").stdout)
+        return answer["Status"]["leader"] == answer["Status"]["header"]["member_id"]
+
+    before, members, tokens = ids(), registrations(api), epochs(fleet)
+    lost = next(name for name in before if not is_leader(name))  # an election could outlast this short lease
+    sandbox.stop(lost, grace_seconds=0)
+    for wrong, refusal in (("etcd-9", "LOST must be one of"), (min(before.keys() - {lost}), "unhealthy")):
+        with pytest.raises(AssertionError, match=refusal):
+            runbook.follow("Replace a lost etcd member", sandbox, tmp_path, LOST=wrong)
+    runbook.follow("Replace a lost etcd member", sandbox, tmp_path, LOST=lost)
+
+    after = ids()
+    assert after.keys() == before.keys()
+    assert [name for name in before if before[name] != after[name]] == [lost]
+    assert sandbox.etcdctl(lost, "get", "/vnodeslice/format", "--consistency=s").stdout
+    fleet.work()
+    assert (registrations(api), epochs(fleet)) == (members, tokens)
+    assert not fleet.verdict().findings
 
 
 def test_the_doctor_names_a_silent_etcd_member(sandbox):
