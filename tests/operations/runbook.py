@@ -55,7 +55,7 @@ def follow(heading, sandbox, directory, **variables):
 
 
 def start_empty(directory, name):
-    """With the setting that the page gives a pod. As a pod would, it first starts before it has been added."""
+    """With the setting that the page gives a pod. Like a pod, it first starts before it has been added."""
     sandbox, listing = Sandbox.open(directory), Path(directory) / "launches.json"
     sandbox.stop(name, grace_seconds=0)
     for flag in ("--data-dir", "--wal-dir"):

@@ -1,4 +1,4 @@
-"""A full etcd, a restore, a lost member and a newer storage format, under real controllers that record their work.
+"""A full etcd, a restore, a lost member and a newer storage format, under controllers that record their work.
 
 The tests share one installation, and the last two leave it broken.
 """
