@@ -119,3 +119,11 @@ def test_a_report_is_sent_at_once_and_once_and_cannot_cost_the_lease():
     pacer.failed(beat, 1)
     pacer.set_reports(Reports(load=load))
     assert pacer.begin(2).reports.load is None
+
+
+def test_a_report_with_the_same_figures_as_the_last_is_still_news(member):
+    """Or the planner's mean would never come down to the cost of a member that has gone idle."""
+    first = report(member, 120), member.reports()
+    second = report(member, 140), member.reports()
+    assert first[0] == second[0]
+    assert first[1] != second[1]  # only what differs is handed to the heartbeats

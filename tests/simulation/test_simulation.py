@@ -33,7 +33,7 @@ REMOVALS = {
     "2: epochs come from revisions": (phases, "next_epoch", lambda piece, at: piece.obj.status.epoch + 1, 0),
     "2: a report names its epoch": (reports, "is_of_epoch", always(True), 99),
     "3: a closed epoch stays closed": (Membership, "may_open", always(True), 685),
-    "3: a release waits for the work": (Gate, "work_has_ended", always(True), 7),
+    "3: a release waits for the work": (Gate, "work_has_ended", always(True), 17),
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
     "4: work stops before the deadline": (Gate, "in_time", always(True), 127),
     "4: overdue work ends the process": (Gate, "overdue", always(False), 47),

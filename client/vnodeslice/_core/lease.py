@@ -46,6 +46,7 @@ class Reports:
     released: tuple[Report, ...] = ()
     stopped: bool = False
     load: LoadReport | None = None  # sent once: the next makes up for one that is lost
+    load_at: float = -math.inf  # so that a report with the same figures as the last is still news
 
 
 @dataclass(frozen=True)

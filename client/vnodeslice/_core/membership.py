@@ -60,6 +60,7 @@ class Membership:
         self._intake = Intake()
         self._released: dict[str, Report] = {}
         self._load: LoadReport | None = None
+        self._load_at = -math.inf
         self._kept: dict[str, Range] = {}
         self._spare: dict[str, Range] = {}  # cached for a lost registration, in the hope of getting it back
         self._spare_until = math.inf
@@ -194,7 +195,7 @@ class Membership:
             for name in names:
                 self._sync(name, now)
         if now >= self.gate.meter.due_at:
-            self._load = self.gate.meter.report(now, self._count_objects)
+            self._load, self._load_at = self.gate.meter.report(now, self._count_objects), now
         self._intake.advance(
             now,
             self._warming,
@@ -212,7 +213,7 @@ class Membership:
     def reports(self) -> Reports:
         """What heartbeats should say now. A report stays until the watch shows its effect."""
         ready = tuple(self._warming[name] for name in self._intake.called if self._is_warm(name))
-        return Reports(ready, tuple(self._released.values()), self.stopped, self._load)
+        return Reports(ready, tuple(self._released.values()), self.stopped, self._load, self._load_at)
 
     def longest_at_barrier(self, since: float) -> Tenure | None:
         """The tenure that has waited longest at the barrier, if it has since that time."""
