@@ -1,6 +1,7 @@
 """Storage on a real etcd. Lists are read both ways: from the cache, and from etcd behind it."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.storage.widgets import (
     taken,
     widget,
 )
+from vnodeslice_server.storage import etcd as etcd_module
 from vnodeslice_server.storage import feed
 from vnodeslice_server.storage.errors import TooNew, TooOld, UnknownFormat
 from vnodeslice_server.storage.records import Gone, Unchanged, Write
@@ -117,6 +119,25 @@ class TestWrites:
         assert (await store.get(WIDGETS, "ns", "a")).revision == revision
         await etcd.revoke(lease.id)
         assert await store.get(WIDGETS, "ns", "a") is None
+
+    async def test_more_renewals_at_once_than_a_window_holds_each_get_their_own_answer(
+        self, etcd, monkeypatch
+    ):
+        monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
+        leases = [await etcd.grant(seconds) for seconds in (600, 700, 800)] * 2_000
+        assert await asyncio.gather(*(etcd.renew(each.id) for each in leases)) == [e.seconds for e in leases]
+
+    async def test_renewals_do_not_take_a_turn_of_the_loop_each(self, etcd, monkeypatch):
+        """A loaded replica's turns are few and long."""
+        monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
+        lease, turns = await etcd.grant(600), 0
+        await etcd.renew(lease.id)
+        work = asyncio.gather(*(etcd.renew(lease.id) for _ in range(300)))
+        while not work.done():
+            time.sleep(0.01)
+            await asyncio.sleep(0)
+            turns += 1
+        assert work.result() == [600] * 300 and turns < 150
 
 
 class TestReads:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ import grpc
 from aetcd import rpc
 
 from vnodeslice_server.storage import errors
+from vnodeslice_server.storage.grpc_stream import Ended, Pem, Stream
 from vnodeslice_server.storage.records import Gone, Guard, Page, Record, Write, prefix_end
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _RETRY_PAUSE_SECONDS = 0.1
 # Without this a member that has lost its quorum keeps calls and watches hanging.
 _NEEDS_LEADER = (("hasleader", "true"),)
 _CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),  # a watch catches up in batches of any size
+    ("grpc.max_receive_message_length", -1),  # a page of large objects can have any size
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", 5_000),  # despite its name, how long a handshake may take
@@ -73,76 +74,79 @@ class Batch(NamedTuple):
 class _Renewals:
     """One keep-alive stream that all renewals share. etcd answers in the order asked."""
 
-    def __init__(self, leases: Any) -> None:
-        self._unsent: asyncio.Queue[int] = asyncio.Queue()
-        self._unanswered: deque[asyncio.Future[int]] = deque()
-        self._call = leases.LeaseKeepAlive(metadata=_NEEDS_LEADER)
-        self._task = asyncio.create_task(self._run())
+    def __init__(self, stream: Stream, not_before: float) -> None:
+        self.opens_at = max(not_before, time.monotonic())
+        self._stream = stream
+        self._unanswered: deque[tuple[int, asyncio.Future[int]]] = deque()
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
 
     @property
     def broken(self) -> bool:
-        return self._task.done() or self._task.cancelling() > 0
+        return self._task is None
 
     async def renew(self, lease: int) -> int:
         answer: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._unanswered.append(answer)
-        self._unsent.put_nowait(lease)
+        self._unanswered.append((lease, answer))
+        self._stream.send(rpc.LeaseKeepAliveRequest(ID=lease).SerializeToString())
         try:
             async with asyncio.timeout(_RENEW_SECONDS):
                 return await answer
         except TimeoutError:
-            self.close()  # which also bounds the two queues
+            self.close()  # which also bounds what waits
             raise errors.Unavailable("etcd did not answer a lease renewal") from None
 
-    def close(self) -> None:
-        self._task.cancel()
-        self._call.cancel()
+    def close(self, why: str = "the stream of lease renewals ended") -> None:
+        task, self._task = self._task, None
+        if task:
+            task.cancel()
+        self._stream.close()
+        while self._unanswered:
+            if not (answer := self._unanswered.popleft()[1]).done():
+                answer.set_exception(errors.Unavailable(why))
 
     async def _run(self) -> None:
-        sending = asyncio.create_task(self._send())
-        why = "the stream of lease renewals ended"
+        why = "etcd answered a renewal that was not the next"
         try:
-            while (reply := await self._call.read()) is not grpc.aio.EOF:
-                answer = self._unanswered.popleft()
-                if not answer.done():
-                    answer.set_result(max(reply.TTL, 0))
-        except grpc.RpcError as error:
-            why = _details(error)
-        finally:
-            sending.cancel()
-            for answer in self._unanswered:
-                if not answer.done():
-                    answer.set_exception(errors.Unavailable(why))
-
-    async def _send(self) -> None:
-        try:
+            await asyncio.sleep(self.opens_at - time.monotonic())
             while True:
-                await self._call.write(rpc.LeaseKeepAliveRequest(ID=await self._unsent.get()))
-        except (grpc.RpcError, asyncio.InvalidStateError):
-            return  # the reader meets the same failure, and reports it
+                for reply in map(rpc.LeaseKeepAliveResponse.FromString, await self._stream.read()):
+                    if not self._unanswered or self._unanswered[0][0] != reply.ID:
+                        return
+                    if not (answer := self._unanswered.popleft()[1]).done():
+                        answer.set_result(max(reply.TTL, 0))
+        except Ended as ended:
+            why = str(ended)
+        finally:
+            self.close(why)
 
 
 class _Endpoint:
-    def __init__(self, address: str, credentials: Any) -> None:
-        self.address, self.credentials = address, credentials
+    def __init__(self, address: str, pem: Pem) -> None:
+        self.address, self.pem = address, pem
+        credentials = grpc.ssl_channel_credentials(pem.ca, pem.key, pem.certificate)
         self.channel = grpc.aio.secure_channel(address, credentials, options=_CHANNEL_OPTIONS)
         self.kv = rpc.KVStub(self.channel)
         self.leases = rpc.LeaseStub(self.channel)
-        self.watches = rpc.WatchStub(self.channel)
-        self.watching: set[Any] = set()
+        self.watching: set[Stream] = set()
         self._renewals: _Renewals | None = None
+
+    def stream(self, method: str) -> Stream:
+        return Stream(self.address, self.pem, f"/etcdserverpb.{method}", _NEEDS_LEADER)
 
     async def renew(self, lease: int) -> int:
         if self._renewals is None or self._renewals.broken:
-            self._renewals = _Renewals(self.leases)
+            # Each stream costs a handshake, and an etcd without a leader ends them as fast as they come.
+            not_before = self._renewals.opens_at + _RETRY_PAUSE_SECONDS if self._renewals else 0
+            self._renewals = _Renewals(self.stream("Lease/LeaseKeepAlive"), not_before)
         return await self._renewals.renew(lease)
 
     def end_watches(self) -> None:
         """A watch cannot tell a silent member from a quiet one, so it moves on when the calls do."""
-        for call in self.watching:
-            call.cancel()
+        for stream in self.watching:
+            stream.close("calls have moved to another connection")
 
     async def close(self) -> None:
+        self.end_watches()
         if self._renewals is not None:
             self._renewals.close()
         await self.channel.close()
@@ -172,9 +176,7 @@ class Etcd:
     def _replace_silent(self, endpoint: _Endpoint) -> None:
         """A connection that has died without a word looks ready to gRPC for as long as TCP keeps trying."""
         if endpoint in self._endpoints and endpoint.channel.get_state() == grpc.ChannelConnectivity.READY:
-            self._endpoints[self._endpoints.index(endpoint)] = _Endpoint(
-                endpoint.address, endpoint.credentials
-            )
+            self._endpoints[self._endpoints.index(endpoint)] = _Endpoint(endpoint.address, endpoint.pem)
             self._retire([endpoint])
             endpoint.end_watches()
 
@@ -255,40 +257,33 @@ class Etcd:
 
     async def watch(self, after: int) -> AsyncGenerator[Batch]:
         """Every revision after `after`, in order. It watches all of etcd, so that none is ever missing."""
-
-        async def requests() -> AsyncIterator[Any]:
-            # A watch that starts at the compaction revision misses a delete there (etcd#18089), so start
-            # one earlier, which is then refused as compacted, and skip the repeat.
-            create = rpc.WatchCreateRequest(key=b"\0", range_end=b"\0", start_revision=after)
-            yield rpc.WatchRequest(create_request=create)
-
         endpoint = self._endpoints[0]
-        call = endpoint.watches.Watch(requests(), metadata=_NEEDS_LEADER)
-        endpoint.watching.add(call)
+        stream = endpoint.stream("Watch/Watch")
+        # A watch that starts at the compaction revision misses a delete there (etcd#18089), so start
+        # one earlier, which is then refused as compacted, and skip the repeat.
+        create = rpc.WatchCreateRequest(key=b"\0", range_end=b"\0", start_revision=after)
+        stream.send(rpc.WatchRequest(create_request=create).SerializeToString())
+        endpoint.watching.add(stream)
         try:
-            async for reply in call:
-                if reply.compact_revision:
-                    raise errors.TooOld(after, reply.compact_revision)
-                if reply.canceled:
-                    break
-                # On etcd 3.4 the header's revision can run ahead of the events, so it is never used.
-                if events := [event for event in reply.events if event.kv.mod_revision > after]:
-                    records = [
-                        self._record(event.kv, None if event.type == rpc.Event.DELETE else event.kv.value)
-                        for event in events
-                        if event.kv.key.startswith(self._prefix_bytes)
-                    ]
-                    yield Batch(records, events[-1].kv.mod_revision)
-            why = "it ended the watch"
-        except grpc.RpcError as error:
-            why = _details(error)
-        except asyncio.CancelledError:  # which is also how gRPC reports that the call or channel was closed
-            if (task := asyncio.current_task()) is None or task.cancelling():
-                raise
-            why = "calls have moved to another connection"
+            while True:
+                for reply in map(rpc.WatchResponse.FromString, await stream.read()):
+                    if reply.compact_revision:
+                        raise errors.TooOld(after, reply.compact_revision)
+                    if reply.canceled:
+                        raise Ended("it ended the watch")
+                    # On etcd 3.4 the header's revision can run ahead of the events, so it is never used.
+                    if events := [event for event in reply.events if event.kv.mod_revision > after]:
+                        records = [
+                            self._record(event.kv, None if event.type == rpc.Event.DELETE else event.kv.value)
+                            for event in events
+                            if event.kv.key.startswith(self._prefix_bytes)
+                        ]
+                        yield Batch(records, events[-1].kv.mod_revision)
+        except Ended as ended:
+            why = str(ended)
         finally:
-            endpoint.watching.remove(call)
-            call.cancel()
+            endpoint.watching.remove(stream)
+            stream.close()
         self._pass_over(endpoint)
         raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
 
@@ -359,8 +354,8 @@ class Etcd:
 
 
 def _connect(addresses: Sequence[str], options: EtcdOptions) -> deque[_Endpoint]:
-    credentials = grpc.ssl_channel_credentials(options.ca, options.key, options.certificate)
-    return deque(_Endpoint(address, credentials) for address in addresses)
+    pem = Pem(options.ca, options.certificate, options.key)
+    return deque(_Endpoint(address, pem) for address in addresses)
 
 
 class _FutureRevision(Exception):
