@@ -27,12 +27,17 @@ def round_seconds(world: World) -> float:
 def measure(members: int, slices: int) -> list[float]:
     world = World(slices=slices, settle_seconds=0, max_slices_per_member=math.ceil(slices / members))
     world.step()
-    world.join("first")
+    names = [f"member-{number}" for number in range(members)]
+    most = members * 4 // 5
+    world.join(*names[:most])
+    world.step()
+    world.join(names[most])
+    gc.collect()
+    gc.disable()  # as in a large replica
     filling = [round_seconds(world) for _ in range(TRIALS)]
-    world.join(*(f"member-{number}" for number in range(1, members)))
+    world.join(*names[most + 1 :])
     world.settle()
     world.set_spec(world.ring, max_slices_per_member=None)
-    gc.freeze()  # as the server does
     joins, failovers = [], []
     for trial in range(TRIALS):
         world.join(f"new-{trial}")
@@ -45,7 +50,7 @@ def measure(members: int, slices: int) -> list[float]:
 
 
 def main() -> None:
-    print("| members | slices | a join | a failover | a first join, with a cap |\n|---|---|---|---|---|")
+    print("| members | slices | a join | a failover | a join while the ring fills |\n|---|---|---|---|---|")
     for members, slices in SIZES:
         times = " | ".join(f"{seconds * 1e3:.2f} ms" for seconds in measure(members, slices))
         print(f"| {members:,} | {slices:,} | {times} |", flush=True)

@@ -107,6 +107,14 @@ class TestSettling:
             world.step(0.5)
         assert world.view.moving
 
+    def test_a_join_that_comes_just_before_the_round_does_not_hold_the_earlier_ones_again(self):
+        world = balanced("a", slices=64)
+        for number in range(11):
+            world.join(f"m{number}")
+            world.step()
+            world.now += 0.5
+        assert world.view.moving
+
     def test_the_first_one_back_does_not_get_the_whole_ring(self):
         world = balanced("a", "b", slices=8)
         world.expire("a")

@@ -32,14 +32,10 @@ class Allocation(ABC):
         self._view = view
         self._supply = supply
         self._cap = spec.max_slices_per_member or spec.slices
-        self._takers = {
-            uid: member
-            for uid, member in view.members.items()
-            if may_receive(member) and member.obj.spec.weight
-        }
+        self._takers = {uid: view.members[uid] for uid, weight in view.weights.items() if weight}
         self.backed_off = {
-            uid for uid, backoff in view.backoffs.items() if backoff.until > now
-        } & self._takers.keys()
+            uid for uid, backoff in view.backoffs.items() if backoff.until > now and uid in self._takers
+        }
         # A member that may fail again is still better than nobody.
         self._barred = self.backed_off if len(self.backed_off) < len(self._takers) else set()
         self._held = Counter({uid: len(pieces) for uid, pieces in view.resting.items()})

@@ -2,11 +2,12 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain, islice
 
 from vnodeslice._api.kinds import RingSpec
 from vnodeslice_server.balancer.allocation import Allocation, Move, Supply
-from vnodeslice_server.balancer.phases import MemberEntry, SliceEntry, may_receive
+from vnodeslice_server.balancer.phases import MemberEntry, SliceEntry
 from vnodeslice_server.balancer.shares import Claim, shares
 from vnodeslice_server.balancer.view import RingView
 
@@ -14,17 +15,13 @@ from vnodeslice_server.balancer.view import RingView
 class ByCount(Allocation):
     def __init__(self, view: RingView, spec: RingSpec, supply: Supply, now: float) -> None:
         super().__init__(view, spec, supply, now)
+        held, pinned, claim = self._held.get, self._pinned.get, cache(Claim)  # most claims are alike
         claims = [
-            Claim(member.obj.spec.weight, self._held[uid], self._pinned[uid], self._most(uid))
-            for uid, member in self._takers.items()
+            claim(view.weights[uid], held(uid, 0), pinned(uid, 0), self._most(uid)) for uid in self._takers
         ]
         quotas = dict(zip(self._takers, shares(spec.slices, claims), strict=True))
-        self._wanting = {uid: gap for uid, quota in quotas.items() if (gap := quota - self._held[uid]) > 0}
-        self._surplus = {
-            uid: gap
-            for uid, member in view.members.items()
-            if (gap := self._held[uid] - quotas.get(uid, 0)) > 0 and may_receive(member)
-        }
+        self._wanting = {uid: gap for uid, quota in quotas.items() if (gap := quota - held(uid, 0)) > 0}
+        self._surplus = {uid: gap for uid in view.weights if (gap := held(uid, 0) - quotas.get(uid, 0)) > 0}
         self._neediest = [(-gap, order, uid) for order, (uid, gap) in enumerate(self._wanting.items())]
         heapq.heapify(self._neediest)
         self._by_identity = {self._takers[uid].obj.spec.identity: uid for uid in self._wanting}

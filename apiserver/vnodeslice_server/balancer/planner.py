@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import filterfalse, islice
 
 from vnodeslice._api.kinds import Holder
 from vnodeslice_server.balancer import phases
@@ -75,18 +75,20 @@ class _Round:
 
     def _tend_members(self) -> Iterator[Write]:
         view = self._view
-        busy, stuck = set(view.resting), set()
+        busy, stuck = set(), {}
         for index, piece in view.moving.items():
             if owner := piece.obj.status.owner:
                 busy.add(owner.uid)
                 patience = self._spec.drain_timeout_seconds + owner.lease_duration_seconds
                 if piece.obj.status.phase == "Draining" and self._due(view.moving_since[index] + patience):
-                    stuck.add(owner.uid)
-        for uid, member in view.members.items():
+                    stuck[owner.uid] = view.members.get(owner.uid)
+        for uid, member in (view.members if self._deleting else view.departing | stuck).items():
+            if member is None:
+                continue
             phase = member.obj.status.phase
             if uid in stuck and phase != "Evicted":
                 yield phases.evict(member)
-            elif phase == "Leaving" and uid not in busy:
+            elif phase == "Leaving" and uid not in busy and uid not in view.resting:
                 yield phases.remove_member(member)
             elif phase == "Active" and self._deleting:
                 yield phases.ask_to_leave(member, self._at)
@@ -119,13 +121,15 @@ class _Round:
     def _collect_homeless(self) -> None:
         view, homeless = self._view, self._supply.homeless
         homeless += view.pending.values()
+        homeless += islice(view.unused.values(), MAX_WRITES)
         leaving: list[SliceEntry] = []
-        for uid, pieces in view.resting.items():
+        for uid in filterfalse(view.weights.__contains__, view.resting):
+            pieces = view.resting[uid]
             if uid not in view.members:
                 owner = next(iter(pieces.values())).obj.status.owner
                 if owner and self._due(may_take_at(view, owner)):
                     homeless += pieces.values()
-            elif not may_receive(view.members[uid]):
+            else:
                 leaving += pieces.values()
         homeless += leaving
 

@@ -70,7 +70,7 @@ def _readiness(view: RingView, ring: Ring, unowned: int) -> _Verdict:
         return False, "Deleting", "The Ring goes once its members have left and its slices are removed."
     if not unowned:
         return True, "AllOwned", "Every slice has a live owner."
-    takers = sum(m.obj.status.phase == "Active" and m.obj.spec.weight > 0 for m in view.members.values())
+    takers = sum(map(bool, view.weights.values()))
     if not takers:
         return False, "NoMembers", "No Active member with a weight above 0 has registered."
     if takers * (ring.spec.max_slices_per_member or ring.spec.slices) < ring.spec.slices:

@@ -38,9 +38,16 @@ class RingView:
     ring: RingEntry | None = None
     members: dict[str, MemberEntry] = field(default_factory=dict)
     """By uid."""
+    weights: dict[str, int] = field(default_factory=dict)
+    """Of the Active members. With `departing`, it spares a round from reading every member's object."""
+    departing: dict[str, MemberEntry] = field(default_factory=dict)
+    """The members that are not Active."""
     slices: dict[int, SliceEntry] = field(default_factory=dict)
     """By index, like all that follow."""
+    unused: dict[int, SliceEntry] = field(default_factory=dict)
+    """The Pending slices that have had no owner and are not pinned, so that any one is as good as another."""
     pending: dict[int, SliceEntry] = field(default_factory=dict)
+    """The other Pending slices."""
     resting: dict[str, dict[int, SliceEntry]] = field(default_factory=dict)
     """The Active slices, by their owner's uid."""
     moving: dict[int, SliceEntry] = field(default_factory=dict)
@@ -72,12 +79,12 @@ class RingView:
             self.live(piece.obj.status.owner) for piece in self.moving.values()
         )
 
-    def settled_at(self) -> float:
+    def settled_at(self, most: int = _MAX_SETTLE_FACTOR) -> float:
         """When the latest joins may be planned."""
         seconds = self.ring.obj.spec.settle_seconds if self.ring else 0
         if self.ever_owned and not self.has_live_owner():
             seconds *= _OWNERLESS_SETTLE_FACTOR
-        return min(self.last_join + seconds, self.first_join + _MAX_SETTLE_FACTOR * seconds)
+        return min(self.last_join + seconds, self.first_join + most * seconds)
 
     def restart_moves(self, now: float) -> None:
         """Give every move its whole time again, as its members' reports could not be written."""
@@ -90,17 +97,24 @@ class RingView:
 
     def member_changed(self, before: MemberEntry | None, after: MemberEntry | None, now: float) -> None:
         if before and (after is None or after.obj.metadata.uid != before.obj.metadata.uid):
-            del self.members[before.obj.metadata.uid]
-            self.backoffs.pop(before.obj.metadata.uid, None)
+            for by_uid in (self.members, self.weights, self.departing, self.backoffs):
+                by_uid.pop(before.obj.metadata.uid, None)
         if after:
-            if after.obj.metadata.uid not in self.members:
-                if now >= self.settled_at():
+            uid = after.obj.metadata.uid
+            if uid not in self.members:
+                # A stream of joins leaves the planner time for a round before it is held again.
+                if now >= self.settled_at(_MAX_SETTLE_FACTOR + 1):
                     self.first_join = now
                 self.last_join = now
-            self.members[after.obj.metadata.uid] = after
+            self.members[uid] = after
+            if may_receive(after):
+                self.weights[uid] = after.obj.spec.weight
+            else:
+                self.weights.pop(uid, None)
+                self.departing[uid] = after
             load = after.obj.status.load
             if load and self.by_load and (before is None or before.obj.status.load != load):
-                self.costs.take(load, self.resting.get(after.obj.metadata.uid, ()), now)
+                self.costs.take(load, self.resting.get(uid, ()), now)
 
     def slice_changed(self, before: SliceEntry | None, after: SliceEntry | None, now: float) -> None:
         since = now
@@ -124,7 +138,7 @@ class RingView:
         if piece.obj.spec.pinned_to:
             self.pinned[index] = piece
         if status.owner is None:
-            self.pending[index] = piece
+            (self.pending if status.epoch or piece.obj.spec.pinned_to else self.unused)[index] = piece
         elif status.phase == "Active":
             self.resting.setdefault(status.owner.uid, {})[index] = piece
         else:
@@ -132,7 +146,7 @@ class RingView:
 
     def _forget(self, piece: SliceEntry) -> None:
         index, status = piece.obj.spec.index, piece.obj.status
-        for by_index in (self.slices, self.pending, self.moving, self.moving_since, self.pinned):
+        for by_index in (self.slices, self.unused, self.pending, self.moving, self.moving_since, self.pinned):
             by_index.pop(index, None)
         if status.owner and status.phase == "Active":
             del self.resting[status.owner.uid][index]
