@@ -8,7 +8,16 @@ import typer
 from typer.core import TyperGroup
 
 from vnodeslice_tools._text import printable
-from vnodeslice_tools.commands._shared import Binaries, Output, OutputFormat, clean_up_on_signals, say
+from vnodeslice_tools.commands._shared import (
+    Binaries,
+    Output,
+    OutputFormat,
+    UnusedContext,
+    UnusedKubeconfig,
+    UnusedNamespace,
+    clean_up_on_signals,
+    say,
+)
 from vnodeslice_tools.errors import ToolError
 
 
@@ -37,6 +46,9 @@ def run(
     results: Annotated[Path, typer.Option(help="The folder in which each run gets a folder.")] = Path(
         "load-results"
     ),
+    only: Annotated[
+        list[str] | None, typer.Option(help="Run only the phase of this name. It can be repeated.")
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Only read the scenario, and print it in full.")
     ] = False,
@@ -59,13 +71,14 @@ def run(
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     from vnodeslice_server.machinery.names import dns_label_problems
-    from vnodeslice_tools.load import running, targets
+    from vnodeslice_tools.load import reading, running, targets
     from vnodeslice_tools.load.profiles import find_profiler
-    from vnodeslice_tools.load.reading import read_scenario
     from vnodeslice_tools.load.results import PhaseResult
     from vnodeslice_tools.load.summary import describe
 
-    plan, given = read_scenario(scenario), kubeconfig is not None or context is not None
+    plan, given = reading.read_scenario(scenario), kubeconfig is not None or context is not None
+    if only:
+        plan = reading.only(plan, only)
     if check:
         print(msgspec.json.format(msgspec.json.encode(plan)).decode())
         return
@@ -134,6 +147,9 @@ def report(
     file: Annotated[
         Path | None, typer.Option(help="The page to write. Default: report.html in that folder.")
     ] = None,
+    kubeconfig: UnusedKubeconfig = None,
+    context: UnusedContext = None,
+    namespace: UnusedNamespace = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
     """Write one HTML page: each indicator's trend over the runs, regressions, and the envelope."""

@@ -27,7 +27,7 @@ from vnodeslice_tools.load.wire import Server, allow_many_files
 Job = Coroutine[Any, Any, object]
 
 _WATCH_SECONDS = 300.0
-_STARTING_AT_ONCE = 16
+_STARTING_AT_ONCE = 8
 _CONCURRENT_CREATES = 8
 _MAX_CALLS_IN_FLIGHT = 256
 """Of each kind. Further ones wait their turn, and the wait counts."""
@@ -92,7 +92,7 @@ class _Members(_Part):
                 self.done += 1
             return
         for ring in rings[self.mine]:
-            while len(self.around.starting) >= max(1, _STARTING_AT_ONCE // self.setup.count):
+            while len(self.around.starting) >= _STARTING_AT_ONCE:
                 await asyncio.sleep(0.01)
             self._join(ring_name(self.setup.label, ring), time.monotonic())
             self.done += 1
@@ -249,7 +249,7 @@ def _follow(part: _Members | _Traffic, order: orders.Order) -> Answer:
             part.hold(start, seconds)
         case orders.Ask(due_before):
             answer.done, answer.busy = part.done, len(part.schedules) or part.recorder.unfinished(due_before)
-            if not answer.busy:
+            if due_before and not answer.busy:  # it walks all members
                 answer.busy, answer.open_slices = part.look()
         case orders.Collect():
             part.finish()

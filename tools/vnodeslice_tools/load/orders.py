@@ -45,6 +45,7 @@ class Hold(Struct, tag=True):
 
 class Ask(Struct, tag=True):
     due_before: float
+    """With 0, only `done` is wanted."""
 
 
 class Collect(Struct, tag=True):

@@ -70,9 +70,7 @@ def render(runs: list[Run]) -> str:
         _table(["Scenario", "Runs", "Latest (UTC)", "Result", "Machine"], overview),
         f"<p>{legend}</p>",
         *_regressions(runs),
-        *_envelope(
-            [(its[-1], phase) for its in scenarios.values() for phase in its[-1].phases if phase.raised]
-        ),
+        *_envelope(runs),
     ]
     for number, (name, its) in enumerate(scenarios.items()):
         parts += [f'<h2 id="s{number}">{escape(name)}</h2>', *_scenario(its)]
@@ -104,19 +102,17 @@ def _regressions(runs: list[Run]) -> Iterator[str]:
     )
 
 
-def _envelope(steps: list[tuple[Run, PhaseResult]]) -> Iterator[str]:
+def _envelope(runs: list[Run]) -> Iterator[str]:
     yield "<h2>The envelope</h2>"
-    if not steps:
+    latest = {(run.scenario, phase.name): run for run in runs for phase in run.phases if phase.raised}
+    if not latest:
         yield "<p>No run has measured it. <code>vnodeslice load envelope</code> does.</p>"
         return
-    ladders: dict[tuple[str, str], list[tuple[Run, PhaseResult]]] = defaultdict(list)
-    for run, step in steps:
-        ladders[run.scenario, step.name].append((run, step))
     pairs: dict[tuple[str, str], list[PhaseResult]] = defaultdict(list)
     rows, singles = [], []
-    for (_, name), ladder in ladders.items():
-        run, last = ladder[-1]
-        its = [step for _, step in ladder]
+    for (_, name), run in latest.items():
+        its = [step for step in run.phases if step.name == name]
+        last = its[-1]
         met = [_short(step.value_of(step.raised)) for step in its if not step.misses]
         missed = (
             f"{_short(last.value_of(last.raised))}: {', '.join(last.misses)}"
@@ -130,7 +126,7 @@ def _envelope(steps: list[tuple[Run, PhaseResult]]) -> Iterator[str]:
             pairs[last.against, last.raised] += its
         else:
             singles.append(_ladder_plot(name, its))
-    yield '<p class="note">From the latest runs. The line of a pair joins the most that was met.</p>'
+    yield '<p class="note">From each phase\'s latest run. The line of a pair joins the most that was met.</p>'
     figures = [*(_pair_plot(*key, its) for key, its in pairs.items()), *singles]
     yield f'<div class="plots">{"".join(figures)}</div>'
     yield _table(["Phase", "Raised", "Met up to", "Missed at", "Busiest in the last step"], rows)

@@ -70,6 +70,14 @@ def read_scenario(name: str) -> Scenario:
     return _Reader(path).scenario(data)
 
 
+def only(scenario: Scenario, names: Collection[str]) -> Scenario:
+    """Each phase keeps what it took over from those that are left out."""
+    known = dict.fromkeys(phase.name for phase in scenario.phases)
+    if unknown := [name for name in names if name not in known]:
+        raise ToolError(f"--only: there is no phase {unknown[0]!r}; there are {', '.join(map(repr, known))}")
+    return msgspec.structs.replace(scenario, phases=[each for each in scenario.phases if each.name in names])
+
+
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path

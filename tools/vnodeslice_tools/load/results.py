@@ -43,7 +43,7 @@ class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
     against: str = ""
     seconds: float
     settled: bool
-    """Whether everything had come to rest in the end, with every slice open."""
+    """Whether all came to rest in the end, with every slice open and any restarted replica back."""
     indicators: dict[str, Indicator]
     distributions: dict[str, Distribution]
     failed_attempts: dict[str, int]

@@ -34,10 +34,14 @@ def new_folder(parent: Path, scenario: Scenario) -> Path:
 
 
 def stages(phases: list[Phase]) -> list[list[Phase]]:
-    """What follows a raised phase starts from nothing, since that ends in overload."""
+    """What follows a raised phase starts from nothing, since that ends in overload.
+
+    So does each step of a rising joinRate, or nobody would be left to join.
+    """
     groups = [[phases[0]]]
     for before, phase in itertools.pairwise(phases):
-        if not phase.state.grows_from(before.state) or (before.raised and before.name != phase.name):
+        after_overload = before.raised and before.name != phase.name
+        if after_overload or phase.raised == "joinRate" or not phase.state.grows_from(before.state):
             groups.append([])
         groups[-1].append(phase)
     return groups

@@ -61,6 +61,9 @@ class Stage:
             self._hold(phase)
             held = self._read()
             settled = self._rest("coming to rest", patience + (state.lease if state.crashes else 0))
+            if phase.restart:
+                waiting = self._polls(time.monotonic() + _PATIENCE_SECONDS)
+                settled &= any(self._target.scrape().keys() >= servers.keys() for _ in waiting)
         durations, failures, lost = self._collect()
         indicators, distributions = judge(durations, lost, phase.objectives)
         scrapes = self._target.scrape()

@@ -147,6 +147,7 @@ def given_cluster(kubeconfig: Path | None, context: str | None, namespace: str |
             found = cluster.get(rings, **ours, limit=1)["items"]
             return f"{found[0]['metadata']['name']} is still there" if found else None
 
+        left()  # cleaning up needs this right, so nothing is made without it
         try:
             yield Target(cluster, namespace, label, login, login, login)
         finally:

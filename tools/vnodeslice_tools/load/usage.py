@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 MACHINE = "machine"
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_LEAST_SECONDS = 0.25
+"""CPU time comes in ticks, and one tick over a shorter time would look like whole cores."""
 
 
 class Reading(NamedTuple):
@@ -18,7 +20,7 @@ class Reading(NamedTuple):
 
     def cores_since(self, earlier: "Reading", name: str) -> float:
         used = self.cpu_seconds.get(name, 0) - earlier.cpu_seconds.get(name, 0)
-        return round(used / max(self.time - earlier.time, 1e-3), 3)
+        return round(used / max(self.time - earlier.time, _LEAST_SECONDS), 3)
 
 
 def process_usage(pid: int) -> tuple[float, int]:

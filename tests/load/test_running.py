@@ -1,0 +1,111 @@
+"""`vnodeslice load` on real control planes. No objective here depends on the machine's speed."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.support import API, wait_for
+from tests.support.commands import COMMAND, call, run
+from vnodeslice_tools.errors import ToolError
+
+UNTIMED = "objectives: {call: any, list: any, watch: any, startup: any, handoff: any, failover: any}\n"
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    def arguments(scenario, *more):
+        (tmp_path / "plan.yaml").write_text(scenario)
+        return ["load", str(tmp_path / "plan.yaml"), f"--results={tmp_path / 'out'}", *map(str, more)]
+
+    return arguments
+
+
+def saved(tmp_path):
+    (file,) = tmp_path.glob("out/*/results.json")
+    return json.loads(file.read_text())
+
+
+def test_a_run_on_a_given_cluster_measures_everything_and_removes_only_its_own(
+    sandbox, api, namespace, arguments, tmp_path
+):
+    rings, config_maps = f"{API}/namespaces/{namespace}/rings", f"/api/v1/namespaces/{namespace}/configmaps"
+    api.create(rings, {"metadata": {"name": "load-0"}, "spec": {"slices": 1}})
+    api.create(config_maps, {"metadata": {"name": "load-0"}})
+    scenario = """phases:
+    - {slices: 12, members: 3, lease: 4, settle: 0, objects: 10, changes: 4, watchers: 3, lists: 1,
+       churn: 0.5, crashes: 0.5, hold: 2}
+    """
+    result = run(
+        *arguments(UNTIMED + scenario, "--kubeconfig", sandbox.kubeconfig, "-n", namespace, "-o", "json")
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert json.loads(result.stdout) == saved(tmp_path)
+    (phase,) = saved(tmp_path)["phases"]
+    assert [name for name, each in phase["indicators"].items() if each["value"] is None] == []
+    offered = {"startup": 5, "patch rings": 4, "patch configmaps": 8, "list virtualnodeslices": 2}
+    assert {name: phase["distributions"][name]["count"] for name in offered} == offered
+    assert "vnodeslice_requests_total" in next(tmp_path.glob("out/*/*.prom")).read_text()
+    for path in (rings, config_maps):
+        assert [each["metadata"]["name"] for each in api.read(path)["items"]] == ["load-0"]
+
+
+def test_a_direct_run_restarts_a_replica_and_fails_on_a_missed_objective(arguments, tmp_path):
+    scenario = """route: direct\nphases:
+    - {name: restart, slices: 8, members: 4, lease: 20, settle: 0, restart: kill, hold: 1}
+    - {name: impossible, hold: 0.4, objectives: {call: 0.001ms}}
+    """
+    result = run(*arguments(UNTIMED + scenario))
+    assert result.returncode == 1
+    assert "restart: met" in result.stdout and "impossible: MISSED call" in result.stdout, result.stdout
+    record = saved(tmp_path)
+    assert (record["complete"], record["passed"]) == (True, False)
+    assert record["phases"][0]["processes"]["server-1"]["peakBytes"] > 10**7
+    assert next(tmp_path.glob("out/*/replicas.log")).read_text().count("serving on") == 3
+
+
+def test_a_stall_counts_for_every_call_that_was_due_in_it_and_costs_the_leases(
+    arguments, new_sandbox, tmp_path
+):
+    sandbox = new_sandbox()
+    scenario = "phases: [{slices: 2, members: 2, lease: 2, settle: 0, gets: 20, hold: 3}]"
+    command = [*COMMAND, *arguments(UNTIMED + scenario, "--kubeconfig", sandbox.kubeconfig)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as load:
+        assert any("holding" in line for line in load.stderr)
+        os.kill(sandbox.process("server-0").pid, signal.SIGSTOP)
+        try:
+            assert any("coming to rest" in line for line in load.stderr)
+            wait_for(
+                lambda: "found 0" in sandbox.etcdctl("etcd-0", "lease", "list").stdout, "all leases to end"
+            )
+        finally:
+            os.kill(sandbox.process("server-0").pid, signal.SIGCONT)
+        assert "MISSED leasesLost" in load.communicate()[0]
+    (phase,) = saved(tmp_path)["phases"]
+    # A generator that waited for each answer would have met one slow call.
+    assert phase["distributions"]["get rings"]["median"] > 0.5
+    assert (phase["indicators"]["leasesLost"]["value"], phase["settled"], load.returncode) == (2, True, 1)
+
+
+def test_too_few_rights_end_the_run_with_the_server_s_reason(sandbox, namespace, arguments):
+    kubeconfig = sandbox.service_account_kubeconfig(namespace, "nobody")
+    result = run(*arguments("phases: [{}]", "--kubeconfig", kubeconfig))
+    assert result.returncode == 1
+    assert "cannot list" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("scenario", "more", "complaint"),
+    [
+        ("phases: [{lease: 0}]", [], r"plan.yaml:1: phases\[0\].lease"),
+        ("phases: [{restart: kill}]", ["--context=any"], "restart needs a sandbox"),
+        ("phases: [{}]", ["-n", "web"], "--namespace is for a given cluster"),
+        ("phases: [{members: 5000, objects: 1}]", [], "generator processes"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_anything_starts(arguments, tmp_path, scenario, more, complaint):
+    with pytest.raises(ToolError, match=complaint):
+        call(*arguments(scenario, *more))
+    assert not list(tmp_path.glob("out/*"))
