@@ -89,7 +89,7 @@ async def run(kubeconfig: Path, cluster: Cluster, rings: list[Ring], quiet_secon
                 )
                 await stack.enter_async_context(controller.member)
         async with asyncio.timeout(180):
-            while not all(await asyncio.gather(*(ring.note_moves(cluster) for ring in rings))):
+            while not all([await ring.note_moves(cluster) for ring in rings]):
                 await asyncio.sleep(2)
         for ring in rings:
             ring.moves.clear()
