@@ -90,7 +90,7 @@ def test_nothing_is_reported_unasked_or_over_a_moment():
     member.advance(500)
     assert member.reports().load is None
     member.gate.meter.ask(0, 500)
-    assert member.gate.meter.due_at == 505
+    assert member.gate.meter.due_at == 515
     member.gate.meter.ask(None, 501)
     member.advance(600)
     assert member.reports().load is None

@@ -9,7 +9,9 @@ from vnodeslice._api.kinds import MAX_COST, MAX_LISTED_SLICES, LoadReport, Slice
 
 FIRST_SIGHT_SECONDS = 5.0
 """A new owner reconciles every object once. Were that counted, each move would be a reason for the next."""
-_MIN_WINDOW_SECONDS = 5.0
+_WINDOW_SECONDS = 15.0
+"""The first report's too: a plan made from a glimpse of periodic work would soon need correcting."""
+_MIN_SLICE_WINDOW_SECONDS = 5.0
 _REPLICA_LAG_SECONDS = 0.25
 
 
@@ -66,7 +68,7 @@ class Meter:
             return
         if self._since == -math.inf:
             self._begin_window(now)
-        self.due_at = max(now + after_seconds + _REPLICA_LAG_SECONDS, self._since + _MIN_WINDOW_SECONDS)
+        self.due_at = max(now + after_seconds + _REPLICA_LAG_SECONDS, self._since + _WINDOW_SECONDS)
 
     def report(self, now: float, count_objects: Callable[[str], int]) -> LoadReport:
         """The rates since the last report. Call it at `due_at`."""
@@ -80,7 +82,7 @@ class Meter:
                 objects=count_objects(name),
             )
             for name, account in self._accounts.items()
-            if now - account.since >= _MIN_WINDOW_SECONDS
+            if now - account.since >= _MIN_SLICE_WINDOW_SECONDS
         ]
         listed = heapq.nlargest(MAX_LISTED_SLICES, slices, key=lambda each: (each.cost, each.objects))
         report = LoadReport(
