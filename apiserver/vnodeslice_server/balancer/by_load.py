@@ -17,6 +17,8 @@ TRIGGER = 1.08
 STARVED = 0.75
 AIM = 1.04
 """Hysteresis: a level outside STARVED to TRIGGER times the ideal one starts moves, which end within AIM."""
+NEARLY_STARVED = 0.85
+"""Once slices move anyway, a member below this is filled too."""
 REPORTS_IN_A_ROW = 3
 CHURN_SHARE = 0.05
 MIN_CHURN = 4
@@ -127,8 +129,11 @@ class ByLoad(Allocation):
         scales.budget = self._budget - len(spent)
         scales.relieve(over, AIM)
         scales.fill(under, AIM)
-        if scales.moves:  # or one that is just within the trigger would be the next to set it off
+        if scales.moves:  # or one that is just within a trigger would be the next to set it off
             scales.relieve(list(self._takers), AIM)
+            scales.fill(
+                [uid for uid in self._takers if scales.level(uid) < NEARLY_STARVED * scales.fair], AIM
+            )
         elif scales.out_of_budget:
             self.held_back = "ChurnBudget"
             self.again_at = spent[-self._budget] + CHURN_WINDOW_SECONDS
