@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -134,6 +135,40 @@ def test_planning_goes_on_while_events_cannot_be_stored(sandbox, api, namespace)
         wait_for(lambda: api.read(f"{path}/rings/r")["status"]["activeSlices"] == 2, "the grants")
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+def test_a_lease_that_ends_early_after_an_election_in_etcd_is_waited_out(sandbox, api, namespace):
+    path, lease = f"{API}/namespaces/{namespace}", 4
+
+    def in_doubt():
+        return [Scrape.of(sandbox, name).sum("vnodeslice_etcd_expiries_in_doubt") for name in REPLICAS]
+
+    def owner():
+        items = api.read(f"{path}/virtualnodeslices")["items"]
+        return items and items[0]["status"].get("owner", {}).get("name")
+
+    def etcdctl(name, *args):
+        return json.loads(sandbox.etcdctl(name, *args, "--write-out=json").stdout)
+
+    wait_for(lambda: in_doubt() == [0, 0], "the doubt of the start to pass", interval=0.5)
+    statuses = {name: etcdctl(name, "endpoint", "status")[0]["Status"] for name in ETCD}
+    ids = {name: status["header"]["member_id"] for name, status in statuses.items()}
+    leader, follower, _ = sorted(ETCD, key=lambda name: ids[name] != statuses[name]["leader"])
+    spec = {"slices": 1, "settleSeconds": 0, "leaseDurationSeconds": lease}
+    api.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": spec})
+    member = api.create(
+        f"{path}/members", {"metadata": {"name": "m"}, "spec": {"ring": "r", "identity": "m"}}
+    )
+    wait_for(owner, "the grant")
+    sandbox.etcdctl(leader, "move-leader", f"{ids[follower]:x}")
+    sent_at = time.monotonic()
+    api.create(f"{path}/heartbeats", {"spec": {"member": {"name": "m", "uid": member["metadata"]["uid"]}}})
+    # As a deposed leader may, when it thaws.
+    (key,) = etcdctl(leader, "get", f"/vnodeslice/members/{namespace}/m")["kvs"]
+    sandbox.etcdctl(leader, "lease", "revoke", f"{key['lease']:x}")
+    wait_for(lambda: not owner(), "the slice to be taken")
+    assert time.monotonic() >= sent_at + lease, "its owner could still be at work"
+    wait_for(lambda: in_doubt() == [0, 0], "the doubt to pass", interval=0.5)
 
 
 def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, witness):

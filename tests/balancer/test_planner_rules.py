@@ -1,3 +1,7 @@
+import math
+
+import pytest
+
 from tests.balancer.world import LEASE, World, balanced
 from vnodeslice._api.kinds import Report
 from vnodeslice_server.balancer import reports
@@ -183,6 +187,28 @@ class TestTimeouts:
         assert world.status.pending_slices == 2
         world.step(1)
         assert world.counts() == {"b": 4}
+
+    @pytest.mark.parametrize(("doubt", "wait"), [(math.inf, LEASE), (3, LEASE), (-4, LEASE - 4)])
+    @pytest.mark.parametrize("moving", [False, True])
+    def test_an_owner_whose_lease_may_have_ended_early_reaches_its_deadline_first(self, doubt, wait, moving):
+        world = balanced("a", "b", slices=4)
+        if moving:
+            world.set_spec(world.member("a"), weight=0)
+            world.step()
+        world.doubt_until = world.now + doubt
+        world.expire("a")
+        world.step(wait - 1)
+        assert world.counts() == {"a": 2, "b": 2}
+        assert world.plan().again_at == world.now + 1
+        world.step(1)
+        assert world.counts() == {"b": 4}
+
+    def test_members_that_went_long_ago_are_forgotten(self):
+        world = balanced("a", "b", slices=4)
+        world.expire("a")
+        world.step(LEASE)
+        world.expire("b")
+        assert len(world.view.stopped_by) == 1
 
 
 class TestStalePlans:

@@ -48,6 +48,7 @@ class World:
         self.cache.observers += [self.views, self.loads]
         self.now = 1000.0
         self.grants = 0
+        self.doubt_until = 0.0
         self._uids = (f"uid-{n}" for n in itertools.count())
         self.make_ring(**spec)
 
@@ -122,7 +123,7 @@ class World:
         self._follow()
 
     def plan(self):
-        return plan(self.view, self.now, self.at, lambda: next(self._uids))
+        return plan(self.view, self.now, self.at, lambda: next(self._uids), self.doubt_until)
 
     def step(self, seconds=0):
         """Let time pass, then plan and commit until the planner has nothing more to write."""

@@ -21,11 +21,13 @@ from vnodeslice_server.registry.strategy import Caller, marked_deleted
 from vnodeslice_server.storage.cache import Cache
 from vnodeslice_server.storage.entries import Selection
 from vnodeslice_server.storage.etcd import Lease
+from vnodeslice_server.storage.leadership import Leadership
 from vnodeslice_server.storage.records import Write
 from vnodeslice_server.storage.watchers import Watcher
 
 STAMP = "2026-01-01T00:00:00Z"
 GONE = "gone"
+_ETCDS = (1, 2, 3)
 
 
 class _SharedCache(Cache):
@@ -54,6 +56,8 @@ class ControlPlane:
         self.truth = _SharedCache(self.decoded)
         """What a consistent read shows."""
         self._leases = {}  # by id: seconds, and when it was last renewed
+        self.term = 1
+        self.frozen_leaders = 0
         self.replicas = [Replica(self), Replica(self)]
 
     @property
@@ -95,6 +99,12 @@ class ControlPlane:
             self._leases[lease][1] = self.kernel.now
         return lease in self._leases
 
+    def depose_leader(self, until):
+        """It is frozen until then, and on waking revokes some of the leases that it knew."""
+        self.term += 1
+        self.frozen_leaders += 1
+        self.kernel.at(until, self._thaw_leader, list(self._leases))
+
     def watch(self, name):
         """A list that grows by each event of a member's slices and registration, and a way to be told."""
         events, listeners = [], []
@@ -133,13 +143,24 @@ class ControlPlane:
         if lease in self._leases and self.commit(Write(MEMBERS.stored.key_of(obj), obj, 0, guards, lease)):
             self.kernel.send(answer, obj)
 
+    def _thaw_leader(self, known):
+        self.frozen_leaders -= 1
+        for lease in known:
+            if self.kernel.chance(0.5):
+                self.kernel.send(self._revoke, lease)
+
     def _expire(self, lease):
+        if lease not in self._leases:
+            return
         seconds, renewed_at = self._leases[lease]
         if self.kernel.now < renewed_at + seconds:
             late = self.kernel.between(0, 0.9) if self.kernel.chance(0.3) else 0
             self.kernel.at(renewed_at + seconds + late, self._expire, lease)
-            return
-        del self._leases[lease]
+        else:
+            self._revoke(lease)
+
+    def _revoke(self, lease):
+        self._leases.pop(lease, None)
         for record in [record for record in self.model.keys.values() if record.lease == lease]:
             self.model.delete(record.key)
             self._changed()
@@ -159,6 +180,8 @@ class Replica:
         self.loads = LoadReports(self.cache)
         self.cache.observers.append(self.loads)
         self._plan_at = math.inf
+        self._leadership, self._surveying = Leadership(), False
+        self._leadership.surveyed(_ETCDS, dict.fromkeys(_ETCDS, plane.term), -100)
 
     @property
     def planning(self):
@@ -198,7 +221,21 @@ class Replica:
         else:
             kernel.send(answer, None if plane.member(name) else GONE)
 
+    def _survey(self):
+        answering = _ETCDS[:-1] if self._plane.frozen_leaders else _ETCDS
+        self._kernel.after(self._kernel.latency(), self._surveyed, dict.fromkeys(answering, self._plane.term))
+
+    def _surveyed(self, terms):
+        self._leadership.surveyed(_ETCDS, terms, self._kernel.now)
+        self._surveying = not self._leadership.agreed
+        if self._surveying:
+            self._kernel.after(0.5, self._survey)
+
     def _apply(self, records):
+        self._leadership.saw(self._plane.term)
+        if not self._leadership.agreed and not self._surveying:
+            self._surveying = True
+            self._survey()
         self.cache.apply(records, records[-1].revision, self._kernel.now)
         self._plan_soon(0.02)
 
@@ -213,7 +250,8 @@ class Replica:
         self._plan_at = math.inf
         if self.planning and (view := self.views.rings.get(("ns", "web"))):
             now = self._kernel.now
-            planned = plan(view, now, Moment(self.cache.revision, STAMP), lambda: next(self._plane.uids))
+            at = Moment(self.cache.revision, STAMP)
+            planned = plan(view, now, at, lambda: next(self._plane.uids), self._leadership.doubt_until)
             self._plane.writes_planned_by_load += len(planned.writes) if view.costs.by_index else 0
             self._commit_later(planned.writes)
             self._plan_soon(0.3 if planned.writes else planned.again_at - now + 1e-6)

@@ -220,6 +220,10 @@ def change_planners(run, process, until):
     (second.take_office if run.kernel.chance(0.7) else second.resign)()
 
 
+def freeze_etcd_leader(run, process, until):
+    run.plane.depose_leader(until)
+
+
 def remake_ring(run, process, until):
     if (ring := run.plane.ring) and not ring.obj.metadata.deletion_timestamp:
         run.plane.delete_ring()
@@ -240,5 +244,6 @@ FAULTS = [
     expire_object_watch,
     stall_replica,
     change_planners,
+    freeze_etcd_leader,
     remake_ring,
 ]

@@ -82,7 +82,7 @@ class Office:
 
     async def _round(self, view: RingView) -> float:
         now, at = time.monotonic(), Moment(self._store.cache.revision, timestamp())
-        planned = plan(view, now, at, lambda: str(uuid.uuid4()))
+        planned = plan(view, now, at, lambda: str(uuid.uuid4()), self._store.etcd.leadership.doubt_until)
         status, status_at = status_write(view, planned.uneven, now, at)
         pause = max(_MIN_PAUSE_SECONDS, _PAUSE_PER_PLANNING_SECOND * (time.monotonic() - now))
         await self._commit(planned.writes)

@@ -29,29 +29,34 @@ class Plan:
     """Why slices are not where they should be, if they are not: a condition's reason."""
 
 
-def plan(view: RingView, now: float, at: Moment, new_uid: Callable[[], str]) -> Plan:
+def plan(
+    view: RingView, now: float, at: Moment, new_uid: Callable[[], str], doubt_until: float = math.inf
+) -> Plan:
+    """Until `doubt_until`, etcd may have revoked a lease that had not run out."""
     if view.ring is None:
         return Plan()
-    planning = _Round(view, view.ring, now, at)
+    planning = _Round(view, view.ring, now, at, doubt_until)
     planning.plan.writes = list(islice(planning.writes(new_uid), MAX_WRITES))
     if len(planning.plan.writes) == MAX_WRITES:
         planning.plan.uneven = "Moving"
     return planning.plan
 
 
-def may_take_at(view: RingView, vanished: Holder) -> float:
-    """An etcd leader that was frozen can revoke healthy leases, the planner's among them (etcd#15247).
+def may_take_at(view: RingView, vanished: Holder, doubt_until: float) -> float:
+    """Rule 7: an owner whose lease may have been revoked early must reach its own deadline first.
 
-    So a new planner lets a vanished owner reach its own deadline first.
+    A new planner cannot tell when the owner went, and counts from when it took office.
     """
-    return view.since + vanished.lease_duration_seconds
+    lease = vanished.lease_duration_seconds
+    stopped_by = min(view.stopped_by.get(vanished.uid, -math.inf), doubt_until + lease)
+    return max(view.since + lease, stopped_by)
 
 
 class _Round:
-    def __init__(self, view: RingView, ring: RingEntry, now: float, at: Moment) -> None:
+    def __init__(self, view: RingView, ring: RingEntry, now: float, at: Moment, doubt_until: float) -> None:
         self.plan = Plan()
         self._view, self._ring, self._spec = view, ring, ring.obj.spec
-        self._now, self._at = now, at
+        self._now, self._at, self._doubt_until = now, at, doubt_until
         self._supply = Supply()
         self._deleting = bool(ring.obj.metadata.deletion_timestamp)
 
@@ -102,7 +107,7 @@ class _Round:
                 target = None
             bound_for = target
             if status.owner and not view.live(status.owner):
-                if self._due(may_take_at(view, status.owner)):
+                if self._due(may_take_at(view, status.owner, self._doubt_until)):
                     if target:
                         yield phases.take_from_vanished(piece, status.owner, target, self._at)
                     else:
@@ -127,7 +132,7 @@ class _Round:
             pieces = view.resting[uid]
             if uid not in view.members:
                 owner = next(iter(pieces.values())).obj.status.owner
-                if owner and self._due(may_take_at(view, owner)):
+                if owner and self._due(may_take_at(view, owner, self._doubt_until)):
                     homeless += pieces.values()
             else:
                 leaving += pieces.values()

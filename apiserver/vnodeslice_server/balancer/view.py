@@ -7,7 +7,7 @@ again, which only makes it wait longer. Dicts stand in for sets, so that a plan 
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from vnodeslice._api.kinds import Holder, Member, Ring, SliceStatus
@@ -42,6 +42,8 @@ class RingView:
     """Of the Active members. With `departing`, it spares a round from reading every member's object."""
     departing: dict[str, MemberEntry] = field(default_factory=dict)
     """The members that are not Active."""
+    stopped_by: dict[str, float] = field(default_factory=dict)
+    """For members that went lately: when their deadlines will have passed, however their leases ended."""
     slices: dict[int, SliceEntry] = field(default_factory=dict)
     """By index, like all that follow."""
     unused: dict[int, SliceEntry] = field(default_factory=dict)
@@ -99,6 +101,7 @@ class RingView:
         if before and (after is None or after.obj.metadata.uid != before.obj.metadata.uid):
             for by_uid in (self.members, self.weights, self.departing, self.backoffs):
                 by_uid.pop(before.obj.metadata.uid, None)
+            self._note_gone(before, now)
         if after:
             uid = after.obj.metadata.uid
             if uid not in self.members:
@@ -130,6 +133,11 @@ class RingView:
                 self.costs.by_index.pop(before.obj.spec.index, None)
         if after:
             self._remember(after, since)
+
+    def _note_gone(self, member: MemberEntry, now: float) -> None:
+        for uid in list(takewhile(lambda uid: self.stopped_by[uid] <= now, self.stopped_by)):
+            del self.stopped_by[uid]
+        self.stopped_by[member.obj.metadata.uid] = now + member.obj.status.lease_duration_seconds
 
     def _remember(self, piece: SliceEntry, since: float) -> None:
         index, status = piece.obj.spec.index, piece.obj.status

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import ssl
+import time
 from collections.abc import Callable, Iterator
 
 import aiohttp
@@ -34,6 +35,11 @@ class EtcdMetrics:
         self._in_use = gauge("db_size_in_use_bytes", "What would be left of that after defragmenting.")
         self._quota = gauge("quota_bytes", "The size at which it raises NOSPACE.")
         self._alarm = gauge("alarm", "1 while it reports this alarm.", "alarm")
+        Gauge(
+            "vnodeslice_etcd_expiries_in_doubt",
+            "1 while failover takes a lease longer, since a deposed etcd leader may revoke leases early.",
+            registry=registry,
+        ).set_function(lambda: time.monotonic() < etcd.leadership.doubt_until)
         durations = Histogram(
             "vnodeslice_etcd_request_duration_seconds",
             "How long calls to etcd took, with their retries.",

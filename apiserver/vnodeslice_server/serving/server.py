@@ -50,6 +50,7 @@ from vnodeslice_server.serving.options import Options
 from vnodeslice_server.serving.tls import Tls
 from vnodeslice_server.storage.errors import StorageError, UnknownFormat
 from vnodeslice_server.storage.store import Store
+from vnodeslice_server.storage.survey import survey
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class Server:
             lambda: {**tls.expiries(), **access.expiries(), **self._authenticator.trust.expiries}
         )
         self._chores: list[Chore] = [self._authenticator.run, tls.run, access.run, self._follow_etcd]
-        self._chores += self._reporters(access)
+        self._chores += [partial(survey, access.etcd), *self._reporters(access)]
         self._stopping = asyncio.Event()
         self._governor: Governor | None = None
         if options.flow_control:

@@ -17,6 +17,7 @@ from aetcd import rpc
 
 from vnodeslice_server.storage import errors
 from vnodeslice_server.storage.grpc_stream import Ended, Pem, Stream
+from vnodeslice_server.storage.leadership import Leadership
 from vnodeslice_server.storage.records import Gone, Guard, Page, Record, Write, prefix_end
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Lease(NamedTuple):
 
 
 class MemberStatus(NamedTuple):
+    id: int
+    term: int
     version: str
     size_bytes: int
     in_use_bytes: int
@@ -156,6 +159,7 @@ class Etcd:
     def __init__(self, options: EtcdOptions) -> None:
         self.addresses = tuple(options.endpoints)
         self.on_call: Callable[[str, float, bool], None] = lambda operation, seconds, failed: None
+        self.leadership = Leadership()
         self._endpoints = _connect(self.addresses, options)
         self._retiring: set[asyncio.Task[None]] = set()
         self._prefix = options.prefix.rstrip("/") + "/"
@@ -195,12 +199,23 @@ class Etcd:
         task.add_done_callback(self._retiring.discard)
 
     async def status(self, address: str) -> MemberStatus:
-        channel = next(endpoint.channel for endpoint in self._endpoints if endpoint.address == address)
+        reply = await self._ask(address, lambda to: rpc.MaintenanceStub(to).Status, rpc.StatusRequest())
+        sizes = reply.dbSize, reply.dbSizeInUse
+        return MemberStatus(reply.header.member_id, reply.raftTerm, reply.version, *sizes, list(reply.errors))
+
+    async def member_ids(self, address: str) -> list[int]:
+        reply = await self._ask(address, lambda to: rpc.ClusterStub(to).MemberList, rpc.MemberListRequest())
+        return [member.ID for member in reply.members]
+
+    async def _ask(self, address: str, method: Callable[[Any], Any], request: Any) -> Any:
+        """A call to that member and no other."""
+        endpoint = next(endpoint for endpoint in self._endpoints if endpoint.address == address)
         try:
-            reply = await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=_READ_SECONDS)
+            return await method(endpoint.channel)(request, timeout=_READ_SECONDS)
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._replace_silent(endpoint)
             raise errors.Unavailable(f"etcd at {address}: {_details(error)}") from None
-        return MemberStatus(reply.version, reply.dbSize, reply.dbSizeInUse, list(reply.errors))
 
     async def revision(self) -> int:
         """A revision at least as new as every write that was acknowledged before this call."""
@@ -271,6 +286,7 @@ class Etcd:
                         raise errors.TooOld(after, reply.compact_revision)
                     if reply.canceled:
                         raise Ended("it ended the watch")
+                    self.leadership.saw(reply.header.raft_term)
                     # On etcd 3.4 the header's revision can run ahead of the events, so it is never used.
                     if events := [event for event in reply.events if event.kv.mod_revision > after]:
                         records = [
@@ -289,12 +305,14 @@ class Etcd:
 
     async def _range(self, request: Any) -> Any:
         try:
-            return await self._call(
+            reply = await self._call(
                 "range",
                 lambda endpoint: endpoint.kv.Range(request, timeout=_READ_SECONDS, metadata=_NEEDS_LEADER),
             )
         except _FutureRevision:
             raise errors.TooNew(request.revision, await self.revision()) from None
+        self.leadership.saw(reply.header.raft_term)
+        return reply
 
     async def _call(
         self, operation: str, send: Callable[[_Endpoint], Awaitable[T]], *, repeatable: bool = True
