@@ -23,6 +23,7 @@ from vnodeslice._api.kinds import (
 )
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError
+from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
 from vnodeslice_server.storage.records import Write
 from vnodeslice_tools.load.targets import direct_login
@@ -171,11 +172,21 @@ class Bench:
         )
         owed, arrived, wires = 0, asyncio.Event(), [Wire(server) for _ in range(watchers)]
 
-        def count(data: bytes) -> None:
-            nonlocal owed
-            owed -= data.count(b"\n")
-            if not owed:
-                arrived.set()
+        async def watch(wire: Wire) -> None:
+            """kube-apiserver ends a watch that falls ten events behind, so this resumes as clients do."""
+            since, lines, last = version, LineSplitter(), b""
+
+            def count(data: bytes) -> None:
+                nonlocal owed, last
+                if whole := lines.feed(data):
+                    owed, last = owed - len(whole), whole[-1]
+                    if not owed:
+                        arrived.set()
+
+            while True:
+                query = f"watch=true&labelSelector=fan%3Dout&resourceVersion={since}"
+                await wire.call("GET", f"{path}?{query}", timeout=600, sink=count)
+                since = json.loads(last)["object"]["metadata"]["resourceVersion"] if last else since
 
         async def change(number: int) -> None:
             patch = {"metadata": {"annotations": {"mark": str(next(marks))}}}
@@ -183,9 +194,9 @@ class Bench:
 
         # The administrator is exempt from flow control, which would spread a burst out.
         writer = self.admin
-        watch, tasks, costs = f"{path}?watch=true&labelSelector=fan%3Dout&resourceVersion={version}", [], []
+        tasks, costs = [], []
         for wire in wires:
-            tasks.append(asyncio.create_task(wire.call("GET", watch, timeout=600, sink=count)))
+            tasks.append(asyncio.create_task(watch(wire)))
             while not wire.streaming:
                 assert not tasks[-1].done(), tasks[-1].result()
                 await asyncio.sleep(0.001)
@@ -315,7 +326,7 @@ async def timed(send: Callable[[], Awaitable[object]]) -> float:
 
 
 async def until(condition: Callable[[], Awaitable[bool]]) -> None:
-    async with asyncio.timeout(900):
+    async with asyncio.timeout(400):
         while not await condition():
             await asyncio.sleep(0.5)
 

@@ -46,7 +46,7 @@ PEERING_DEFINITION = {
 
 async def hear(replica: asyncio.subprocess.Process, word: str, after: float = 0) -> float:
     """When the replica next said this."""
-    async with asyncio.timeout(900):
+    async with asyncio.timeout(180):
         while line := await replica.stdout.readline():
             said, when = line.decode().split()
             if said == word and float(when) > after:

@@ -64,8 +64,7 @@ def with_kopf() -> None:
         def emit(self, record: logging.LogRecord) -> None:
             if record.getMessage().startswith("Keep-alive"):
                 say("renewed")
-            elif record.getMessage().startswith("Pausing"):
-                say("ready")
+                say("ready")  # it starts paused, and stays so while it sees the victim
 
     peering = logging.getLogger("kopf._core.engines.peering")
     peering.setLevel(logging.DEBUG)
