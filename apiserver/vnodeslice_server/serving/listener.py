@@ -45,6 +45,36 @@ class _Link:
             self.transport.abort()
 
 
+class _Buffered(asyncio.BufferedProtocol):
+    """Reads into a buffer of the size that is needed. For any other protocol uvloop sets 256 KiB aside."""
+
+    def __init__(self, stream: asyncio.StreamReaderProtocol) -> None:
+        self._stream, self._buffer = stream, bytearray()
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        self._buffer = bytearray(max(sizehint, 1))
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data, self._buffer = bytes(self._buffer[:nbytes]), bytearray()
+        self._stream.data_received(data)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._stream.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stream.connection_lost(exc)
+
+    def eof_received(self) -> bool | None:
+        return self._stream.eof_received()
+
+    def pause_writing(self) -> None:
+        self._stream.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._stream.resume_writing()
+
+
 class _Exchange:
     """One request and its response.
 
@@ -181,7 +211,7 @@ class Listener:
             limits.expect(link, "slow-handshake")
             # From here on the event loop closes the socket, also if the handshake fails.
             transport, _ = await loop.connect_accepted_socket(
-                lambda: protocol, link.socket, ssl=self._tls, ssl_shutdown_timeout=_CLOSE_SECONDS
+                lambda: _Buffered(protocol), link.socket, ssl=self._tls, ssl_shutdown_timeout=_CLOSE_SECONDS
             )
             link.transport = transport
             limits.met(link, "slow-handshake")

@@ -69,6 +69,7 @@ _OBJECTS_PER_CONNECTION = 20
 
 async def run(options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
+    garbage.keep_buffers_off_the_heap()
     tls = Tls(PairFiles(options.tls_cert_file, options.tls_private_key_file))
     access = EtcdAccess(options)
     try:

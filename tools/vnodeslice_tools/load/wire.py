@@ -18,6 +18,8 @@ from vnodeslice._kube.errors import Unreachable, parse_error
 Sink = Callable[[bytes], None]
 
 _MAX_IDLE_WIRES = 64
+_BUFFER = memoryview(bytearray(1 << 20))
+"""All connections read into it. Otherwise uvloop allocates 256 KiB for each read."""
 
 
 def allow_many_files() -> None:
@@ -112,7 +114,7 @@ class Wire:
             self._link = None
 
 
-class _Link(asyncio.Protocol):
+class _Link(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -130,9 +132,12 @@ class _Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            self._parser.feed_data(data)
+            self._parser.feed_data(_BUFFER[:nbytes])
         except httptools.HttpParserCallbackError as error:
             self._end(error.__context__ or error)
         except httptools.HttpParserError as error:
