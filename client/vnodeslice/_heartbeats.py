@@ -34,12 +34,16 @@ from vnodeslice._narration import Complaint
 log = logging.getLogger("vnodeslice")
 
 EXIT_OVERDUE = 70
+_RETRIES_SECONDS = 10.0  # so that even a short warm timeout leaves a watch several attempts
 
 
 class Owner(Protocol):
     """The member. Its methods are called on its own event loop."""
 
     advanced_at: float
+
+    def blind_since(self) -> float:
+        """Since when it has failed to watch its slices, or infinity. Any thread may ask."""
 
     def renewed(self, uid: str, status: HeartbeatStatus, after_outage: bool) -> None: ...
 
@@ -146,12 +150,20 @@ class Heartbeats:
             if now < pacer.due_at():
                 self._news.clear()
                 await _wait(self._news, min(_clock.TICK_SECONDS, pacer.due_at() - now))
-            elif not self._membership.may_heartbeat(self._owner.advanced_at, now):
-                self.trouble.say("Heartbeats have stopped: the event loop has stalled for the warm timeout")
+            elif why := self._why_unfit(now):
+                self.trouble.say(f"Heartbeats have stopped: {why} for the warm timeout")
                 await asyncio.sleep(_clock.TICK_SECONDS / 5)
             elif not await self._send(member, pacer, pacer.begin(now)):
                 self._tell(lambda: self._owner.gone(member.uid))
                 return
+
+    def _why_unfit(self, now: float) -> str:
+        """A member that would not notice a grant must not keep slices from those that would."""
+        if not self._membership.may_heartbeat(self._owner.advanced_at, now):
+            return "the event loop has stalled"
+        if not self._membership.may_heartbeat(self._owner.blind_since() + _RETRIES_SECONDS, now):
+            return "the watch on this member's slices has failed"
+        return ""
 
     async def _send(self, member: MemberReference, pacer: Pacer, beat: Beat) -> bool:
         """Whether the registration may still be there."""

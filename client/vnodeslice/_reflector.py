@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from random import Random
@@ -54,6 +55,7 @@ class Reflector:
         self.store = store
         self.trouble = Complaint()
         self.lists = 0
+        self.failing_since = math.inf  # the first failure since a watch last opened
         self._connection = connection
         self._resource = resource
         self._path = path
@@ -220,6 +222,7 @@ class Reflector:
         if store.coverage:
             params["shardSelector"] = shard_selector(store.coverage.ranges)
         async with self._stream(params, seconds) as lines:
+            self.failing_since = math.inf
             if self.trouble.text.startswith("Cannot watch"):
                 self.trouble.clear(f"Watching {self._resource.name} again")
             while batch := await lines.batch():
@@ -259,6 +262,7 @@ class Reflector:
 
     async def _back_off(self, what: str, error: Exception) -> None:
         self._failures[what] += 1
+        self.failing_since = min(self.failing_since, _clock.now())
         if not isinstance(error, ApiError | Unreachable | msgspec.DecodeError):
             log.error("Failed to %s %s", what, self._resource.name, exc_info=error)
         elif self._failures[what] == 1 and getattr(error, "code", 410) == 410:

@@ -360,6 +360,10 @@ class Runtime:
             self._seen_gone = True
             self.gone(member.metadata.uid)
 
+    def blind_since(self) -> float:
+        watches = self._watches
+        return watches[0].failing_since if watches else math.inf
+
     def renewed(self, uid: str, status: kinds.HeartbeatStatus, after_outage: bool) -> None:
         if uid == self.membership.uid:
             self.gate.meter.ask(status.load_after_seconds, _clock.now())

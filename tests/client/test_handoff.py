@@ -206,6 +206,19 @@ async def test_a_stalled_event_loop_gives_the_lease_up_after_the_warm_timeout(wo
     assert not member.owns("any/key")
 
 
+async def test_a_member_that_cannot_watch_its_slices_gives_the_lease_up_until_it_can(
+    world, proxy, monkeypatch, caplog
+):
+    monkeypatch.setattr("vnodeslice._heartbeats._RETRIES_SECONDS", 0)
+    world.ring(slices=1, leaseDurationSeconds=2, warmTimeoutSeconds=1)
+    refusal = proxy.inject("virtualnodeslices", answer(403, "Forbidden"))
+    member = await world.join(world.member(kubeconfig=proxy.kubeconfig))
+    await wait_for_async(lambda: world.slices() and world.slices()[0].get("lastIdentity"), "the failover")
+    assert "the watch on this member's slices has failed" in caplog.text
+    refusal["times"] = 0
+    await owning(member, "any/key")
+
+
 async def test_a_member_that_cannot_list_says_so_and_releases_its_slices(world, proxy, caplog):
     world.ring(slices=1, warmTimeoutSeconds=1)
     proxy.inject("configmaps", answer(403, "Forbidden"), lambda request: request.query.get("limit") != "1")
