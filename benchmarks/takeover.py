@@ -1,6 +1,7 @@
 """Takeover: from a signal to one of two replicas until the other has handled every ConfigMap.
 
-Handlers do nothing. Each kill -9 comes right after the victim has renewed its lease, which is the worst case.
+Handlers do nothing. A kill -9 comes right after the victim has renewed its lease, which is the worst case.
+kopf's default is spared that, as its next renewal is most of a minute away.
 """
 
 import argparse
@@ -10,9 +11,10 @@ import signal
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from vnodeslice_tools.cluster import Cluster, wait_until
+from vnodeslice_tools.cluster import Cluster, ClusterError, wait_until
 from vnodeslice_tools.sandbox import Sandbox
 
 CONTENDERS = {
@@ -73,7 +75,7 @@ async def trial(
         survivor = await start("survivor")
         await hear(survivor, "ready")
         await asyncio.sleep(1)
-        if how == signal.SIGKILL:
+        if how == signal.SIGKILL and lease < 60:
             await hear(victim, "renewed", after=time.monotonic())
         began = time.monotonic()
         victim.send_signal(how)
@@ -85,6 +87,14 @@ async def trial(
             if replica.returncode is None:
                 replica.kill()
             await replica.wait()
+
+
+def unserved(cluster: Cluster) -> str | None:
+    try:
+        cluster.get(PEERINGS)
+    except ClusterError as error:
+        return str(error)
+    return None
 
 
 def main() -> None:
@@ -100,7 +110,7 @@ def main() -> None:
         cluster.create(
             [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "bench"}}, PEERING_DEFINITION]
         )
-        wait_until(lambda: None if cluster.find(PEERINGS) else "not served", "kopf's CRD", 60)
+        wait_until(partial(unserved, cluster), "kopf's CRD", 60)
         names = (f"trial-{number}" for number in itertools.count())
         print("| objects | replicas | after SIGTERM | after kill -9 |\n|---|---|---|---|")
         for made, objects in itertools.pairwise([0, *sorted(options.objects)]):
