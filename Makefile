@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-package test-rotation simulate model alerts chaos fuzz bench pins clean
+.PHONY: install demo lint test test-package test-rotation simulate model alerts chaos fuzz bench envelope pins clean
 
 install: .venv/.installed
 
@@ -52,6 +52,16 @@ bench: install
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
 	$(BIN)/python benchmarks/rolling_update.py
+	$(BIN)/python benchmarks/server.py
+	$(BIN)/python -m benchmarks.planner
+	$(BIN)/pip install --quiet --disable-pip-version-check kopf==1.45.2
+	$(BIN)/python benchmarks/takeover.py
+
+# The long load runs, each even if one before it missed an objective. It leaves load-results/report.html.
+envelope: install
+	@missed=0; for scenario in through-apiserver direct growth envelope; do \
+		$(BIN)/vnodeslice load $$scenario || missed=1; \
+	done; $(BIN)/vnodeslice load report && exit $$missed
 
 # Two minutes for each parser. atheris is not built for every platform, so only this installs it.
 # Options go in FUZZ, such as FUZZ="--seconds 600 --only yaml_body".

@@ -119,22 +119,23 @@ class Bench:
         }
         names = ("kube-apiserver", "core-etcd", "server-0", "etcd-0")
         samples = {row: [] for row in rows}
-        used, writes = {row: [0.0] * len(names) for row in rows}, dict.fromkeys(rows, 0)
+        used, writes = {row: [0.0] * len(names) for row in rows}, {row: [0, 0] for row in rows}
         async with self.etcd("etcd-0", "/") as ours, self.etcd("core-etcd", "/") as core:
-            for _, (row, send) in itertools.product(
-                range(5), rows.items()
-            ):  # in turns, so that noise is shared
-                before, revisions = self.cpu(*names), await ours.revision() + await core.revision()
+            # In turns, so that noise is shared.
+            for _, (row, send) in itertools.product(range(5), rows.items()):
+                before, revisions = self.cpu(*names), [await each.revision() for each in (core, ours)]
                 samples[row] += [await timed(send) for _ in range(count // 5)]
                 used[row] = [
                     sum_ + b - a for sum_, a, b in zip(used[row], before, self.cpu(*names), strict=True)
                 ]
-                writes[row] += await ours.revision() + await core.revision() - revisions
+                for index, each in enumerate((core, ours)):
+                    writes[row][index] += await each.revision() - revisions[index]
         table(
             f"{count:,} calls, one at a time",
             "median",
             "p99",
-            "etcd writes",
+            "writes to core-etcd",
+            "writes to etcd-0",
             *(f"CPU of {name}" for name in names),
         )
         for row, seconds in samples.items():
@@ -142,7 +143,7 @@ class Bench:
             line(
                 row,
                 *(f"{t * 1e3:.2f} ms" for t in times),
-                writes[row],
+                *writes[row],
                 *(f"{t / count * 1e6:.0f} µs" for t in used[row]),
             )
 
@@ -354,7 +355,7 @@ async def run(sandbox: Sandbox, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=2_000, help="of each kind of renewal; 0 skips a part")
+    parser.add_argument("--calls", type=int, default=1_000, help="of each kind of renewal; 0 skips a part")
     parser.add_argument("--watchers", type=int, default=1_000)
     parser.add_argument("--slices", type=int, default=MAX_SLICES)
     options = parser.parse_args()

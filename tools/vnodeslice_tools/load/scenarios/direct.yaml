@@ -7,10 +7,10 @@ phases:
     members: 10,000
     lease: 60s
     settle: 0
-    hold: 30s
-  - name: churn
-    churn: 0.5/s
     hold: 20s
+  - name: churn
+    churn: 1/s
+    hold: 15s
   - name: restart
     churn: 0
     restart: graceful

@@ -6,10 +6,9 @@ phases:
     members: 2,000
     lease: 20s
     settle: 0
-    joinRate: 20/s
-    hold: 30s
+    hold: 20s
   - name: churn
     churn: 1/s
     crashes: 0.2/s
     lists: 0.2/s
-    hold: 20s
+    hold: 15s
