@@ -103,7 +103,8 @@ class Server:
         self._chores += [self._listener.run, partial(garbage.collect, self._load)]
 
     def _load(self) -> int:
-        cached = sum(collection.count + collection.history_length for collection in self._store.cache)
+        """Without the history, which comes and goes, and whose peak would hide later connections."""
+        cached = sum(collection.count for collection in self._store.cache)
         return _OBJECTS_PER_CONNECTION * self._listener.connections + cached
 
     def _ready(self) -> bool:

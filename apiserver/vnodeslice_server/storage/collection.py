@@ -45,10 +45,6 @@ class Collection(Generic[ObjectT]):
     def count(self) -> int:
         return self._count
 
-    @property
-    def history_length(self) -> int:
-        return len(self._history)
-
     def mean_bytes(self, namespace: str) -> int:
         count, size = self._sizes.get(namespace, (1, 0))
         return size // count

@@ -27,7 +27,7 @@ from vnodeslice_tools.load.wire import Server, allow_many_files
 Job = Coroutine[Any, Any, object]
 
 _WATCH_SECONDS = 300.0
-_STARTING_AT_ONCE = 8
+_STARTING_AT_ONCE = 4
 _CONCURRENT_CREATES = 8
 _MAX_CALLS_IN_FLIGHT = 256
 """Of each kind. Further ones wait their turn, and the wait counts."""
