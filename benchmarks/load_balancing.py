@@ -62,7 +62,8 @@ class Ring:
                 self.tokens[index] = epoch
                 self.moves.append((time.monotonic(), index))
         owners = Counter(i["status"]["owner"]["uid"] for i in items if i["status"]["phase"] == "Active")
-        return owners.total() == SLICES and sorted(owners.values())[0] >= SLICES // self.members
+        even = len(owners) == self.members and min(owners.values()) >= SLICES // self.members
+        return even and owners.total() == SLICES
 
 
 async def watch_moves(cluster: Cluster, rings: list[Ring], until: float) -> None:

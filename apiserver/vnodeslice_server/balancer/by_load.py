@@ -15,7 +15,7 @@ from vnodeslice_server.balancer.view import CHURN_WINDOW_SECONDS, RingView
 
 TRIGGER = 1.08
 STARVED = 0.75
-AIM = 1.04
+AIM = 1.02
 """Hysteresis: a level outside STARVED to TRIGGER times the ideal one starts moves, which end within AIM."""
 NEARLY_STARVED = 0.85
 """Once slices move anyway, a member below this is filled too."""
