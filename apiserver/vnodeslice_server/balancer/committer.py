@@ -1,11 +1,10 @@
 """Commits independent writes side by side."""
 
-import asyncio
 from collections.abc import Sequence
 
-from vnodeslice_server.storage.errors import StorageError
 from vnodeslice_server.storage.etcd import Etcd
 from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.tasks import all_of
 
 _CONCURRENCY = 32
 
@@ -18,9 +17,4 @@ async def commit_all(etcd: Etcd, writes: Sequence[Write]) -> None:
         for write in left:
             await etcd.commit(write)
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(min(_CONCURRENCY, len(writes))):
-                tasks.create_task(work())
-    except* StorageError as failures:
-        raise failures.exceptions[0] from None
+    await all_of(work() for _ in range(min(_CONCURRENCY, len(writes))))

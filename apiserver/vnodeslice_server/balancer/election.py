@@ -9,6 +9,7 @@ from vnodeslice_server.storage.errors import StorageError, Unavailable
 from vnodeslice_server.storage.etcd import Lease
 from vnodeslice_server.storage.records import Unchanged, Write
 from vnodeslice_server.storage.store import Store
+from vnodeslice_server.storage.tasks import first_of
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,8 @@ class Election:
                 await self._campaign()
                 await store.feed.sync()
                 complaint = ""
-            except* StorageError as failures:
-                if complaint != (complaint := str(failures.exceptions[0])):
+            except StorageError as error:
+                if complaint != (complaint := str(error)):
                     log.warning("cannot be the planner: %s", complaint)
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -53,14 +54,11 @@ class Election:
         log.info("this replica is now the planner")
         self.leading = True
         try:
-            async with asyncio.TaskGroup() as tasks:
-                duties = [
-                    tasks.create_task(self._keep(lease)),
-                    tasks.create_task(Office(store, Unchanged(PLANNER_KEY, revision)).run()),
-                ]
-                await store.feed.until(lambda: self._elected_at() != revision, None)
-                for duty in duties:
-                    duty.cancel()
+            await first_of(
+                store.feed.until(lambda: self._elected_at() != revision, None),
+                self._keep(lease),
+                Office(store, Unchanged(PLANNER_KEY, revision)).run(),
+            )
         finally:
             self.leading = False
             log.info("this replica is no longer the planner")

@@ -12,6 +12,7 @@ from vnodeslice_server.storage.entries import Entry
 from vnodeslice_server.storage.errors import StorageError, TooOld, Unavailable, UnknownFormat
 from vnodeslice_server.storage.etcd import Etcd
 from vnodeslice_server.storage.records import Record, Write
+from vnodeslice_server.storage.tasks import first_of
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +83,14 @@ class Feed:
                         await self.load()
                         reload = False
                     await self._follow()
-                except* UnknownFormat:
+                except UnknownFormat:
                     raise
-                except* (TooOld, _WentBack):
+                except (TooOld, _WentBack):
                     log.warning("etcd's history does not continue the cache's; listing everything again")
                     reload = True
-                except* (StorageError, _Stalled) as failure:
+                except (StorageError, _Stalled) as error:
                     if not complained or self._confirmed_at > confirmed_at:
-                        log.warning("lost the watch on etcd, and will resume it: %s", failure.exceptions[0])
+                        log.warning("lost the watch on etcd, and will resume it: %s", error)
                     complained = True
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -142,13 +143,14 @@ class Feed:
     async def _follow(self) -> None:
         # Without this, a watch on an etcd that went back would wait for the cache's revision to come again.
         await self.latest_revision()
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._probe())
-            async with aclosing(self._etcd.watch(self._cache.revision)) as batches:
-                async for batch in batches:
-                    self._cache.apply(batch.records, batch.revision, time.monotonic())
-                    _require_known_format(self._cache.singles.get(FORMAT_KEY))
-                    self._wake()
+        await first_of(self._watch(), self._probe())
+
+    async def _watch(self) -> None:
+        async with aclosing(self._etcd.watch(self._cache.revision)) as batches:
+            async for batch in batches:
+                self._cache.apply(batch.records, batch.revision, time.monotonic())
+                _require_known_format(self._cache.singles.get(FORMAT_KEY))
+                self._wake()
 
     async def _probe(self) -> None:
         """A watch can go silent without failing, so compare it with etcd's revision now and then."""
