@@ -49,7 +49,9 @@ def target(*seeds):
                 function(data)
             except StatusError as error:
                 assert 400 <= error.code < 500, error.code
-                assert error.message.isprintable(), error.message
+                # As upstream, a refusal lists several conflicts on lines of its own making.
+                listed = error.message.replace("\n- .", "") if error.code == 409 else error.message
+                assert listed.isprintable(), error.message
                 assert len(error.message) < _MAX_MESSAGE
                 msgspec.json.encode(error.status())
                 return False
