@@ -82,6 +82,7 @@ def test_a_request_waits_for_its_seat_and_one_too_many_is_refused(narrow):
             refused = narrow.request("DELETE", "/rings/any")
         assert waiting.result().status_code == 200
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    assert refused.elapsed.total_seconds() > 0.9, "a client that asks again at once must be slowed down"
     assert refused.headers["Content-Type"].startswith("text/plain")
     for reply in (refused, waiting.result()):
         assert (reply.headers[SCHEMA_UID], reply.headers[LEVEL_UID]) == (narrow.schema_uid, narrow.level_uid)

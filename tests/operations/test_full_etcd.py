@@ -7,6 +7,7 @@ from tests.balancer.world import LEASE, balanced
 from tests.support import wait_for_async
 from vnodeslice_server.balancer import office
 from vnodeslice_server.storage.errors import OutOfSpace
+from vnodeslice_server.storage.leadership import Leadership
 from vnodeslice_server.storage.records import Unchanged
 
 
@@ -31,7 +32,8 @@ async def test_an_owner_is_not_evicted_for_a_release_that_etcd_would_not_take(mo
     monkeypatch.setattr(office, "time", SimpleNamespace(monotonic=lambda: world.now))
     monkeypatch.setattr(office, "_RETRY_SECONDS", 0.01)
     feed = SimpleNamespace(sync=lambda: asyncio.sleep(0))
-    store = SimpleNamespace(cache=world.cache, etcd=SimpleNamespace(commit=commit), feed=feed)
+    etcd = SimpleNamespace(commit=commit, leadership=Leadership())
+    store = SimpleNamespace(cache=world.cache, etcd=etcd, feed=feed)
     planning = asyncio.create_task(office.Office(store, Unchanged("planner", 0)).run())
     try:
         await refusals()

@@ -21,6 +21,8 @@ _API = "/apis/flowcontrol.apiserver.k8s.io/v1"
 _KINDS = ("flowschemas", "prioritylevelconfigurations")
 _WAIT_SHARE = 0.25
 """Of a request's timeout."""
+_REFUSAL_SECONDS = 1.0
+"""A refusal is held so long. A client that ignores Retry-After would otherwise fill the loop with them."""
 
 
 class Governor:
@@ -96,6 +98,8 @@ class FlowControl:
             meter.refused(outcome, now - arrived)
             headers = {"Retry-After": str(level.retry_after.refuse(now))}
             refusal = PlainTextResponse("Too many requests, please try again later.\n", 429, headers)
+            due = arrived + min(_REFUSAL_SECONDS, call.timeout_seconds * _WAIT_SHARE)
+            await asyncio.wait([scope["state"][HUNG_UP_STATE_KEY]], timeout=max(0, due - now))
             await refusal(scope, receive, send)
             return
         seats = _Seats(level, outcome, meter, arrived, outcome.started or arrived)
