@@ -51,6 +51,8 @@ chaos: install
 bench: install
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
+	$(BIN)/python benchmarks/flow_control.py
+	$(BIN)/python benchmarks/load_balancing.py
 	$(BIN)/python benchmarks/rolling_update.py
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python -m benchmarks.planner

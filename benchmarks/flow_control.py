@@ -30,6 +30,7 @@ NAMESPACE = "default"
 LEASE_SECONDS = 10
 HEARTBEAT_SECONDS = 1.0
 BYSTANDER_SECONDS = 0.2
+ONSET_SECONDS = 5.0  # the flood opens its connections, and TLS comes before flow control
 RINGS, MEMBERS, SLICES, HEARTBEATS = (
     resource_path(plural, NAMESPACE) for plural in ("rings", "members", "virtualnodeslices", "heartbeats")
 )
@@ -54,6 +55,7 @@ class Caller:
 @dataclass
 class Samples:
     seconds: list[float] = field(default_factory=list)
+    worst_at_onset: float = 0.0
     failures: int = 0
 
     def milliseconds(self, quantile: float) -> float:
@@ -65,7 +67,10 @@ class Samples:
                 await send(number)
             except (aiohttp.ClientError, TimeoutError):
                 self.failures += 1
-            self.seconds.append(time.monotonic() - due)
+            if due - began < ONSET_SECONDS:
+                self.worst_at_onset = max(self.worst_at_onset, time.monotonic() - due)
+            else:
+                self.seconds.append(time.monotonic() - due)
 
         began = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
@@ -146,8 +151,9 @@ async def measure(title: str, callers: dict[str, Caller], lists: int, options: a
         )
     print(
         f"| {title} | {heartbeats.milliseconds(0.5):,.0f} ms | {heartbeats.milliseconds(0.99):,.0f} ms "
+        f"| {1_000 * heartbeats.worst_at_onset:,.0f} ms "
         f"| {lost} of {len(references)} | {others.milliseconds(0.99):,.0f} ms "
-        f"| {others.failures} of {len(others.seconds)} | {rate:.1f} MB/s |",
+        f"| {others.failures} | {rate:.1f} MB/s |",
         flush=True,
     )
     return not (lost or others.failures)
@@ -169,12 +175,14 @@ def run(flag: str, phases: dict[str, int], options: argparse.Namespace) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slices", type=int, default=8_192, help="in each list")
-    parser.add_argument("--lists", type=int, default=200, help="that the flood keeps going at once")
+    parser.add_argument("--lists", type=int, default=500, help="that the flood keeps going at once")
     parser.add_argument("--members", type=int, default=10)
-    parser.add_argument("--seconds", type=float, default=30, help="for each row")
+    parser.add_argument("--seconds", type=float, default=35, help="for each row")
     options = parser.parse_args()
-    print("| | heartbeat median | heartbeat p99 | leases lost | bystander p99 | bystander failures | flood |")
-    print("|---|---|---|---|---|---|---|")
+    if options.seconds <= 2 * ONSET_SECONDS:
+        parser.error(f"--seconds must be above {2 * ONSET_SECONDS:g}")
+    print("| | heartbeat median | p99 | worst at onset | leases lost | bystander p99 | failures | flood |")
+    print("|---|---|---|---|---|---|---|---|")
     held = run("--flow-control", {"no flood": 0, "flood, flow control on": options.lists}, options)
     run("--no-flow-control", {"flood, flow control off": options.lists}, options)
     if not held:
