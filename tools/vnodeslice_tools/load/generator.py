@@ -16,6 +16,7 @@ from vnodeslice._api.kinds import Ring, resource_path
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.discovery import Discovery
+from vnodeslice_server.serving import garbage
 from vnodeslice_tools.load import orders
 from vnodeslice_tools.load.calls import RNG, Caller, Watch, schedule, stamped
 from vnodeslice_tools.load.member import OBJECT_LABEL, LightMember, Surroundings
@@ -29,6 +30,7 @@ Job = Coroutine[Any, Any, object]
 _WATCH_SECONDS = 300.0
 _STARTING_AT_ONCE = 4
 _CONCURRENT_CREATES = 8
+_LOAD_PER_TASK = 60
 _MAX_CALLS_IN_FLIGHT = 256
 """Of each kind. Further ones wait their turn, and the wait counts."""
 
@@ -50,6 +52,10 @@ class _Part:
         held.add(task)
         task.add_done_callback(held.discard)
         task.add_done_callback(self._ended)
+
+    def load(self) -> int:
+        """Each task is a member or a watch, or a call that is under way."""
+        return _LOAD_PER_TASK * len(self._tasks)
 
     def _ended(self, task: asyncio.Task[object]) -> None:
         error = None if task.cancelled() else task.exception()
@@ -265,15 +271,16 @@ async def _main() -> None:
         if isinstance(order, Setup):
             part = _Members(order) if order.members else _Traffic(order)
             await part.start()
+            # A full collection over thousands of connections would stall them all, and count as latency.
+            gc.freeze()
+            part.spawn(garbage.collect(part.load))
         answer = _follow(part, order) if part else Answer(error="no setup")
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()
-        # A full collection over thousands of connections would stall them all, and count as latency.
-        gc.collect(1)
-        gc.freeze()
     os._exit(0)  # thousands of members need no goodbye
 
 
 if __name__ == "__main__":
     allow_many_files()
+    garbage.keep_buffers_off_the_heap()
     uvloop.run(_main())
