@@ -6,6 +6,7 @@ block's first port holds the whole block; in a running sandbox that is the balan
 
 import random
 import socket
+import time
 
 from vnodeslice_tools.errors import ToolError
 
@@ -16,6 +17,18 @@ _BLOCKS = range(20_000, 30_000, BLOCK_SIZE)
 
 def listen(port: int) -> socket.socket:
     return socket.create_server((HOST, port), backlog=4096)
+
+
+def listen_again(port: int, seconds: float = 10.0) -> socket.socket:
+    """A process that is ending can give up its lock, and so count as ended, before it gives up its port."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return listen(port)
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise ToolError(f"cannot listen on port {port} again: {error}") from None
+        time.sleep(0.02)
 
 
 def claim_block() -> socket.socket:

@@ -144,7 +144,7 @@ class Sandbox:
         self.stop(name)
         launch = self._launches()[name]
         if name == "balancer":
-            with _ports.listen(launch.port) as listener:
+            with _ports.listen_again(launch.port) as listener:
                 process = self._processes.start(launch, listener.fileno())
         else:
             process = self._processes.start(launch)
