@@ -22,7 +22,7 @@ spec:
     spec:
       serviceAccountName: vnodeslice
       enableServiceLinks: false
-      # The shutdown delay, 5 s to end watches and 10 s for requests in flight, with room to spare.
+      # The shutdown delay, 10 s to end watches and 10 s for requests in flight, with room to spare.
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true

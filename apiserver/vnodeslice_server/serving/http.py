@@ -23,12 +23,18 @@ from hypercorn.protocol.h11 import STREAM_ID, H2CProtocolRequiredError, H2Protoc
 from hypercorn.protocol.http_stream import HTTPStream
 from starlette.types import ASGIApp, Message, Scope, Send
 
+from vnodeslice_server.serving.channel import Channel
+from vnodeslice_server.serving.turnstile import Turnstile
+
 log = logging.getLogger(__name__)
+
+Address = tuple[str, int]
 
 IDLE_SECONDS = 120.0
 """Longer than kube-apiserver keeps an idle connection: a close that races a POST would become a 503."""
 MAX_HEADER_BYTES = 128 << 10
 _READ_BYTES = 64 << 10
+_REQUESTS_PER_TURN = 48
 _MAX_UNREAD_MESSAGES = 10
 _HANG_UP_POLL_SECONDS = 0.5
 _FRAMING = (b"content-length", b"connection")
@@ -39,6 +45,7 @@ class Site:
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
+        self.turnstile = Turnstile(_REQUESTS_PER_TURN)
         self.context = WorkerContext(max_requests=None)
         self.config = Config()
         self.config.keep_alive_timeout = IDLE_SECONDS
@@ -81,10 +88,10 @@ class _Inbox:
 class _Turn:
     """What a pipelined request waits for. Hypercorn's own event is never set once the connection is lost."""
 
-    __slots__ = ("_come", "_transport")
+    __slots__ = ("_channel", "_come")
 
-    def __init__(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = transport
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._come: asyncio.Future[None] | None = None
 
     async def clear(self) -> None:
@@ -97,7 +104,7 @@ class _Turn:
     async def wait(self) -> None:
         self._come = asyncio.get_running_loop().create_future()
         while not self._come.done():
-            if self._transport.is_closing():
+            if self._channel.closing:
                 raise ConnectionResetError
             await asyncio.wait([self._come], timeout=_HANG_UP_POLL_SECONDS)
 
@@ -106,7 +113,9 @@ class _Protocol(H11Protocol):
     """The usual request and response, without the passes over their headers that they do not need."""
 
     _head = b""
-    """Of a response with a length. It waits for the body, since a write is most of what either costs."""
+    """What waits for the rest of its response, since a write is most of what either part costs."""
+    ending = False
+    """Whether the body being sent is the last. A client that sees the end with it keeps its connection."""
 
     async def _check_protocol(self, event: h11.Request) -> None:
         self._headers = list(event.headers)
@@ -148,7 +157,9 @@ class _Protocol(H11Protocol):
 
     async def _send_h11_event(self, event: Any) -> None:
         data, self._head = self._head + self._encode(event), b""
-        if data:
+        if self.ending and type(event) is h11.Data:
+            self._head = data
+        elif data:
             await self.send(RawData(data))
 
     def _encode(self, event: Any) -> bytes:
@@ -176,25 +187,23 @@ class Http:
     def __init__(
         self,
         site: Site,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
+        channel: Channel,
         expect: Callable[[str], None],
         met: Callable[[str], None],
     ) -> None:
-        self._site, self._reader, self._writer, self._expect, self._met = site, reader, writer, expect, met
+        self._site, self._channel, self._expect, self._met = site, channel, expect, met
         self._loop = asyncio.get_running_loop()
         self._apps: set[asyncio.Task[None]] = set()
         self._idle_since: float | None = self._loop.time()
         self._head_bytes = 0
         """Of a request whose headers are not yet whole."""
 
-    async def run(self, state: Any, hung_up: asyncio.Future[None]) -> None:
+    async def run(self, state: Any, ends: tuple[Address, Address], hung_up: asyncio.Future[None]) -> None:
         """Until the client has gone, or the connection is closed, and the app has ended."""
-        site, info = self._site, self._writer.get_extra_info
-        ends = (tuple(info("peername")[:2]), tuple(info("sockname")[:2]))
+        site = self._site
         shell: Any = self
         self._protocol = _Protocol(shell, site.config, site.context, shell, state, True, *ends, self._send)
-        self._protocol.can_read = _Turn(self._writer.transport)  # type: ignore[assignment]
+        self._protocol.can_read = _Turn(self._channel)  # type: ignore[assignment]
         self._timer = self._loop.call_later(site.config.keep_alive_timeout, self._check_idle)
         try:
             if site.context.terminated.is_set():
@@ -216,7 +225,7 @@ class Http:
     def close_if_idle(self) -> None:
         """A request that is on its way gets an answer."""
         if self._idle_since is not None and not self._head_bytes:
-            self._writer.close()
+            self._channel.close()
 
     async def spawn_app(
         self, app: object, config: Config, scope: Scope, send: Send
@@ -228,37 +237,42 @@ class Http:
         return inbox.put
 
     async def _run_app(self, scope: Scope, inbox: _Inbox, send: Any) -> None:
+        def sending(message: Message) -> Any:
+            self._protocol.ending = not message.get("more_body")
+            return send(message)
+
         try:
             try:
-                await self._site.app(scope, inbox.get, send)
+                await self._site.app(scope, inbox.get, sending)
             except Exception:
                 log.exception("a request failed")
             await send(None)
         except Exception as error:
             log.debug("a connection failed: %r", error)
-            self._writer.transport.abort()
+            self._channel.abort()
         finally:
             self._apps.discard(asyncio.current_task())
 
     async def _read(self) -> None:
         with contextlib.suppress(H2CProtocolRequiredError, H2ProtocolAssumedError, OSError):
             # h11 refuses long headers only while they are incomplete, so never read far past the limit.
-            while data := await self._reader.read(min(_READ_BYTES, MAX_HEADER_BYTES + 1 - self._head_bytes)):
+            while data := await self._channel.read(min(_READ_BYTES, MAX_HEADER_BYTES + 1 - self._head_bytes)):
                 if self._idle_since is not None:
                     self._head_bytes += len(data)
+                    await self._site.turnstile.enter()
+                    if self._channel.closing:
+                        return  # its client has given up meanwhile
                     self._expect("slow-headers")
                 await self._protocol.handle(RawData(data))
 
     async def _send(self, event: Event) -> None:
         if type(event) is RawData:
-            transport = self._writer.transport
             try:
-                transport.write(event.data)
-                if transport.get_write_buffer_size() or transport.is_closing():
+                if not self._channel.write(event.data):
                     self._expect("slow-reader")
-                    await self._writer.drain()
+                    await self._channel.drain()
                     self._met("slow-reader")
-            except (ConnectionError, RuntimeError):
+            except ConnectionError:
                 await self._protocol.handle(Closed())
         elif type(event) is Updated:
             self._idle_since, self._head_bytes = self._loop.time() if event.idle else None, 0
@@ -267,9 +281,8 @@ class Http:
             await self._close()
 
     async def _close(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):
-            self._writer.close()
-            await self._writer.wait_closed()
+        self._channel.close()
+        await self._channel.wait_closed()
 
     def _check_idle(self) -> None:
         """One timer that is set again when it fires costs less than one for each request."""

@@ -1,7 +1,6 @@
 """The TLS listener: it accepts connections, finds out their peers, and holds them to the limits."""
 
 import asyncio
-import contextlib
 import logging
 import socket
 import ssl
@@ -13,16 +12,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vnodeslice_server.endpoints.call import ANONYMOUS, HUNG_UP_STATE_KEY, Call
 from vnodeslice_server.filters.trust import PEER_STATE_KEY
+from vnodeslice_server.serving.channel import Channel
 from vnodeslice_server.serving.connections import CROWDED, PATIENCE_TICKS, TICK_SECONDS, Connections
 from vnodeslice_server.serving.http import Http, Site
 from vnodeslice_server.serving.tls import peer_of
+from vnodeslice_server.serving.turnstile import Turnstile
 
 log = logging.getLogger(__name__)
 
-_CLOSE_SECONDS = 5.0
 _UNREAD_BODY_SECONDS = 2.0
 _BACKLOG = 4_096
-_ACCEPTS_PER_TURN = 8
+_ACCEPTS_PER_TURN = _CLOSES_PER_TURN = 64
+_HANDSHAKE_STEPS_PER_TURN = 16
 """Handshakes are dear, and a crowd of them must leave the event loop to heartbeats in between."""
 _BODY_HEADERS = (b"content-length", b"transfer-encoding")
 _LINK_STATE_KEY = "vnodeslice.link"
@@ -31,48 +32,9 @@ _LINK_STATE_KEY = "vnodeslice.link"
 class _Link:
     """One connection, from before its handshake."""
 
-    def __init__(self, accepted: socket.socket, limits: "Connections[_Link]") -> None:
-        self.socket, self.limits = accepted, limits
-        self.transport: asyncio.Transport | None = None
+    def __init__(self, channel: Channel, limits: "Connections[_Link]") -> None:
+        self.channel, self.limits = channel, limits
         self.http: Http | None = None
-        self.hung_up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def abort(self) -> None:
-        """Whatever waits on it then fails, and cleans up as after any hang-up."""
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-        if self.transport:
-            self.transport.abort()
-
-
-class _Buffered(asyncio.BufferedProtocol):
-    """Reads into a buffer of the size that is needed. For any other protocol uvloop sets 256 KiB aside."""
-
-    def __init__(self, stream: asyncio.StreamReaderProtocol) -> None:
-        self._stream, self._buffer = stream, bytearray()
-
-    def get_buffer(self, sizehint: int) -> bytearray:
-        self._buffer = bytearray(max(sizehint, 1))
-        return self._buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
-        data, self._buffer = bytes(self._buffer[:nbytes]), bytearray()
-        self._stream.data_received(data)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._stream.connection_made(transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stream.connection_lost(exc)
-
-    def eof_received(self) -> bool | None:
-        return self._stream.eof_received()
-
-    def pause_writing(self) -> None:
-        self._stream.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._stream.resume_writing()
 
 
 class _Exchange:
@@ -129,6 +91,7 @@ class Listener:
         self._app = app
         self._site = Site(self._serve)
         self._limits: Connections[_Link] = Connections(max_connections, self._drop)
+        self._handshakes = Turnstile(_HANDSHAKE_STEPS_PER_TURN)
         self._tasks: set[asyncio.Task[None]] = set()
         self._socket: socket.socket | None = None
         Gauge("vnodeslice_connections", "Open connections.", registry=registry).set_function(
@@ -167,16 +130,18 @@ class Listener:
             self._socket.close()
             self._socket = None
         await self._site.context.terminated.set()
-        for link in self._limits.open:
+        for number, link in enumerate(list(self._limits.open), 1):
             if link.http:
                 link.http.close_if_idle()
+            if number % _CLOSES_PER_TURN == 0:
+                await asyncio.sleep(0)
 
     async def drain(self, grace_seconds: float) -> None:
         """Let the requests under way finish."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=grace_seconds)
         for link in self._limits.open:
-            link.abort()
+            link.channel.abort()
         for task in self._tasks:
             task.cancel()
 
@@ -185,9 +150,11 @@ class Listener:
             asyncio.get_running_loop().add_reader(self._socket, self._accept, self._socket)
 
     def _accept(self, listening: socket.socket) -> None:
+        if self._handshakes.crowded:
+            return  # those that have begun come first, or all would be late for their deadlines
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                link = _Link(listening.accept()[0], self._limits)
+                link = _Link(Channel(listening.accept()[0]), self._limits)
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
@@ -196,42 +163,36 @@ class Listener:
                 asyncio.get_running_loop().call_later(TICK_SECONDS, self._listen)
                 return
             self._limits.add(link)
-            task = asyncio.create_task(self._attend(link))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            if not link.channel.closed:
+                task = asyncio.create_task(self._attend(link))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
 
     def _drop(self, link: _Link, reason: str) -> None:
         self._dropped[reason].inc()
-        link.abort()
+        link.channel.abort()
 
     async def _attend(self, link: _Link) -> None:
-        loop, limits, reader = asyncio.get_running_loop(), self._limits, asyncio.StreamReader()
-        protocol = asyncio.StreamReaderProtocol(reader)
+        limits, hung_up = self._limits, asyncio.get_running_loop().create_future()
         try:
             limits.expect(link, "slow-handshake")
-            # From here on the event loop closes the socket, also if the handshake fails.
-            transport, _ = await loop.connect_accepted_socket(
-                lambda: _Buffered(protocol), link.socket, ssl=self._tls, ssl_shutdown_timeout=_CLOSE_SECONDS
-            )
-            link.transport = transport
+            secure = await link.channel.shake_hands(self._tls, self._handshakes)
             limits.met(link, "slow-handshake")
-            if peer := peer_of(transport.get_extra_info("ssl_object")):
+            if peer := peer_of(secure):
                 limits.authenticated(link)  # kube-apiserver may keep one unused, for as long as an idle one
             else:
                 limits.expect(link, "slow-headers")
-            state = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: link.hung_up, _LINK_STATE_KEY: link}
-            writer = asyncio.StreamWriter(transport, protocol, reader, loop)
+            state = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: hung_up, _LINK_STATE_KEY: link}
             link.http = Http(
-                self._site, reader, writer, partial(limits.expect, link), partial(limits.met, link)
+                self._site, link.channel, partial(limits.expect, link), partial(limits.met, link)
             )
-            await link.http.run(state, link.hung_up)
+            await link.http.run(state, (secure.getpeername()[:2], secure.getsockname()[:2]), hung_up)
         except Exception as error:
             log.debug("a connection failed: %r", error)
         finally:
             limits.remove(link)
             link.http = None
-            if link.transport:
-                link.transport.abort()
+            link.channel.abort()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -59,7 +59,7 @@ Chore = Callable[[], Coroutine[Any, Any, None]]
 _LOAD_RETRY_SECONDS = 0.5
 _POLICY_SECONDS = 3.0
 _DRAIN_SECONDS = 10.0
-_END_WATCHES_SECONDS = 5.0
+_END_WATCHES_SECONDS = 10.0
 _END_WATCHES_STEP_SECONDS = 0.05
 _MIN_WATCHES_ENDED_PER_SECOND = 200
 _RESERVED_FILES = 128
@@ -69,7 +69,6 @@ _OBJECTS_PER_CONNECTION = 20
 
 async def run(options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
-    garbage.keep_buffers_off_the_heap()
     tls = Tls(PairFiles(options.tls_cert_file, options.tls_private_key_file))
     access = EtcdAccess(options)
     try:

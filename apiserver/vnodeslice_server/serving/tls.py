@@ -104,6 +104,7 @@ class Tls:
         # A resumed session would skip verification against today's authorities.
         context.options |= ssl.OP_NO_TICKET
         context.num_tickets = 0
+        context.options |= ssl.OP_NO_RENEGOTIATION
         context.set_alpn_protocols(["http/1.1"])
         if self._authorities:
             context.load_verify_locations(cadata=self._authorities)
