@@ -17,6 +17,8 @@ class User(NamedTuple):
     groups: tuple[str, ...] = ()
     uid: str = ""
     extra: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    proxied: bool = False
+    """Whether the front proxy speaks for it."""
 
 
 ANONYMOUS = User("system:anonymous", ("system:unauthenticated",))

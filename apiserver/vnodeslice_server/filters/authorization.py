@@ -1,24 +1,35 @@
 """Asks the cluster whether the user may, with a SubjectAccessReview."""
 
+import time
+from collections.abc import Callable
+
+from cachetools import TTLCache
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vnodeslice_server.balancer.heartbeats import HEARTBEATS
 from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.verdicts import Verdicts
+from vnodeslice_server.filters.verdicts import MAX_VERDICTS, Verdicts
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import Subject, show
 
 PROBE_PATHS = frozenset({"/healthz", "/livez", "/readyz"})
 _MAX_OPEN_REVIEWS = 1_024
+ROUTINE_SECONDS = 300.0
+"""How long an allow holds for a member's routine. kube-apiserver keeps a webhook's as long."""
 
 
 class Authorizer:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, clock: Callable[[], float] = time.monotonic) -> None:
         self._cluster = cluster
-        self._verdicts: Verdicts[tuple[User, RequestInfo], Json] = Verdicts(_MAX_OPEN_REVIEWS)
+        self._verdicts: Verdicts[tuple[User, RequestInfo], Json] = Verdicts(_MAX_OPEN_REVIEWS, clock)
+        self._routines: TTLCache[tuple[User, RequestInfo], None] = TTLCache(
+            MAX_VERDICTS, ROUTINE_SECONDS, clock
+        )
 
     async def authorize(self, user: User, info: RequestInfo) -> None:
-        if _always_allowed(user, info):
+        routine = _is_routine(user, info)
+        if _always_allowed(user, info) or (routine and (user, info) in self._routines):
             return
         verdict = await self._verdicts.get((user, info), lambda: self._review(user, info))
         if not verdict.get("allowed"):
@@ -27,6 +38,8 @@ class Authorizer:
             raise errors.forbidden(
                 Subject(errors.bare(info.group), errors.bare(info.resource)), info.name, why
             )
+        if routine:
+            self._routines[user, info] = None
 
     async def _review(self, user: User, info: RequestInfo) -> Json:
         spec: Json = {"user": user.name, "groups": user.groups, "uid": user.uid, "extra": dict(user.extra)}
@@ -55,6 +68,13 @@ def _always_allowed(user: User, info: RequestInfo) -> bool:
         return True
     # The aggregator fetches OpenAPI under this name, in no group, and never asks again after a refusal.
     return user.name == "system:aggregator" and info.verb == "get" and info.path.startswith("/openapi/")
+
+
+def _is_routine(user: User, info: RequestInfo) -> bool:
+    """What each member asks again and again. kube-apiserver has just allowed it, so revoking is prompt."""
+    return user.proxied and (
+        info.verb == "watch" or (info.verb, info.resource) == ("create", HEARTBEATS.plural)
+    )
 
 
 def _what(info: RequestInfo) -> str:

@@ -129,7 +129,9 @@ class Trust:
                     key = unquote(header.removeprefix(prefix))
                     extra[key] = (*extra.get(key, ()), _text(value))
         uid = next(iter(values(self.uid_headers)), "")
-        return User(names[0], tuple(values(self.group_headers)), uid, tuple(sorted(extra.items())))
+        return User(
+            names[0], tuple(values(self.group_headers)), uid, tuple(sorted(extra.items())), proxied=True
+        )
 
 
 def _text(header_value: str) -> str:
