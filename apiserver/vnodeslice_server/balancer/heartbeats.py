@@ -44,27 +44,28 @@ class Heartbeats:
         self._loads = LoadReports(store.cache)
         self._loads.restart(time.monotonic())
         store.cache.observers.append(self._loads)
+        self._renewing: set[int] = set()
         self._reporting: dict[str, asyncio.Task[None]] = {}
 
     async def beat(
-        self, heartbeat: Heartbeat, caller: Caller, applying: Callable[[], None] = lambda: None
+        self, heartbeat: Heartbeat, caller: Caller, waiting: Callable[[], None] = lambda: None
     ) -> Heartbeat:
-        """`applying` is called before the wait for writes, which must not hold up others' renewals."""
+        """`waiting` is called before a wait for etcd that need not hold up others' heartbeats."""
         namespace, spec = heartbeat.metadata.namespace, heartbeat.spec
         member = await self._registration(namespace, spec.member)
         self._require_sender(member, caller)
         if spec.stopped:
             if not caller.dry_run:
-                applying()
+                waiting()
                 await self._apply(member, lambda now, at: reports.writes_to_stop(now, self._store.cache, at))
             return heartbeat
         if member.obj.status.phase == "Evicted":  # which never goes back, so even a stale cache may say it
             raise _gone(spec.member, "was evicted, because it held on to a Draining slice")
         seconds = member.obj.status.lease_duration_seconds
         if not caller.dry_run:
-            seconds = await self._renew(member, spec.member)
+            seconds = await self._renew(member, spec.member, waiting)
             if spec.ready or spec.released or self._loads.has_writes(spec.load, member, time.monotonic()):
-                applying()
+                waiting()
                 await self._report(member, spec, seconds * _REPORT_SHARE_OF_LEASE)
         status = HeartbeatStatus(
             phase=member.obj.status.phase,
@@ -94,9 +95,19 @@ class Heartbeats:
             why = f"User {show(caller.user)} did not register the Member {show(member.obj.metadata.name)}"
             raise errors.forbidden(Subject(GROUP, HEARTBEATS.plural), "", why)
 
-    async def _renew(self, member: MemberEntry, reference: MemberReference) -> int:
-        if seconds := await self._store.etcd.renew(member.lease):
-            return seconds
+    async def _renew(
+        self, member: MemberEntry, reference: MemberReference, waiting: Callable[[], None]
+    ) -> int:
+        """Renewals share a write, so more at once cost less. But each member has a claim to only one."""
+        if first := member.lease not in self._renewing:
+            self._renewing.add(member.lease)
+            waiting()
+        try:
+            if seconds := await self._store.etcd.renew(member.lease):
+                return seconds
+        finally:
+            if first:
+                self._renewing.remove(member.lease)
         await self._confirmed(member.obj.metadata.namespace, reference)
         raise Unavailable("etcd did not renew the lease, although the Member is still there")
 
