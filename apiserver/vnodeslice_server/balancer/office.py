@@ -38,9 +38,10 @@ class Office:
     async def run(self) -> None:
         """Each ring has a task of its own, so that a large one holds up no other."""
         observers = self._store.cache.observers
-        self._views.restart(time.monotonic())
         observers.append(self._views)
         try:
+            for _ in self._views.restart_in_steps(time.monotonic()):
+                await asyncio.sleep(0)
             async with asyncio.TaskGroup() as tasks:
                 while await self._new_rings.wait():
                     self._new_rings.clear()

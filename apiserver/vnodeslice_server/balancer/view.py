@@ -5,7 +5,7 @@ again, which only makes it wait longer. Dicts stand in for sets, so that a plan 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
@@ -17,11 +17,12 @@ from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.storage.cache import Cache
-from vnodeslice_server.storage.entries import Entry, Event
+from vnodeslice_server.storage.entries import Entry, Event, StoredKind
 
 FIRST_BACKOFF_SECONDS = 10.0
 MAX_BACKOFF_SECONDS = 600.0
 CHURN_WINDOW_SECONDS = 30.0
+_ENTRIES_PER_STEP = 2_000
 _MAX_SETTLE_FACTOR = 5
 _OWNERLESS_SETTLE_FACTOR = 3
 
@@ -202,22 +203,36 @@ class Views:
         self._cache = cache
         self._changed = changed
         self._since = 0.0
+        self._backlog: list[Event[Any]] | None = None
+        """What has happened during a restart."""
 
     def restart(self, now: float) -> None:
+        for _ in self.restart_in_steps(now):
+            pass
+
+    def restart_in_steps(self, now: float) -> Iterator[None]:
+        """The cache may change between steps. Nothing is to be planned until the last."""
         known = list(self.rings)
         self.rings, self._since = {}, now
+        backlog = self._backlog = list[Event[Any]]()
         # Slices before members, so that the members' joins are timed knowing whether the ring had owners.
-        cache = self._cache
-        entries: Iterable[Entry[Any]] = chain(
-            cache[RINGS.stored], cache[SLICES.stored], cache[MEMBERS.stored]
-        )
-        for entry in entries:
+        kinds: list[StoredKind[Any]] = [RINGS.stored, SLICES.stored, MEMBERS.stored]
+        for count, entry in enumerate(chain(*(iter(self._cache[kind]) for kind in kinds)), 1):
             self._take(entry, None, entry, now)
+            if count % _ENTRIES_PER_STEP == 0:
+                yield
+                if self._backlog is not backlog:
+                    return  # another restart has overtaken this one
+        self._backlog = None
         for key in dict.fromkeys([*known, *self.rings]):
             self._changed(key)
+        for event in backlog:
+            self.observe(event)
 
     def observe(self, event: Event[Any]) -> None:
-        if entry := event.after or event.before:
+        if self._backlog is not None:
+            self._backlog.append(event)
+        elif entry := event.after or event.before:
             self._changed(self._take(entry, event.before, event.after, event.time))
 
     def _take(
