@@ -15,6 +15,7 @@ from vnodeslice._core.backoff import backoff
 from vnodeslice._core.cache import Version
 from vnodeslice._core.codec import Event, Page, Placement, decode_event, decode_page
 from vnodeslice._core.coverage import cover, shard_selector
+from vnodeslice._core.pacing import Pace, ended_early
 from vnodeslice._core.store import Listing, Probe, Purpose, Store
 from vnodeslice._kube.connection import JSON, Connection, Lines, Params
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error, printable
@@ -49,7 +50,7 @@ class Reflector:
         placement: Callable[[], Placement],
         wake: Callable[[], None],
         *,
-        watch_seconds: float = 0.0,
+        pace: Pace | None = None,
         probe_path: str = "",
     ) -> None:
         self.store = store
@@ -63,7 +64,8 @@ class Reflector:
         self._audit_limit = _FIRST_AUDIT_ITEMS
         self._placement = placement
         self._wake = wake
-        self._watch_seconds = watch_seconds or WATCH_SECONDS
+        self._pace = pace or Pace(WATCH_SECONDS)
+        self._resting = False
         selectors = {"labelSelector": resource.label_selector, "fieldSelector": resource.field_selector}
         self._selectors: Params = {name: value for name, value in selectors.items() if value}
         self._rng = Random()
@@ -90,6 +92,11 @@ class Reflector:
         """Resume the watch on a new connection, as the old one may have died without a word."""
         if "watch" in self._jobs:
             self._jobs.pop("watch")[1].cancel()
+
+    def hurry(self) -> None:
+        """Resume a broken watch now, if it is waiting for others to go first."""
+        if self._resting:
+            self.reconnect()
 
     async def close(self) -> None:
         tasks = [task for _, task in self._jobs.values()]
@@ -200,12 +207,14 @@ class Reflector:
 
     async def _watch(self) -> None:
         while True:
-            began = _clock.now()
+            began, seconds = _clock.now(), self._pace.seconds * self._rng.uniform(0.7, 1.3)
             try:
-                await self._watch_once()
+                await self._watch_once(seconds)
                 if _clock.now() - began < 1.0:
                     raise Unreachable("the server ended the watch at once")
                 self._succeeded("watch")
+                if not ended_early(_clock.now() - began, seconds):
+                    continue
             except Exception as error:
                 if _clock.now() - began > SILENCE_MARGIN_SECONDS:
                     self._failures["watch"] = 0
@@ -214,10 +223,14 @@ class Reflector:
                 if lost:
                     self.store.gap()
                     return
+            self._resting = True
+            try:
+                await asyncio.sleep(self._rng.uniform(0, self._pace.spread))
+            finally:
+                self._resting = False
 
-    async def _watch_once(self) -> None:
+    async def _watch_once(self, seconds: float) -> None:
         store, placement = self.store, self._placement()
-        seconds = self._watch_seconds * self._rng.uniform(0.7, 1.3)
         params = {"resourceVersion": str(store.position)}
         if store.coverage:
             params["shardSelector"] = shard_selector(store.coverage.ranges)

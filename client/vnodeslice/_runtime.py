@@ -20,6 +20,7 @@ from vnodeslice._core.codec import Placement
 from vnodeslice._core.gate import Tenure
 from vnodeslice._core.lease import Reports
 from vnodeslice._core.membership import Membership
+from vnodeslice._core.pacing import Pace, registration_pace, slices_pace
 from vnodeslice._core.store import Store
 from vnodeslice._heartbeats import Heartbeats, end_process
 from vnodeslice._informer import Feed
@@ -36,7 +37,6 @@ log = logging.getLogger("vnodeslice")
 T = TypeVar("T")
 
 _RING_REREAD_SECONDS = 5.0
-_OWN_WATCH_SECONDS = 300.0  # should it die unnoticed, heartbeats bring the same news
 _decode_slice = msgspec.json.Decoder(kinds.VirtualNodeSlice).decode
 _decode_member = msgspec.json.Decoder(kinds.Member).decode
 
@@ -285,11 +285,10 @@ class Runtime:
         self.name, self.started, self._seen_gone = member.name, True, False
         self._reports = Reports()
         heartbeats.begin(member, lease)
-        # A dead watch must be noticed before a slice that drains unseen gets us evicted.
-        seconds = max(10.0, (self.gate.drain_timeout + lease.duration) / 2)
+        paces = slices_pace(membership.spec, lease.duration), registration_pace(lease.duration)
         self._watches = [
-            self._watch("virtualnodeslices", f"member={member.name}", self._slice_changed, seconds),
-            self._watch("members", f"metadata.name={member.name}", self._member_changed, _OWN_WATCH_SECONDS),
+            self._watch("virtualnodeslices", f"member={member.name}", self._slice_changed, paces[0]),
+            self._watch("members", f"metadata.name={member.name}", self._member_changed, paces[1]),
         ]
         log.info("Joined the ring %s/%s as %s", self.namespace, self.settings.spec.ring, member.name)
         self.wake()
@@ -302,6 +301,8 @@ class Runtime:
             asking.cancel()
         elif not membership.leaving:
             # A 410 can overtake the watch's news that we were asked to leave.
+            self._watches[1].hurry()
+            self.wake()
             await self.until(lambda: self._seen_gone, _clock.now() + 1.0)
         heartbeats.end()
         watches, self._watches = self._watches, []
@@ -315,9 +316,7 @@ class Runtime:
         if membership.leaving:
             log.info("Left the ring")
 
-    def _watch(
-        self, plural: str, selector: str, listener: Callable[[Change], None], seconds: float
-    ) -> Reflector:
+    def _watch(self, plural: str, selector: str, listener: Callable[[Change], None], pace: Pace) -> Reflector:
         store = Store(sharded=False)
         store.cache.subscribe(listener)
         return Reflector(
@@ -327,7 +326,7 @@ class Runtime:
             store,
             lambda: Placement(None),
             self.wake,
-            watch_seconds=seconds,
+            pace=pace,
         )
 
     def _slice_changed(self, change: Change) -> None:
