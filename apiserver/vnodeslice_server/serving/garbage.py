@@ -6,7 +6,6 @@ Against those, old objects are walked once memory has grown by half although it 
 """
 
 import asyncio
-import ctypes
 import gc
 import itertools
 import logging
@@ -23,7 +22,6 @@ _CHECKS_PER_ROUTINE = 10
 _MORE_LOAD = 1.1
 _MORE_MEMORY = 1.5
 _MORE_MEMORY_AGAIN = 1.05
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Growth:
@@ -43,14 +41,6 @@ class Growth:
         # A peak never falls. New garbage takes the room of the old, so it passes the peak when that is full.
         self._limit = _MORE_MEMORY_AGAIN * peak
         return True
-
-
-def keep_buffers_off_the_heap() -> None:
-    """uvloop gives each connection 256 KiB, of which it touches one page. Once the first is freed, glibc
-    would put the next ones on its heap, on pages that are resident already and then serve nothing else."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 256 << 10)
-        mallopt(_M_TRIM_THRESHOLD, 4 << 20)  # which the first call has stopped from adapting
 
 
 def _peak() -> int:

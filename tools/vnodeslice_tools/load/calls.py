@@ -11,6 +11,7 @@ import msgspec
 
 from vnodeslice._core.backoff import backoff
 from vnodeslice._core.codec import decode_event, decode_page
+from vnodeslice._core.pacing import Pace, ended_early
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error
 from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_tools.load.observations import WATCH, Recorder
@@ -95,11 +96,11 @@ class Watch:
         self,
         caller: Caller,
         path: str,
-        seconds: float,
+        pace: Pace,
         changed: Callable[[str, bytes], None],
         listed: Callable[[list[bytes]], None] = lambda objects: None,
     ) -> None:
-        self._caller, self._path, self._seconds = caller, path, seconds
+        self._caller, self._path, self._pace = caller, path, pace
         self._changed, self._listed = changed, listed
         self._plural = path.partition("?")[0].rpartition("/")[2]
         self._wire = Wire(caller.server)
@@ -115,25 +116,31 @@ class Watch:
     async def run(self) -> None:
         try:
             while True:
-                began = time.monotonic()
+                began, seconds = time.monotonic(), int(self._pace.seconds * RNG.uniform(0.7, 1.3))
                 try:
-                    await self._once()
+                    await self._once(seconds)
                     if time.monotonic() - began < 1:
                         raise Unreachable("the server ended the watch at once")
                     self._failures = 0
+                    if not ended_early(time.monotonic() - began, seconds):
+                        continue
                 except (ApiError, Unreachable) as error:
                     self._caller.failed(f"watch {self._plural}", error)
-                    if isinstance(error, ApiError) and error.code == 410:
-                        self._version = ""
                     lasted = time.monotonic() - began > _SILENCE_MARGIN_SECONDS
                     self._failures = 1 if lasted else self._failures + 1
-                    await asyncio.sleep(backoff(self._failures, RNG, first=0.1, most=5.0))
+                    delay = backoff(self._failures, RNG, first=0.1, most=5.0)
+                    await asyncio.sleep(max(delay, getattr(error, "retry_after", None) or 0))
+                    if isinstance(error, ApiError) and error.code == 410:
+                        self._version = ""
+                        continue
+                self._failures = self._failures or 1
+                await asyncio.sleep(RNG.uniform(0, self._pace.spread))
         finally:
             self._wire.close()
             self._caller.recorder.forget(self._listing)
 
-    async def _once(self) -> None:
-        seconds, self._lines = int(self._seconds * RNG.uniform(0.7, 1.3)), LineSplitter()
+    async def _once(self, seconds: int) -> None:
+        self._lines = LineSplitter()
         if self._version and self._last is not None:
             self._version = decode_page(self._last).metadata.resource_version
         self._initial: list[bytes] = []

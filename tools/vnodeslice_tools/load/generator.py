@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -13,6 +14,7 @@ import msgspec
 import uvloop
 
 from vnodeslice._api.kinds import Ring, resource_path
+from vnodeslice._core.pacing import Pace
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.discovery import Discovery
@@ -23,14 +25,15 @@ from vnodeslice_tools.load.member import OBJECT_LABEL, LightMember, Surroundings
 from vnodeslice_tools.load.observations import Recorder
 from vnodeslice_tools.load.orders import Answer, Setup, canary_name, ring_name
 from vnodeslice_tools.load.scenario import State
-from vnodeslice_tools.load.wire import Server, allow_many_files
+from vnodeslice_tools.load.wire import Server, allow_many_files, keep_buffers_off_the_heap
 
 Job = Coroutine[Any, Any, object]
 
-_WATCH_SECONDS = 300.0
+_WATCH_PACE = Pace(300.0)
 _STARTING_AT_ONCE = 4
 _CONCURRENT_CREATES = 8
 _LOAD_PER_TASK = 60
+_TOKEN_SECONDS = 7 * 86_400
 _MAX_CALLS_IN_FLIGHT = 256
 """Of each kind. Further ones wait their turn, and the wait counts."""
 
@@ -70,20 +73,32 @@ class _Members(_Part):
         super().__init__(setup)
         connection = Connection(self.cluster)
         self.around = Surroundings(
-            self.caller, setup.namespace, setup.label, self._share, connection, Discovery(connection)
+            setup.namespace, setup.label, self._share, connection, Discovery(connection)
         )
         self._members: dict[LightMember, None] = {}
         self._replaceable: list[LightMember] = []
         self._registered: dict[str, int] = {}
+        self._callers: deque[Caller] = deque()
 
     async def start(self) -> None:
         await self.around.cluster.__aenter__()
         rings = resource_path("rings", self.setup.namespace)
         rings += f"?labelSelector={OBJECT_LABEL}%3D{self.setup.label}"
-        self.spawn(Watch(self.caller, rings, _WATCH_SECONDS, self._ring_changed).run())
+        self.spawn(Watch(self.caller, rings, _WATCH_PACE, self._ring_changed).run())
 
     async def fill(self, state: State) -> None:
-        pass
+        """Each pod's token makes a user of its own, whose access is reviewed apart from the others'."""
+        if not (account := self.setup.login.account):
+            return
+        path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
+        request = msgspec.json.encode({"spec": {"expirationSeconds": _TOKEN_SECONDS}})
+        admin = Caller(Server(self.cluster), Recorder())
+        for _ in range(state.rings * state.members - self.state.rings * self.state.members)[self.mine]:
+            made = msgspec.json.decode(await admin.call("create tokens", 0, "POST", path, request))
+            self._callers.append(
+                Caller(self.caller.server.with_token(made["status"]["token"]), self.recorder)
+            )
+            self.done += 1
 
     async def reach(self, state: State, start: float) -> None:
         old, self.state, self.around.informs = self.state, state, bool(state.objects)
@@ -118,7 +133,8 @@ class _Members(_Part):
             member.check_lease()
 
     def _join(self, ring: str, due: float) -> None:
-        member = LightMember(ring, self.around)
+        self._callers.rotate()  # so the newest tokens come first
+        member = LightMember(ring, self.around, self._callers[0] if self._callers else self.caller)
         self._members[member] = None
         self._replaceable.append(member)
 
@@ -189,7 +205,7 @@ class _Traffic(_Part):
         for _ in range(wanted)[self.mine]:
             while len(self._watches) >= _STARTING_AT_ONCE and not self._watches[-_STARTING_AT_ONCE].connected:
                 await asyncio.sleep(0.01)
-            self._watches.append(Watch(self.caller, path, _WATCH_SECONDS, self._changed))
+            self._watches.append(Watch(self.caller, path, _WATCH_PACE, self._changed))
             self.spawn(self._watches[-1].run())
             self.done += 1
 
@@ -263,7 +279,14 @@ def _follow(part: _Members | _Traffic, order: orders.Order) -> Answer:
     return answer
 
 
+def _complain(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop logs connections that broke, which their calls have counted already."""
+    if "transport" not in context and not isinstance(context.get("exception"), OSError):
+        loop.default_exception_handler(context)
+
+
 async def _main() -> None:
+    asyncio.get_running_loop().set_exception_handler(_complain)
     lines, part = asyncio.StreamReader(), None
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     while line := await lines.readline():
@@ -282,5 +305,5 @@ async def _main() -> None:
 
 if __name__ == "__main__":
     allow_many_files()
-    garbage.keep_buffers_off_the_heap()
+    keep_buffers_off_the_heap()
     uvloop.run(_main())

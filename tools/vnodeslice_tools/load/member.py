@@ -18,6 +18,7 @@ from vnodeslice._core.cache import Change
 from vnodeslice._core.gate import Stage, Tenure
 from vnodeslice._core.lease import Beat, Lease, Pacer, Reports
 from vnodeslice._core.membership import Membership
+from vnodeslice._core.pacing import registration_pace, slices_pace
 from vnodeslice._informer import Feed
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.discovery import Discovery
@@ -29,7 +30,6 @@ from vnodeslice_tools.load.wire import Wire
 
 OBJECT_LABEL = "vnodeslice-load"
 _HEARTBEAT = "create heartbeats"
-_OWN_WATCH_SECONDS = 300.0
 _RING_REREAD_SECONDS = 5.0
 _decode_slice = msgspec.json.Decoder(kinds.VirtualNodeSlice).decode
 
@@ -38,7 +38,6 @@ _decode_slice = msgspec.json.Decoder(kinds.VirtualNodeSlice).decode
 class Surroundings:
     """What the members of one process share."""
 
-    caller: Caller
     namespace: str
     label: str
     """The value of OBJECT_LABEL on the objects of this run."""
@@ -51,10 +50,10 @@ class Surroundings:
 
 
 class LightMember:
-    def __init__(self, ring: str, around: Surroundings) -> None:
+    def __init__(self, ring: str, around: Surroundings, caller: Caller) -> None:
         self.ring = ring
         self.open = 0
-        self._around, self._recorder = around, around.caller.recorder
+        self._around, self._caller, self._recorder = around, caller, caller.recorder
         self._name = f"{ring}-{secrets.token_hex(5)}"
         self._membership = Membership()
         self._loop = asyncio.get_running_loop()
@@ -110,7 +109,7 @@ class LightMember:
     def leave(self, due: float) -> None:
         self._membership.leave(time.monotonic())
         path = resource_path("members", self._around.namespace, self._name)
-        self._spawn(self._around.caller.call("delete members", due, "DELETE", path, accept=(404,)))
+        self._spawn(self._caller.call("delete members", due, "DELETE", path, accept=(404,)))
         self._wake()
 
     def crash(self) -> None:
@@ -153,7 +152,7 @@ class LightMember:
         pass
 
     async def _register(self, due: float) -> None:
-        around, membership, caller = self._around, self._membership, self._around.caller
+        around, membership, caller = self._around, self._membership, self._caller
         ring = await self._read_ring(due)
         if around.informs:
             await self._add_informer()
@@ -176,18 +175,21 @@ class LightMember:
         membership.register(member.metadata.uid, lease, time.monotonic())
         slices = f"{resource_path('virtualnodeslices', around.namespace)}?fieldSelector=member%3D{self._name}"
         own = f"{members}?fieldSelector=metadata.name%3D{self._name}"
-        seconds = max(10.0, (ring.spec.drain_timeout_seconds + lease.duration) / 2)
         self._watches = [
-            Watch(caller, slices, seconds, self._slice_changed, self._slices_listed),
-            Watch(caller, own, _OWN_WATCH_SECONDS, self._member_changed),
+            Watch(
+                caller,
+                slices,
+                slices_pace(ring.spec, lease.duration),
+                self._slice_changed,
+                self._slices_listed,
+            ),
+            Watch(caller, own, registration_pace(lease.duration), self._member_changed),
         ]
         self._wake()
 
     async def _read_ring(self, due: float) -> kinds.Ring:
         self._ring_read_at, path = due, resource_path("rings", self._around.namespace, self.ring)
-        ring = msgspec.json.decode(
-            await self._around.caller.call("get rings", due, "GET", path), type=kinds.Ring
-        )
+        ring = msgspec.json.decode(await self._caller.call("get rings", due, "GET", path), type=kinds.Ring)
         self._membership.set_ring(ring)
         return ring
 
@@ -199,7 +201,7 @@ class LightMember:
             try:
                 await feed.connect(around.cluster, around.discovery, lambda: "Name", self._wake)
             except (ApiError, Unreachable) as error:
-                around.caller.failed("list configmaps", error)
+                self._caller.failed("list configmaps", error)
                 await asyncio.sleep(1)
         feed.store.cache.subscribe(self._object_changed)
         self._membership.add_store(feed.store, time.monotonic())
@@ -207,12 +209,12 @@ class LightMember:
 
     def _object_changed(self, change: Change) -> None:
         if change.old and change.new:
-            self._around.caller.saw(change.new.json)
+            self._caller.saw(change.new.json)
 
     def _slice_changed(self, change: str, encoded: bytes) -> None:
         piece, now = _decode_slice(encoded), time.monotonic()
-        if self._over.is_set():
-            return
+        if self._over.is_set() or (change == "ADDED" and piece == self._seen.get(piece.metadata.name)):
+            return  # listed again, which the library's cache does not pass on either
         if change == "DELETED":
             self._membership.forget(self._seen.pop(piece.metadata.name, piece), now)
         else:
@@ -282,7 +284,7 @@ class LightMember:
     async def _beat(self) -> None:
         pacer, recorder, token = self._pacer, self._recorder, None
         try:
-            with contextlib.closing(Wire(self._around.caller.server)) as wire:
+            with contextlib.closing(Wire(self._caller.server)) as wire:
                 while not self._over.is_set():
                     if (wait := pacer.due_at() - time.monotonic()) > 0:
                         self._nap = self._loop.create_future()
@@ -318,7 +320,7 @@ class LightMember:
             if isinstance(error, ApiError) and error.code == 410:
                 self._gone()
                 return True
-            self._around.caller.failed(_HEARTBEAT, error)
+            self._caller.failed(_HEARTBEAT, error)
             self._pacer.failed(beat, time.monotonic(), getattr(error, "retry_after", None))
             return False
         self.check_lease()

@@ -11,6 +11,8 @@ class Login(Struct, frozen=True):
     context: str | None = None
     ports: tuple[int, ...] = ()
     """Of the replicas, where these are called directly."""
+    account: str = ""
+    """A service account, of which each member is to have a token of its own."""
 
 
 class Setup(Struct, tag=True, kw_only=True):
@@ -57,7 +59,7 @@ Order = Setup | Fill | Reach | Hold | Ask | Collect
 
 class Answer(Struct):
     done: int = 0
-    """Of the objects, members or watchers of the last Fill or Reach."""
+    """Of the objects, tokens, members or watchers of the last Fill or Reach."""
     busy: int = 0
     """How many things are still under way."""
     open_slices: int = 0

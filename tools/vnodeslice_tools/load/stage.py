@@ -127,10 +127,12 @@ class Stage:
                 self._show("making slices", done + count, state.rings * state.slices)
         self._crew.order(Fill(state))
         wanted = state.objects - old.objects
+        if self._target.members.account:
+            wanted += state.rings * state.members - old.rings * old.members
         for count in _until_done(
-            lambda: sum(each.done for each in self._crew.order(Ask(0))), wanted, "objects"
+            lambda: sum(each.done for each in self._crew.order(Ask(0))), wanted, "objects and tokens"
         ):
-            self._show("making objects", count, wanted)
+            self._show("making objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
 
     def _reach(self, state: State, patience: float) -> None:

@@ -82,7 +82,7 @@ def own_sandbox(scenario: Scenario, binaries: Path | None, logs: Path) -> Iterat
         members, traffic = (
             direct_login(sandbox, name)
             if scenario.route == "direct"
-            else Login(str(sandbox.service_account_kubeconfig(_NAMESPACE, name)))
+            else Login(str(sandbox.service_account_kubeconfig(_NAMESPACE, name)), account=name)
             for name in ("member", "traffic")
         )
         try:
