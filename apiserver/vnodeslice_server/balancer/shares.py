@@ -1,5 +1,6 @@
 """How many slices each member should have."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,36 +18,30 @@ def shares(total: int, claims: Sequence[Claim]) -> list[int]:
 
     They add up to `total`, unless the upper bounds leave no room for it.
     """
-    result = [0] * len(claims)
-    free = list(range(len(claims)))
+    # A large ring has few different claims, so each is worked out once.
+    free, floors = Counter(claims), dict[Claim, int]()
+    weights = 0
     while free:
-        weights = sum(claims[i].weight for i in free)
+        weights = sum(claim.weight * count for claim, count in free.items())
         # In units of 1/weights of a slice, so that all of this is exact.
-        over = {
-            i: excess for i in free if (excess := total * claims[i].weight - claims[i].most * weights) > 0
-        }
-        under = {i: lack for i in free if (lack := claims[i].least * weights - total * claims[i].weight) > 0}
+        over = {c: excess * n for c, n in free.items() if (excess := total * c.weight - c.most * weights) > 0}
+        under = {c: lack * n for c, n in free.items() if (lack := c.least * weights - total * c.weight) > 0}
         if not over and not under:
-            _round(total, weights, claims, free, result)
             break
         # Only the side that is further out is sure to end at its bounds.
         capped = sum(over.values()) >= sum(under.values())
-        fixed = over if capped else under
-        for i in fixed:
-            result[i] = claims[i].most if capped else claims[i].least
-            total -= result[i]
-        free = [i for i in free if i not in fixed]
-    return result
-
-
-def _round(total: int, weights: int, claims: Sequence[Claim], free: list[int], result: list[int]) -> None:
-    """Round down, then up for those who already hold the extra slice, then for the largest remainders."""
-    candidates = []
-    spare = total
-    for i in free:
-        result[i], remainder = divmod(total * claims[i].weight, weights)
-        spare -= result[i]
+        for claim in over if capped else under:
+            floors[claim] = claim.most if capped else claim.least
+            total -= floors[claim] * free.pop(claim)
+    # Round down, then up for those who already hold the extra slice, then for the largest remainders.
+    spare, turns = total, {}
+    for claim, count in free.items():
+        floors[claim], remainder = divmod(total * claim.weight, weights)
+        spare -= floors[claim] * count
         if remainder:
-            candidates.append((claims[i].held <= result[i], -remainder, i))
-    for _, _, i in sorted(candidates)[:spare]:
+            turns[claim] = weights * (claim.held <= floors[claim]) - remainder
+    result, turn_of = list(map(floors.__getitem__, claims)), list(map(turns.get, claims))
+    candidates = [i for i, turn in enumerate(turn_of) if turn is not None]
+    for i in sorted(candidates, key=lambda i: turn_of[i] or 0)[:spare]:
         result[i] += 1
+    return result
