@@ -213,8 +213,6 @@ class Reflector:
                 if _clock.now() - began < 1.0:
                     raise Unreachable("the server ended the watch at once")
                 self._succeeded("watch")
-                if not ended_early(_clock.now() - began, seconds):
-                    continue
             except Exception as error:
                 if _clock.now() - began > SILENCE_MARGIN_SECONDS:
                     self._failures["watch"] = 0
@@ -223,9 +221,11 @@ class Reflector:
                 if lost:
                     self.store.gap()
                     return
+            if not ended_early(_clock.now() - began, seconds):
+                continue  # also one that had gone silent, and may have missed much already
             self._resting = True
             try:
-                await asyncio.sleep(self._rng.uniform(0, self._pace.spread))
+                await asyncio.sleep(self._pace.rest(self._failures.get("watch", 0), self._rng))
             finally:
                 self._resting = False
 

@@ -285,7 +285,7 @@ class Runtime:
         self.name, self.started, self._seen_gone = member.name, True, False
         self._reports = Reports()
         heartbeats.begin(member, lease)
-        paces = slices_pace(membership.spec, lease.duration), registration_pace(lease.duration)
+        paces = [pace(membership.spec, lease.duration) for pace in (slices_pace, registration_pace)]
         self._watches = [
             self._watch("virtualnodeslices", f"member={member.name}", self._slice_changed, paces[0]),
             self._watch("members", f"metadata.name={member.name}", self._member_changed, paces[1]),

@@ -122,8 +122,6 @@ class Watch:
                     if time.monotonic() - began < 1:
                         raise Unreachable("the server ended the watch at once")
                     self._failures = 0
-                    if not ended_early(time.monotonic() - began, seconds):
-                        continue
                 except (ApiError, Unreachable) as error:
                     self._caller.failed(f"watch {self._plural}", error)
                     lasted = time.monotonic() - began > _SILENCE_MARGIN_SECONDS
@@ -133,8 +131,9 @@ class Watch:
                     if isinstance(error, ApiError) and error.code == 410:
                         self._version = ""
                         continue
-                self._failures = self._failures or 1
-                await asyncio.sleep(RNG.uniform(0, self._pace.spread))
+                if ended_early(time.monotonic() - began, seconds):
+                    self._failures = self._failures or 1
+                    await asyncio.sleep(self._pace.rest(self._failures, RNG))
         finally:
             self._wire.close()
             self._caller.recorder.forget(self._listing)

@@ -183,7 +183,7 @@ class LightMember:
                 self._slice_changed,
                 self._slices_listed,
             ),
-            Watch(caller, own, registration_pace(lease.duration), self._member_changed),
+            Watch(caller, own, registration_pace(ring.spec, lease.duration), self._member_changed),
         ]
         self._wake()
 
