@@ -178,6 +178,26 @@ class TestTimeouts:
         world.step()
         assert world.counts() == {"b": 2}
 
+    @pytest.mark.parametrize("steps", [1, 4, 9])
+    def test_a_new_planner_misses_nothing_that_happens_while_it_reads_the_cache(self, steps, monkeypatch):
+        monkeypatch.setattr("vnodeslice_server.balancer.view._ENTRIES_PER_STEP", 1)
+        world = balanced("a", "b", slices=6)
+        restart = world.views.restart_in_steps(world.now)
+        for _ in range(steps):
+            next(restart)
+        world.report("a", released=[world.piece(i) for i, owner in enumerate(world.owners()) if owner == "a"])
+        world.expire("b")
+        world.join("c")
+        list(restart)
+        assert list(world.view.slices.values()) and all(
+            piece is world.piece(index) for index, piece in world.view.slices.items()
+        )
+        world.step(LEASE - 1)
+        assert world.counts()["b"] == 3
+        world.step(1)
+        world.settle()
+        assert world.counts() == {"a": 3, "c": 3}
+
     def test_a_new_planner_waits_a_lease_before_it_takes_from_a_vanished_owner(self):
         world = balanced("a", "b", slices=4)
         world.views.restart(world.now)

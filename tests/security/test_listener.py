@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import http.client
+import random
 import socket
 import ssl
 import threading
@@ -11,7 +12,7 @@ import pytest
 import uvloop
 from prometheus_client import CollectorRegistry
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse
+from starlette.responses import PlainTextResponse, Response
 
 from tests.support import wait_for
 from vnodeslice_certs import PairFiles, issue, new_authority
@@ -23,6 +24,7 @@ from vnodeslice_server.serving import listener
 from vnodeslice_server.serving.connections import PATIENCE_TICKS
 from vnodeslice_server.serving.http import IDLE_SECONDS
 from vnodeslice_server.serving.tls import Tls
+from vnodeslice_server.serving.turnstile import Turnstile
 
 LIMIT = 4
 CHUNK = b"x" * 65_536
@@ -57,6 +59,9 @@ class Served:
                 await Request(scope, receive).body()
         elif scope["path"] == "/slow":
             await self.may_finish.wait()
+        elif scope["path"] == "/echo":
+            await Response(await Request(scope, receive).body())(scope, receive, send)
+            return
         elif scope["path"] == "/stream":
             await send({"type": "http.response.start", "status": 200, "headers": []})
             for _ in range(2_000):
@@ -136,6 +141,28 @@ def test_a_slow_connection_is_dropped(served, reason, sent):
     wait_for(lambda: not served.listener._tasks, "all to be cleaned up")
 
 
+def test_a_client_that_waits_long_for_its_handshake_is_sent_away_and_takes_no_turn(served):
+    hellos = served.listener._hellos = Turnstile(1)
+    hellos._room = 0  # as in a turn of the loop that never ends
+    with socket.create_connection(served.address, 30) as sock:
+        sock.sendall(b"\x16\x03\x01")
+        wait_for(lambda: served.listener._limits._due["busy"], "the client to queue")
+        served.tick(PATIENCE_TICKS["busy"] + 1)
+        assert is_closed(sock) and served.dropped("busy") == 1
+    wait_for(lambda: not served.listener._tasks, "all to be cleaned up")
+    assert [waiter.cancelled() for waiter in hellos._waiting] == [True]
+
+
+def test_heartbeats_do_not_queue_behind_other_requests(served):
+    served.listener._site._others._room = 0
+    with contextlib.closing(served.connect()) as other, contextlib.closing(served.connect()) as member:
+        other.request("GET", "/apis/any/heartbeats")
+        wait_for(lambda: served.listener._site._others._waiting, "the request to queue")
+        assert get(member, "/apis/any/heartbeats?timeout=3s", method="POST").status == 200
+        served.loop.call_soon_threadsafe(served.listener._site._others._next_turn)
+        assert other.getresponse().status == 200
+
+
 def test_headers_that_trickle_get_no_more_time_and_an_idle_connection_stays(served):
     with contextlib.closing(served.connect()) as connection:
         get(connection)
@@ -212,6 +239,25 @@ def test_a_reply_that_needs_no_body_loses_neither_itself_nor_the_connection(serv
         sock = connection.sock
         assert [get(connection, method="POST", body=CHUNK * 32).text for _ in range(2)] == ["ok", "ok"]
         assert connection.sock is sock
+
+
+@pytest.mark.parametrize("headers", [{}, {"Connection": "close"}])
+def test_more_than_the_sockets_hold_arrives_whole_in_both_directions(served, headers):
+    body = random.Random(1).randbytes(24 << 20)
+    with contextlib.closing(served.connect()) as connection:
+        connection.request("POST", "/echo", body, headers)
+        wait_for(lambda: served.listener._limits._due["slow-reader"], "the server to wait for the client")
+        assert connection.getresponse().read() == body
+    served.wait_until_open(0)
+
+
+def test_the_server_ends_tls_in_order_and_does_not_wait_for_ever_for_the_client(served, monkeypatch):
+    monkeypatch.setattr("vnodeslice_server.serving.channel._CLOSE_SECONDS", 0.1)
+    plain = socket.create_connection(served.address, 30)
+    with served.tls.wrap_socket(plain, server_hostname="127.0.0.1", suppress_ragged_eofs=False) as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
+        assert sock.makefile("rb").read().endswith(b"ok")
+        served.wait_until_open(0)
 
 
 def test_pipelined_requests_are_answered_in_turn(served):

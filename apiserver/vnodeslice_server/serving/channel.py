@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import sys
 
 from vnodeslice_server.serving.turnstile import Turnstile
 
@@ -14,6 +15,7 @@ _RECORD_BYTES = 16 << 10
 """The most that a TLS record holds. OpenSSL keeps nothing back from a read of this size."""
 _MAX_UNREAD_BYTES = 128 << 10
 _CLOSE_SECONDS = 5.0
+_ESTABLISHED = b"\x01"
 
 
 class Channel:
@@ -32,9 +34,13 @@ class Channel:
     def closed(self) -> bool:
         return self._file < 0
 
+    async def hello(self) -> None:
+        """Wait for the client's first bytes. Raises OSError."""
+        await self._ready(writing=False)
+
     async def shake_hands(self, context: ssl.SSLContext, turnstile: Turnstile) -> ssl.SSLSocket:
         """Raises OSError."""
-        await self._ready(turnstile, writing=False)
+        self._require_client()
         secure = self._socket = context.wrap_socket(
             self._socket, server_side=True, do_handshake_on_connect=False
         )
@@ -46,7 +52,9 @@ class Channel:
             else:
                 self._loop.add_reader(self._file, self._receive)
                 return secure
-            await self._ready(turnstile, writing=writing)
+            await self._ready(writing=writing)
+            await turnstile.enter()
+            self._require_client()
 
     async def read(self, most: int) -> bytes:
         """Nothing only in the end."""
@@ -104,7 +112,7 @@ class Channel:
             self._give_up = None
         self._wake()
 
-    async def _ready(self, turnstile: Turnstile, *, writing: bool) -> None:
+    async def _ready(self, *, writing: bool) -> None:
         loop = self._loop
         add, remove = (
             (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
@@ -112,11 +120,18 @@ class Channel:
         if not self.closed:
             add(self._file, self._wake)
             await self._changed()
-        if not self.closed:
-            remove(self._file)
-            await turnstile.enter()
         if self.closed:
             raise ConnectionAbortedError
+        remove(self._file)
+
+    def _require_client(self) -> None:
+        """One that has tired of waiting has left its messages behind, which are dear to answer."""
+        if self.closed:
+            raise ConnectionAbortedError
+        if sys.platform == "linux":
+            state = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)
+            if state != _ESTABLISHED:
+                raise ConnectionResetError
 
     def _receive(self) -> None:
         try:

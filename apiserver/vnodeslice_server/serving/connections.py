@@ -6,8 +6,11 @@ from typing import Generic, TypeVar
 C = TypeVar("C", bound=Hashable)
 
 TICK_SECONDS = 1.0
-PATIENCE_TICKS = {"slow-handshake": 10, "slow-headers": 10, "slow-body": 15, "slow-reader": 30}
-"""Ticks and not seconds, so that a pause of this process is not held against its clients."""
+PATIENCE_TICKS = {"slow-handshake": 10, "slow-headers": 10, "slow-body": 15, "slow-reader": 30, "busy": 4}
+"""Ticks and not seconds, so that a pause of this process is not held against its clients.
+
+`busy` is the wait for a turn to shake hands. A client that is sent away in time may reach another replica.
+"""
 CROWDED = "too-many"
 
 

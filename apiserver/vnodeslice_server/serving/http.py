@@ -8,6 +8,7 @@ Hypercorn's buffers without bound for a stalled reader, and would pin kube-apise
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
@@ -34,7 +35,8 @@ IDLE_SECONDS = 120.0
 """Longer than kube-apiserver keeps an idle connection: a close that races a POST would become a 503."""
 MAX_HEADER_BYTES = 128 << 10
 _READ_BYTES = 64 << 10
-_REQUESTS_PER_TURN = 48
+_HEARTBEATS_PER_TURN, _OTHER_REQUESTS_PER_TURN = 48, 16
+_HEARTBEAT = re.compile(rb"POST [^ ]{0,256}/heartbeats[ ?]")
 _MAX_UNREAD_MESSAGES = 10
 _HANG_UP_POLL_SECONDS = 0.5
 _FRAMING = (b"content-length", b"connection")
@@ -45,13 +47,17 @@ class Site:
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
-        self.turnstile = Turnstile(_REQUESTS_PER_TURN)
+        self._heartbeats, self._others = Turnstile(_HEARTBEATS_PER_TURN), Turnstile(_OTHER_REQUESTS_PER_TURN)
         self.context = WorkerContext(max_requests=None)
         self.config = Config()
         self.config.keep_alive_timeout = IDLE_SECONDS
         self.config.h11_max_incomplete_size = MAX_HEADER_BYTES
         self.config.include_server_header = False
         self.config.errorlog = log
+
+    def turnstile(self, start: bytes) -> Turnstile:
+        """By a request's first bytes. Flow control could put heartbeats first only after this queue."""
+        return self._heartbeats if _HEARTBEAT.match(start) else self._others
 
 
 class _Inbox:
@@ -259,7 +265,7 @@ class Http:
             while data := await self._channel.read(min(_READ_BYTES, MAX_HEADER_BYTES + 1 - self._head_bytes)):
                 if self._idle_since is not None:
                     self._head_bytes += len(data)
-                    await self._site.turnstile.enter()
+                    await self._site.turnstile(data).enter()
                     if self._channel.closing:
                         return  # its client has given up meanwhile
                     self._expect("slow-headers")

@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 _UNREAD_BODY_SECONDS = 2.0
 _BACKLOG = 4_096
 _ACCEPTS_PER_TURN = _CLOSES_PER_TURN = 64
-_HANDSHAKE_STEPS_PER_TURN = 16
-"""Handshakes are dear, and a crowd of them must leave the event loop to heartbeats in between."""
+_HELLOS_PER_TURN, _HANDSHAKE_STEPS_PER_TURN = 12, 24
+"""Handshakes are dear, and a crowd of them must leave the event loop to heartbeats in between. Those that
+have begun do not queue behind new ones, or all would be late for their deadlines."""
 _BODY_HEADERS = (b"content-length", b"transfer-encoding")
 _LINK_STATE_KEY = "vnodeslice.link"
 
@@ -35,6 +36,7 @@ class _Link:
     def __init__(self, channel: Channel, limits: "Connections[_Link]") -> None:
         self.channel, self.limits = channel, limits
         self.http: Http | None = None
+        self.queued: asyncio.Task[None] | None = None
 
 
 class _Exchange:
@@ -91,7 +93,7 @@ class Listener:
         self._app = app
         self._site = Site(self._serve)
         self._limits: Connections[_Link] = Connections(max_connections, self._drop)
-        self._handshakes = Turnstile(_HANDSHAKE_STEPS_PER_TURN)
+        self._hellos, self._handshakes = Turnstile(_HELLOS_PER_TURN), Turnstile(_HANDSHAKE_STEPS_PER_TURN)
         self._tasks: set[asyncio.Task[None]] = set()
         self._socket: socket.socket | None = None
         Gauge("vnodeslice_connections", "Open connections.", registry=registry).set_function(
@@ -150,8 +152,6 @@ class Listener:
             asyncio.get_running_loop().add_reader(self._socket, self._accept, self._socket)
 
     def _accept(self, listening: socket.socket) -> None:
-        if self._handshakes.crowded:
-            return  # those that have begun come first, or all would be late for their deadlines
         for _ in range(_ACCEPTS_PER_TURN):
             try:
                 link = _Link(Channel(listening.accept()[0]), self._limits)
@@ -171,11 +171,24 @@ class Listener:
     def _drop(self, link: _Link, reason: str) -> None:
         self._dropped[reason].inc()
         link.channel.abort()
+        if link.queued:
+            link.queued.cancel()  # or it would take another's turn
+
+    async def _queue(self, link: _Link) -> None:
+        link.queued = asyncio.current_task()
+        self._limits.expect(link, "busy")
+        try:
+            await self._hellos.enter()
+        finally:
+            link.queued = None
+        self._limits.met(link, "busy")
 
     async def _attend(self, link: _Link) -> None:
         limits, hung_up = self._limits, asyncio.get_running_loop().create_future()
         try:
             limits.expect(link, "slow-handshake")
+            await link.channel.hello()
+            await self._queue(link)
             secure = await link.channel.shake_hands(self._tls, self._handshakes)
             limits.met(link, "slow-handshake")
             if peer := peer_of(secure):

@@ -16,8 +16,7 @@ from vnodeslice_server.filters.recording import LATENCY_BUCKETS
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _LAG_SECONDS = 0.025
-"""A pause can be this much longer than the lag that it causes."""
-_LONG_PAUSE_SECONDS = 0.1
+"""A pause can be this much longer than the lag that it causes: no lag over 75 ms, no pause over 100 ms."""
 
 
 class Monitoring:
@@ -30,7 +29,7 @@ class Monitoring:
         self._lag = Histogram(
             "vnodeslice_event_loop_lag_seconds",
             "How late the event loop ran a timer. Every step of every request waits as long.",
-            buckets=sorted({*LATENCY_BUCKETS, _LONG_PAUSE_SECONDS - _LAG_SECONDS}),
+            buckets=sorted({*LATENCY_BUCKETS, 0.075}),
             registry=self.registry,
         )
         ProcessCollector(registry=self.registry)

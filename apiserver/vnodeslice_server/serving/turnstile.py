@@ -16,10 +16,6 @@ class Turnstile:
         self._per_turn = self._room = per_turn
         self._waiting: deque[asyncio.Future[None]] = deque()
 
-    @property
-    def crowded(self) -> bool:
-        return bool(self._waiting)
-
     async def enter(self) -> None:
         """At once if this turn has room, and otherwise in the order of arrival."""
         loop = asyncio.get_running_loop()

@@ -1,0 +1,29 @@
+import asyncio
+
+from vnodeslice_server.serving.turnstile import Turnstile
+
+
+async def turns(passed, count):
+    """Who has passed in each turn of the loop that let anybody through."""
+    found = []
+    for _ in range(count):
+        await asyncio.sleep(0)
+        found.append(passed[:])
+        passed.clear()
+    return [each for each in found if each]
+
+
+async def test_so_many_pass_in_a_turn_in_their_order_and_one_that_gave_up_takes_no_place():
+    turnstile, passed = Turnstile(2), []
+
+    async def enter(number):
+        await turnstile.enter()
+        passed.append(number)
+
+    tasks = [asyncio.create_task(enter(number)) for number in range(8)]
+    assert await turns(passed, 1) == [[0, 1]]
+    tasks[3].cancel()
+    tasks.append(asyncio.create_task(enter("late")))
+    assert await turns(passed, 10) == [[2, 4], [5, 6], [7, "late"]]
+    tasks += [asyncio.create_task(enter(number)) for number in range(3)]
+    assert await turns(passed, 10) == [[0, 1], [2]]
