@@ -34,6 +34,7 @@ from vnodeslice_tools.sandbox import Sandbox
 RINGS, MEMBERS, SLICES, HEARTBEATS = (
     resource_path(plural, "default") for plural in ("rings", "members", "virtualnodeslices", "heartbeats")
 )
+API_SERVICE = "/apis/apiregistration.k8s.io/v1/apiservices/v1.loadbalance.k8s.io"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
 TWIN_GROUP = "twin.example.com"
@@ -61,6 +62,19 @@ class Bench:
         )
         sandbox.grant_member("default", "member")
         self.direct = Server(Credentials.load(direct_login(sandbox, "member").kubeconfig))
+
+    async def bypass_balancer(self) -> None:
+        """The sandbox's stand-in for a Service is a process, where a real one is rules in the kernel."""
+        patch = {"spec": {"service": {"port": self.sandbox.process("server-0").port}}}
+        await call(self.admin, "PATCH", API_SERVICE, patch)
+        self.sandbox.stop("balancer")
+
+        async def served() -> bool:
+            with contextlib.suppress(ApiError):
+                return bool(await call(self.admin, "GET", RINGS))
+            return False
+
+        await until(served)
 
     def cpu(self, *names: str) -> list[float]:
         return [process_usage(self.sandbox.process(name).pid)[0] for name in names]
@@ -101,7 +115,7 @@ class Bench:
             lease = await call(self.user, "PUT", f"{LEASES}/peer", lease)
 
         class NewPod(Server):
-            """Each pod's token makes a user of its own, whose access review is remembered for 10 s."""
+            """Each pod's token makes a user of its own, whose heartbeats are reviewed once in 5 minutes."""
 
             def encode(self, method: str, path: str, body: bytes) -> bytes:
                 extra = "Impersonate-User: system:serviceaccount:default:member\r\n"
@@ -344,6 +358,7 @@ def table(*head: str) -> None:
 
 async def run(sandbox: Sandbox, options: argparse.Namespace) -> None:
     bench = Bench(sandbox)
+    await bench.bypass_balancer()
     for part, size in (
         (bench.heartbeats, options.calls),
         (bench.fan_out, options.watchers),

@@ -66,6 +66,21 @@ def test_a_direct_run_restarts_a_replica_and_fails_on_a_missed_objective(argumen
     assert next(tmp_path.glob("out/*/replicas.log")).read_text().count("serving on") == 3
 
 
+def test_a_raised_phase_stops_at_its_first_miss_which_does_not_fail_the_run(arguments, tmp_path):
+    scenario = """replicas: 1\nphases:
+    - {slices: 8, members: 2, settle: 0, gets: 0, hold: 0.4, objectives: {watch: 0.001ms, list: 60s},
+       raise: {writes: [0, 5, 10]}}
+    """
+    result = run(*arguments(UNTIMED + scenario))
+    assert result.returncode == 0, result.stdout + result.stderr
+    phases = saved(tmp_path)["phases"]
+    assert [(each["state"]["writes"], each["indicators"]["watch"]["samples"]) for each in phases] == [
+        (0, 0),
+        (5, 2),
+    ]
+    assert phases[0]["distributions"]["startup"]["count"] == 2
+
+
 def test_a_stall_counts_for_every_call_that_was_due_in_it_and_costs_the_leases(
     arguments, new_sandbox, tmp_path
 ):

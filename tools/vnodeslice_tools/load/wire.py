@@ -8,8 +8,10 @@ import copy
 import ctypes
 import random
 import resource
+import socket
+import sys
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import httptools
@@ -24,6 +26,7 @@ _MAX_IDLE_WIRES = 64
 _CONNECTS_PER_TURN = 32
 """Thousands at once would leave this process too slow to finish their handshakes, as no real member is."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LOOPBACK, _IP_BIND_ADDRESS_NO_PORT = "127.0.0.1", 24
 _BUFFER = memoryview(bytearray(1 << 20))
 """All connections read into it. Otherwise uvloop allocates 256 KiB for each read."""
 
@@ -39,6 +42,20 @@ def keep_buffers_off_the_heap() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 256 << 10)
         mallopt(_M_TRIM_THRESHOLD, 4 << 20)  # which the first call has stopped from adapting
+
+
+async def _connect_from_anywhere_on_loopback(port: int) -> socket.socket:
+    """From one address, Linux searches long for a free port once 14,000 lead to the same place."""
+    plain = socket.socket()
+    try:
+        plain.setblocking(False)
+        plain.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+        plain.bind((f"127.0.0.{random.randint(1, 16)}", 0))
+        await asyncio.get_running_loop().sock_connect(plain, (_LOOPBACK, port))
+    except BaseException:
+        plain.close()
+        raise
+    return plain
 
 
 class Server:
@@ -92,10 +109,12 @@ class Server:
         for port in random.sample(self._ports, len(self._ports)):
             await self._connects.enter()
             try:
+                place: dict[str, Any] = {"host": self._host, "port": port}
+                if self._host == _LOOPBACK and sys.platform == "linux":
+                    place = {"sock": await _connect_from_anywhere_on_loopback(port)}
                 _, link = await asyncio.get_running_loop().create_connection(
                     _Link,
-                    self._host,
-                    port,
+                    **place,
                     ssl=access.tls if self._secure else None,
                     server_hostname=(access.server_name or self._host) if self._secure else None,
                 )
