@@ -15,7 +15,7 @@ from vnodeslice._core.backoff import backoff
 from vnodeslice._core.cache import Version
 from vnodeslice._core.codec import Event, Page, Placement, decode_event, decode_page
 from vnodeslice._core.coverage import cover, shard_selector
-from vnodeslice._core.pacing import Pace, ended_early
+from vnodeslice._core.pacing import Pace, Rests
 from vnodeslice._core.store import Listing, Probe, Purpose, Store
 from vnodeslice._kube.connection import JSON, Connection, Lines, Params
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error, printable
@@ -69,6 +69,7 @@ class Reflector:
         selectors = {"labelSelector": resource.label_selector, "fieldSelector": resource.field_selector}
         self._selectors: Params = {name: value for name, value in selectors.items() if value}
         self._rng = Random()
+        self._rests = Rests(self._pace, self._rng)
         self._failures = {"list": 0, "probe": 0, "watch": 0}
         self._streams_lists = True
         self._jobs: dict[str, tuple[object, asyncio.Task[None]]] = {}  # each with what it is for
@@ -213,19 +214,18 @@ class Reflector:
                 if _clock.now() - began < 1.0:
                     raise Unreachable("the server ended the watch at once")
                 self._succeeded("watch")
+                ended = _clock.now()
             except Exception as error:
-                if _clock.now() - began > SILENCE_MARGIN_SECONDS:
+                if (ended := _clock.now()) - began > SILENCE_MARGIN_SECONDS:
                     self._failures["watch"] = 0
                 lost = isinstance(error, ApiError) and (error.code == 410 or _too_large(error))
                 await self._back_off("watch", error)
                 if lost:
                     self.store.gap()
                     return
-            if not ended_early(_clock.now() - began, seconds):
-                continue  # also one that had gone silent, and may have missed much already
             self._resting = True
             try:
-                await asyncio.sleep(self._pace.rest(self._failures.get("watch", 0), self._rng))
+                await asyncio.sleep(self._rests.after(began, seconds, ended))
             finally:
                 self._resting = False
 
@@ -236,6 +236,7 @@ class Reflector:
             params["shardSelector"] = shard_selector(store.coverage.ranges)
         async with self._stream(params, seconds) as lines:
             self.failing_since = math.inf
+            self._rests.opened(_clock.now())
             if self.trouble.text.startswith("Cannot watch"):
                 self.trouble.clear(f"Watching {self._resource.name} again")
             while batch := await lines.batch():

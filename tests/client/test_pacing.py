@@ -8,7 +8,7 @@ import pytest
 from tests.client.proxy import answer, is_watch
 from tests.support import wait_for_async
 from vnodeslice._api.kinds import RingSpec
-from vnodeslice._core.pacing import Pace, ended_early, registration_pace, slices_pace
+from vnodeslice._core.pacing import Pace, Rests, registration_pace, slices_pace
 
 
 @pytest.mark.parametrize(
@@ -26,16 +26,21 @@ def test_only_large_rings_with_long_leases_rest_and_never_for_the_warm_timeout(s
     assert [pace(spec, lease).longest_rest for pace in (slices_pace, registration_pace)] == rests
 
 
-def test_the_first_rest_lets_heartbeats_go_first_and_later_ones_are_short():
-    rng = Random(1)
-    first, later = ([Pace(300, 24).rest(failures, rng) for _ in range(200)] for failures in (1, 2))
-    assert 12 <= min(first) < 13 and 23 < max(first) <= 24
-    assert min(later) < 1 and 5 < max(later) <= 6
+def test_only_the_first_rest_since_a_watch_was_sound_is_long():
+    for seed in range(50):
+        rests = Rests(Pace(45, 24), Random(seed))
+        rests.opened(0)
+        assert 12 <= rests.after(0, 45, 20) <= 24
+        assert rests.after(40, 45, 55) <= 6, "refused after a long wait"
+        rests.opened(60)
+        assert rests.after(60, 45, 61) <= 6, "opened, and broken at once"
+        rests.opened(70)
+        assert 12 <= rests.after(70, 45, 90) <= 24
 
 
-def test_a_watch_that_lasts_its_whole_seconds_has_not_ended_early():
-    assert not ended_early(30.0, 30.9)
-    assert ended_early(20.0, 30.9)
+@pytest.mark.parametrize("lasted", [45, 55.9])
+def test_a_watch_that_has_had_its_time_or_gone_silent_does_not_rest(lasted):
+    assert Rests(Pace(45, 24), Random(1)).after(0, 45.9, lasted) == 0
 
 
 async def test_a_member_whose_watch_is_resting_still_learns_that_it_was_asked_to_leave(

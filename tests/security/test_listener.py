@@ -6,6 +6,7 @@ import http.client
 import random
 import socket
 import ssl
+import struct
 import threading
 
 import pytest
@@ -21,7 +22,7 @@ from vnodeslice_server.filters.recording import Recording
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.shutdown import ShutdownGate
 from vnodeslice_server.serving import listener
-from vnodeslice_server.serving.connections import PATIENCE_TICKS
+from vnodeslice_server.serving.connections import PATIENCE_TICKS, Connections
 from vnodeslice_server.serving.http import IDLE_SECONDS
 from vnodeslice_server.serving.tls import Tls
 from vnodeslice_server.serving.turnstile import Turnstile
@@ -204,6 +205,28 @@ def test_when_full_strangers_make_room_and_known_callers_keep_theirs(served):
             served.connect()
         assert served.dropped("too-many") == 11
         assert [get(connection).status for connection in connections] == [200] * LIMIT
+    served.wait_until_open(0)
+
+
+def test_when_full_one_who_waits_makes_room_before_one_whose_handshake_has_begun():
+    dropped = []
+    connections = Connections(2, lambda connection, reason: dropped.append(connection))
+    connections.add("begun")
+    connections.add("waiting")
+    connections.attended("begun")
+    connections.add("new")
+    assert dropped == ["waiting"]
+
+
+def test_a_reset_behind_unread_data_is_noticed(served):
+    sock, held = served.connect().sock, threading.Event()
+    wait_for(lambda: served.listener._limits._due["slow-headers"], "the handshake to end")
+    served.loop.call_soon_threadsafe(lambda: held.set() or served.entered.wait(30))
+    assert held.wait(30)
+    sock.sendall(b"GET / HTTP/1.1\r\n")
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+    served.entered.set()
     served.wait_until_open(0)
 
 

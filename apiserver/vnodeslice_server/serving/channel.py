@@ -140,7 +140,8 @@ class Channel:
             return
         except OSError:
             data = b""
-        if not data:
+        # uvloop stops polling a socket that was reset, even if there is more to read before the error.
+        if not data or self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self.abort()
         elif not self.closing:
             self._unread += data

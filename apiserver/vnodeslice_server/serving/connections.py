@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 C = TypeVar("C", bound=Hashable)
 
 TICK_SECONDS = 1.0
-PATIENCE_TICKS = {"slow-handshake": 10, "slow-headers": 10, "slow-body": 15, "slow-reader": 30, "busy": 4}
+PATIENCE_TICKS = {"slow-handshake": 10, "slow-headers": 10, "slow-body": 15, "slow-reader": 30, "busy": 3}
 """Ticks and not seconds, so that a pause of this process is not held against its clients.
 
 `busy` is the wait for a turn to shake hands. A client that is sent away in time may reach another replica.
@@ -36,6 +36,11 @@ class Connections(Generic[C]):
         self._strangers.pop(connection, None)
         for due in self._due.values():
             due.pop(connection, None)
+
+    def attended(self, connection: C) -> None:
+        """Its handshake begins, which is dear. So it counts as new, or each arrival would waste one."""
+        if connection in self._strangers:
+            self._strangers[connection] = self._strangers.pop(connection)
 
     def authenticated(self, connection: C) -> None:
         self._strangers.pop(connection, None)

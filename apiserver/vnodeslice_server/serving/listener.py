@@ -182,6 +182,7 @@ class Listener:
         finally:
             link.queued = None
         self._limits.met(link, "busy")
+        self._limits.attended(link)
 
     async def _attend(self, link: _Link) -> None:
         limits, hung_up = self._limits, asyncio.get_running_loop().create_future()

@@ -5,6 +5,7 @@ behind the watches' handshakes. So in a large ring the heartbeats go first, then
 then those of registrations. Such a ring has long leases, and so has said that it can wait.
 """
 
+import math
 from random import Random
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from vnodeslice._api.kinds import RingSpec
 
 _PROMPT_LEASE_SECONDS = 10
 _SLICES_PER_SECOND = 200
+_SOUND_SECONDS = 10.0
 _OWN_WATCH_SECONDS = 300.0
 
 
@@ -19,9 +21,28 @@ class Pace(NamedTuple):
     seconds: float
     longest_rest: float = 0.0
 
-    def rest(self, failures: int, rng: Random) -> float:
-        """Before a watch that has broken, or ended early, is resumed. Only its first wait is long."""
-        return self.longest_rest * (rng.uniform(0.5, 1) if failures <= 1 else rng.uniform(0, 0.25))
+
+class Rests:
+    """Of one watch. One that has rested gets no other long rest until it has been open for a while."""
+
+    def __init__(self, pace: Pace, rng: Random) -> None:
+        self._longest, self._rng = pace.longest_rest, rng
+        self._rested = False
+        self._opened_at = math.inf
+
+    def opened(self, now: float) -> None:
+        self._opened_at = min(self._opened_at, now)
+
+    def after(self, began: float, asked: float, now: float) -> float:
+        """How long to wait, now that an attempt has ended which was to last for `asked` seconds.
+
+        One that went silent waits no longer, as it may have missed much. A timeout is in whole seconds.
+        """
+        rested = self._rested and now - self._opened_at < _SOUND_SECONDS
+        self._opened_at, self._rested = math.inf, now - began < asked - 2.0
+        if not self._rested:
+            return 0.0
+        return self._longest * (self._rng.uniform(0, 0.25) if rested else self._rng.uniform(0.5, 1))
 
 
 def slices_pace(spec: RingSpec, lease: float) -> Pace:
@@ -36,11 +57,6 @@ def slices_pace(spec: RingSpec, lease: float) -> Pace:
 def registration_pace(spec: RingSpec, lease: float) -> Pace:
     """It is not urgent: a heartbeat's answer tells the same."""
     return Pace(_OWN_WATCH_SECONDS, 1.5 * _slack(spec, lease))
-
-
-def ended_early(lasted: float, asked: float) -> bool:
-    """As a replica ends its watches when it shuts down. A timeout is asked for in whole seconds."""
-    return lasted < asked - 2.0
 
 
 def _slack(spec: RingSpec, lease: float) -> float:

@@ -11,7 +11,7 @@ import msgspec
 
 from vnodeslice._core.backoff import backoff
 from vnodeslice._core.codec import decode_event, decode_page
-from vnodeslice._core.pacing import Pace, ended_early
+from vnodeslice._core.pacing import Pace, Rests
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error
 from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_tools.load.observations import WATCH, Recorder
@@ -108,6 +108,7 @@ class Watch:
         self._last: msgspec.Raw | None = None
         self._listing: object = None
         self._failures = 0
+        self._rests = Rests(pace, RNG)
 
     @property
     def connected(self) -> bool:
@@ -119,21 +120,21 @@ class Watch:
                 began, seconds = time.monotonic(), int(self._pace.seconds * RNG.uniform(0.7, 1.3))
                 try:
                     await self._once(seconds)
-                    if time.monotonic() - began < 1:
+                    if (ended := time.monotonic()) - began < 1:
                         raise Unreachable("the server ended the watch at once")
                     self._failures = 0
                 except (ApiError, Unreachable) as error:
                     self._caller.failed(f"watch {self._plural}", error)
-                    lasted = time.monotonic() - began > _SILENCE_MARGIN_SECONDS
+                    lasted = (ended := time.monotonic()) - began > _SILENCE_MARGIN_SECONDS
                     self._failures = 1 if lasted else self._failures + 1
                     delay = backoff(self._failures, RNG, first=0.1, most=5.0)
                     await asyncio.sleep(max(delay, getattr(error, "retry_after", None) or 0))
                     if isinstance(error, ApiError) and error.code == 410:
                         self._version = ""
                         continue
-                if ended_early(time.monotonic() - began, seconds):
+                if rest := self._rests.after(began, seconds, ended):
                     self._failures = self._failures or 1
-                    await asyncio.sleep(self._pace.rest(self._failures, RNG))
+                    await asyncio.sleep(rest)
         finally:
             self._wire.close()
             self._caller.recorder.forget(self._listing)
@@ -150,7 +151,8 @@ class Watch:
                 f"watchlist {self._plural}", time.monotonic()
             )
         path = f"{self._path}&watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&{start}"
-        await self._wire.call("GET", path, timeout=seconds + _SILENCE_MARGIN_SECONDS, sink=self._take)
+        timeout, opened = seconds + _SILENCE_MARGIN_SECONDS, lambda: self._rests.opened(time.monotonic())
+        await self._wire.call("GET", path, timeout=timeout, sink=self._take, opened=opened)
 
     def _take(self, data: bytes) -> None:
         for line in self._lines.feed(data):

@@ -138,14 +138,21 @@ class Wire:
         return self._link is not None and self._link.accepted
 
     async def call(
-        self, method: str, path: str, body: bytes = b"", *, timeout: float, sink: Sink | None = None
+        self,
+        method: str,
+        path: str,
+        body: bytes = b"",
+        *,
+        timeout: float,
+        sink: Sink | None = None,
+        opened: Callable[[], None] | None = None,
     ) -> bytes:
         """A sink is given the body of a successful answer as it comes. Whatever it raises ends the call."""
         try:
             async with asyncio.timeout(timeout):
                 if self._link is None or self._link.transport.is_closing():
                     self._link = await self.server.connect()
-                return await self._link.send(self.server.encode(method, path, body), sink)
+                return await self._link.send(self.server.encode(method, path, body), sink, opened)
         except BaseException as error:
             if self._link is not None and not (isinstance(error, ApiError) and self._link.answered):
                 self.close()
@@ -169,11 +176,14 @@ class _Link(asyncio.BufferedProtocol):
         self._parser = httptools.HttpResponseParser(self)
         self._answer: asyncio.Future[bytes] | None = None
         self._sink: Sink | None = None
+        self._opened: Callable[[], None] | None = None
         self._body: list[bytes] = []
 
-    def send(self, request: bytes, sink: Sink | None) -> asyncio.Future[bytes]:
+    def send(
+        self, request: bytes, sink: Sink | None, opened: Callable[[], None] | None
+    ) -> asyncio.Future[bytes]:
         self._answer, self._sink = asyncio.get_running_loop().create_future(), sink
-        self.answered, self._retry_after = False, None
+        self.answered, self._retry_after, self._opened = False, None, opened
         self.transport.write(request)
         return self._answer
 
@@ -203,6 +213,8 @@ class _Link(asyncio.BufferedProtocol):
 
     def on_headers_complete(self) -> None:
         self.accepted = self._parser.get_status_code() < 300
+        if self.accepted and self._opened:
+            self._opened()
 
     def on_body(self, data: bytes) -> None:
         if self._sink and self.accepted:
@@ -222,7 +234,7 @@ class _Link(asyncio.BufferedProtocol):
 
     def _end(self, outcome: bytes | BaseException) -> None:
         answer, self._answer, self._sink, self.accepted = self._answer, None, None, False
-        self._sink_error = None
+        self._sink_error = self._opened = None
         if answer is not None and not answer.done():
             if isinstance(outcome, bytes):
                 answer.set_result(outcome)
