@@ -200,7 +200,12 @@ class Bench:
 
             while True:
                 query = f"watch=true&labelSelector=fan%3Dout&resourceVersion={since}"
-                await wire.call("GET", f"{path}?{query}", timeout=600, sink=count)
+                try:
+                    await wire.call("GET", f"{path}?{query}", timeout=600, sink=count)
+                except ApiError as error:
+                    if error.code != 429:
+                        raise
+                    await asyncio.sleep(error.retry_after or 1)
                 since = json.loads(last)["object"]["metadata"]["resourceVersion"] if last else since
 
         async def change(number: int) -> None:

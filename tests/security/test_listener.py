@@ -154,7 +154,8 @@ def test_a_client_that_waits_long_for_its_handshake_is_sent_away_and_takes_no_tu
     assert [waiter.cancelled() for waiter in hellos._waiting] == [True]
 
 
-def test_heartbeats_do_not_queue_behind_other_requests(served):
+def test_heartbeats_do_not_queue_behind_other_requests(served, monkeypatch):
+    monkeypatch.setattr("vnodeslice_server.serving.http._GATHER_FROM_CONNECTIONS", 2)
     served.listener._site._others._room = 0
     with contextlib.closing(served.connect()) as other, contextlib.closing(served.connect()) as member:
         other.request("GET", "/apis/any/heartbeats")

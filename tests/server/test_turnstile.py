@@ -1,6 +1,6 @@
 import asyncio
 
-from vnodeslice_server.serving.turnstile import Turnstile
+from vnodeslice_server.serving.turnstile import Gathering, Turnstile
 
 
 async def turns(passed, count):
@@ -27,3 +27,21 @@ async def test_so_many_pass_in_a_turn_in_their_order_and_one_that_gave_up_takes_
     assert await turns(passed, 10) == [[2, 4], [5, 6], [7, "late"]]
     tasks += [asyncio.create_task(enter(number)) for number in range(3)]
     assert await turns(passed, 10) == [[0, 1], [2]]
+
+
+async def test_those_who_gather_go_on_in_one_turn_and_a_later_one_gathers_anew():
+    gathering, passed = Gathering(3600), []
+
+    async def join(number):
+        await gathering.join()
+        passed.append(number)
+
+    tasks = []
+    for number in range(3):
+        tasks.append(asyncio.create_task(join(number)))
+        assert await turns(passed, 3) == []
+    tasks[0].cancel()
+    gathering._over.set()
+    gathering._seconds = 0
+    assert await turns(passed, 3) == [[1, 2]]
+    await asyncio.wait_for(join("late"), 30)

@@ -25,7 +25,7 @@ from hypercorn.protocol.http_stream import HTTPStream
 from starlette.types import ASGIApp, Message, Scope, Send
 
 from vnodeslice_server.serving.channel import Channel
-from vnodeslice_server.serving.turnstile import Turnstile
+from vnodeslice_server.serving.turnstile import Gathering, Turnstile
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ MAX_HEADER_BYTES = 128 << 10
 _READ_BYTES = 64 << 10
 _HEARTBEATS_PER_TURN, _OTHER_REQUESTS_PER_TURN = 48, 16
 _HEARTBEAT = re.compile(rb"POST [^ ]{0,256}/heartbeats[ ?]")
+_GATHER_SECONDS, _GATHER_FROM_CONNECTIONS = 0.025, 1_000
+"""Heartbeats that are served one by one cost twice as much, here and in etcd: each finds the caches cold."""
 _MAX_UNREAD_MESSAGES = 10
 _HANG_UP_POLL_SECONDS = 0.5
 _FRAMING = (b"content-length", b"connection")
@@ -45,8 +47,9 @@ _FRAMING = (b"content-length", b"connection")
 class Site:
     """What all connections share."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, connections: Callable[[], int]) -> None:
+        self.app, self._connections = app, connections
+        self._gathering = Gathering(_GATHER_SECONDS)
         self._heartbeats, self._others = Turnstile(_HEARTBEATS_PER_TURN), Turnstile(_OTHER_REQUESTS_PER_TURN)
         self.context = WorkerContext(max_requests=None)
         self.config = Config()
@@ -55,9 +58,14 @@ class Site:
         self.config.include_server_header = False
         self.config.errorlog = log
 
-    def turnstile(self, start: bytes) -> Turnstile:
+    async def admit(self, start: bytes) -> None:
         """By a request's first bytes. Flow control could put heartbeats first only after this queue."""
-        return self._heartbeats if _HEARTBEAT.match(start) else self._others
+        if not _HEARTBEAT.match(start):
+            await self._others.enter()
+            return
+        if self._connections() >= _GATHER_FROM_CONNECTIONS:
+            await self._gathering.join()
+        await self._heartbeats.enter()
 
 
 class _Inbox:
@@ -265,7 +273,7 @@ class Http:
             while data := await self._channel.read(min(_READ_BYTES, MAX_HEADER_BYTES + 1 - self._head_bytes)):
                 if self._idle_since is not None:
                     self._head_bytes += len(data)
-                    await self._site.turnstile(data).enter()
+                    await self._site.admit(data)
                     if self._channel.closing:
                         return  # its client has given up meanwhile
                     self._expect("slow-headers")

@@ -91,7 +91,7 @@ class Listener:
         connections, so kube-apiserver would otherwise keep asking this replica on the ones that it has."""
         self.stopped = False
         self._app = app
-        self._site = Site(self._serve)
+        self._site = Site(self._serve, lambda: self.connections)
         self._limits: Connections[_Link] = Connections(max_connections, self._drop)
         self._hellos, self._handshakes = Turnstile(_HELLOS_PER_TURN), Turnstile(_HANDSHAKE_STEPS_PER_TURN)
         self._tasks: set[asyncio.Task[None]] = set()

@@ -35,3 +35,17 @@ class Turnstile:
                 self._room -= 1
         if self._room < self._per_turn:
             asyncio.get_running_loop().call_soon(self._next_turn)
+
+
+class Gathering:
+    """Lets all who come within a while go on together."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._over: asyncio.Event | None = None
+
+    async def join(self) -> None:
+        if self._over is None or self._over.is_set():
+            self._over = asyncio.Event()
+            asyncio.get_running_loop().call_later(self._seconds, self._over.set)
+        await self._over.wait()

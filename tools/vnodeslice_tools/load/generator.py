@@ -271,6 +271,7 @@ def _follow(part: _Members | _Traffic, order: orders.Order) -> Answer:
             part.hold(start, seconds)
         case orders.Ask(due_before):
             answer.done, answer.busy = part.done, len(part.schedules) or part.recorder.unfinished(due_before)
+            answer.leases_lost = len(part.recorder.lost)
             if due_before and not answer.busy:  # it walks all members
                 answer.busy, answer.open_slices = part.look()
         case orders.Collect():

@@ -63,6 +63,7 @@ class Answer(Struct):
     busy: int = 0
     """How many things are still under way."""
     open_slices: int = 0
+    leases_lost: int = 0
     observations: Observations | None = None
     error: str = ""
 

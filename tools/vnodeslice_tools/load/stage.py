@@ -54,7 +54,9 @@ class Stage:
         )
         with profiled(self._profiler, servers, stem):
             began = self._read()
-            self._reach(state, patience)
+            self._reach(
+                state, patience, until_loss=bool(phase.raised) and phase.objectives["leasesLost"] == 0
+            )
             for name in capped:
                 self._target.cluster.merge(f"{self._rings}/{name}", {"spec": {"maxSlicesPerMember": None}})
             reached = self._read()
@@ -135,7 +137,7 @@ class Stage:
             self._show("making objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
 
-    def _reach(self, state: State, patience: float) -> None:
+    def _reach(self, state: State, patience: float, *, until_loss: bool) -> None:
         old, self._state = self._state, state
         joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
         self._crew.order(Reach(state, time.monotonic() + _LEAD_SECONDS))
@@ -145,7 +147,10 @@ class Stage:
             self._show("joining", done, joins + watchers)
             time.sleep(_POLL_SECONDS)
             self._read()
-            if done != (done := sum(each.done for each in self._crew.order(Ask(0)))):
+            answers = self._crew.order(Ask(0))
+            if until_loss and any(each.leases_lost for each in answers):
+                break
+            if done != (done := sum(each.done for each in answers)):
                 moved_at = time.monotonic()
         self._rest("starting up", patience)
 
