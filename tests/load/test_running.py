@@ -104,6 +104,18 @@ def test_a_stall_counts_for_every_call_that_was_due_in_it_and_costs_the_leases(
     assert (phase["indicators"]["leasesLost"]["value"], phase["settled"], load.returncode) == (2, True, 1)
 
 
+def test_a_server_that_fails_while_members_join_is_a_miss_and_not_an_error(arguments, new_sandbox, tmp_path):
+    sandbox = new_sandbox()
+    scenario = "phases: [{slices: 50, settle: 0, joinRate: 2, hold: 0.4, raise: {members: [50]}}]"
+    command = [*COMMAND, *arguments(UNTIMED + scenario, "--kubeconfig", sandbox.kubeconfig)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as load:
+        assert any("joining" in line for line in load.stderr)
+        sandbox.stop("server-0", grace_seconds=0)
+        assert "unsettled" in load.stdout.readline()
+        load.kill()
+    assert [phase["settled"] for phase in saved(tmp_path)["phases"]] == [False]
+
+
 def test_too_few_rights_end_the_run_with_the_server_s_reason(sandbox, namespace, arguments):
     kubeconfig = sandbox.service_account_kubeconfig(namespace, "nobody")
     result = run(*arguments("phases: [{}]", "--kubeconfig", kubeconfig))

@@ -9,6 +9,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from vnodeslice._api.kinds import API_VERSION, resource_path
+from vnodeslice_tools.cluster import ClusterError
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.crew import Crew
 from vnodeslice_tools.load.indicators import Ledger, judge
@@ -28,6 +29,7 @@ _POLL_SECONDS = 0.25
 _LEAD_SECONDS = 0.05
 _STALLED_SECONDS = 60.0
 _PATIENCE_SECONDS = 120.0
+_UNCAP_SECONDS_PER_RING = 0.1
 _LAG = "vnodeslice_event_loop_lag_seconds_bucket"
 
 
@@ -36,6 +38,7 @@ class Stage:
         self._target, self._crew, self._tell, self._profiler = target, crew, show, profiler
         self._title = ""
         self._state = State(rings=0, watchers=0)
+        self._capped: list[str] = []
         self._ledger, self._meter = Ledger(), Meter()
         self._rings = resource_path("rings", target.namespace)
         crew.set_up(target)
@@ -44,7 +47,8 @@ class Stage:
     def run(self, phase: Phase, stem: Path) -> PhaseResult:
         """The scrapes and profiles go to files whose names begin with `stem`."""
         self._title = title(phase.name, phase.state, phase.raised)
-        state, capped = phase.state, self._prepare(phase.state)
+        state = phase.state
+        self._capped += self._prepare(state)
         lags = _lags(self._target.scrape())
         self._meter.peak_bytes.clear()
         servers = {name: pid for name, pid in self._target.pids().items() if name.startswith("server-")}
@@ -57,8 +61,7 @@ class Stage:
             self._reach(
                 state, patience, until_loss=bool(phase.raised) and phase.objectives["leasesLost"] == 0
             )
-            for name in capped:
-                self._target.cluster.merge(f"{self._rings}/{name}", {"spec": {"maxSlicesPerMember": None}})
+            self._uncap(patience)
             reached = self._read()
             self._hold(phase)
             held = self._read()
@@ -77,7 +80,7 @@ class Stage:
             raised=phase.raised,
             against=phase.against,
             seconds=round(time.monotonic() - began.time, 1),
-            settled=settled,
+            settled=settled and not self._capped,
             indicators=indicators,
             distributions=distributions,
             failed_attempts=failures,
@@ -153,6 +156,19 @@ class Stage:
             if done != (done := sum(each.done for each in answers)):
                 moved_at = time.monotonic()
         self._rest("starting up", patience)
+
+    def _uncap(self, patience: float) -> None:
+        """The server may be overloaded by now. That is a result, so what it cannot take is left for later."""
+        until = time.monotonic() + patience + _UNCAP_SECONDS_PER_RING * len(self._capped)
+        while self._capped and time.monotonic() < until:
+            path = f"{self._rings}/{self._capped[-1]}"
+            try:
+                self._target.cluster.merge(path, {"spec": {"maxSlicesPerMember": None}})
+                self._capped.pop()
+            except ClusterError as error:
+                if 400 <= error.code < 500 and error.code != 429:
+                    raise
+                time.sleep(_POLL_SECONDS)
 
     def _hold(self, phase: Phase) -> None:
         start = time.monotonic() + _LEAD_SECONDS
