@@ -144,7 +144,7 @@ def test_a_slow_connection_is_dropped(served, reason, sent):
 
 def test_a_client_that_waits_long_for_its_handshake_is_sent_away_and_takes_no_turn(served):
     hellos = served.listener._hellos = Turnstile(1)
-    hellos._room = 0  # as in a turn of the loop that never ends
+    hellos._admitted = 1  # as in a turn of the loop that never ends
     with socket.create_connection(served.address, 30) as sock:
         sock.sendall(b"\x16\x03\x01")
         wait_for(lambda: served.listener._limits._due["busy"], "the client to queue")
@@ -154,13 +154,15 @@ def test_a_client_that_waits_long_for_its_handshake_is_sent_away_and_takes_no_tu
     assert [waiter.cancelled() for waiter in hellos._waiting] == [True]
 
 
-def test_heartbeats_do_not_queue_behind_other_requests(served, monkeypatch):
+def test_heartbeats_and_probes_do_not_queue_behind_other_requests(served, monkeypatch):
     monkeypatch.setattr("vnodeslice_server.serving.http._GATHER_FROM_CONNECTIONS", 2)
-    served.listener._site._others._room = 0
+    served.listener._site._others._admitted = 1_000
     with contextlib.closing(served.connect()) as other, contextlib.closing(served.connect()) as member:
         other.request("GET", "/apis/any/heartbeats")
         wait_for(lambda: served.listener._site._others._waiting, "the request to queue")
         assert get(member, "/apis/any/heartbeats?timeout=3s", method="POST").status == 200
+        for path in ("/livez", "/readyz?verbose", "/apis/loadbalance.k8s.io/v1"):
+            assert get(member, path).status == 200
         served.loop.call_soon_threadsafe(served.listener._site._others._next_turn)
         assert other.getresponse().status == 200
 

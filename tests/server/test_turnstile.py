@@ -29,6 +29,20 @@ async def test_so_many_pass_in_a_turn_in_their_order_and_one_that_gave_up_takes_
     assert await turns(passed, 10) == [[0, 1], [2]]
 
 
+async def test_one_that_yields_admits_few_but_never_none_while_the_other_has_a_queue():
+    first, passed = Turnstile(1), []
+    second = Turnstile(8, yields_to=first)
+
+    async def enter(turnstile, name):
+        await turnstile.enter()
+        passed.append(name)
+
+    comers = [(first, "a")] * 4 + [(second, "b")] * 12
+    tasks = [asyncio.create_task(enter(*each)) for each in comers]
+    assert ["".join(turn) for turn in await turns(passed, 10)] == ["ab", "ab", "ab", "a" + "b" * 8, "b"]
+    assert all(task.done() for task in tasks)
+
+
 async def test_those_who_gather_go_on_in_one_turn_and_a_later_one_gathers_anew():
     gathering, passed = Gathering(3600), []
 

@@ -35,7 +35,9 @@ IDLE_SECONDS = 120.0
 """Longer than kube-apiserver keeps an idle connection: a close that races a POST would become a 503."""
 MAX_HEADER_BYTES = 128 << 10
 _READ_BYTES = 64 << 10
-_HEARTBEATS_PER_TURN, _OTHER_REQUESTS_PER_TURN = 48, 16
+_HEARTBEATS_PER_TURN, _PROBES_PER_TURN, _OTHER_REQUESTS_PER_TURN = 48, 4, 16
+_PROBE = re.compile(rb"GET /(livez|readyz|healthz|apis/[^ /]{1,64}/v1)[ ?]")
+"""The kubelet's, and kube-apiserver's of the APIService. If they are late, no heartbeat gets here."""
 _HEARTBEAT = re.compile(rb"POST [^ ]{0,256}/heartbeats[ ?]")
 _GATHER_SECONDS, _GATHER_FROM_CONNECTIONS = 0.025, 1_000
 """Heartbeats that are served one by one cost twice as much, here and in etcd: each finds the caches cold."""
@@ -50,7 +52,8 @@ class Site:
     def __init__(self, app: ASGIApp, connections: Callable[[], int]) -> None:
         self.app, self._connections = app, connections
         self._gathering = Gathering(_GATHER_SECONDS)
-        self._heartbeats, self._others = Turnstile(_HEARTBEATS_PER_TURN), Turnstile(_OTHER_REQUESTS_PER_TURN)
+        self._heartbeats, self._probes = Turnstile(_HEARTBEATS_PER_TURN), Turnstile(_PROBES_PER_TURN)
+        self._others = Turnstile(_OTHER_REQUESTS_PER_TURN, yields_to=self._heartbeats)
         self.context = WorkerContext(max_requests=None)
         self.config = Config()
         self.config.keep_alive_timeout = IDLE_SECONDS
@@ -61,7 +64,7 @@ class Site:
     async def admit(self, start: bytes) -> None:
         """By a request's first bytes. Flow control could put heartbeats first only after this queue."""
         if not _HEARTBEAT.match(start):
-            await self._others.enter()
+            await (self._probes if _PROBE.match(start) else self._others).enter()
             return
         if self._connections() >= _GATHER_FROM_CONNECTIONS:
             await self._gathering.join()

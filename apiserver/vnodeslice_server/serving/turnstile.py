@@ -8,32 +8,43 @@ and the overload outlasts its cause. Here the excess waits instead, before it ha
 import asyncio
 from collections import deque
 
+_SHARE_WHILE_YIELDING = 8
+
 
 class Turnstile:
-    """A connection waits here once at a time, so the limit on connections bounds the queue."""
+    """A connection waits here once at a time, so the limit on connections bounds the queue.
 
-    def __init__(self, per_turn: int) -> None:
-        self._per_turn = self._room = per_turn
+    While any wait at the one that it `yields_to`, it admits an eighth as many.
+    """
+
+    def __init__(self, per_turn: int, *, yields_to: "Turnstile | None" = None) -> None:
+        self._per_turn, self._yields_to = per_turn, yields_to
+        self._admitted = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     async def enter(self) -> None:
         """At once if this turn has room, and otherwise in the order of arrival."""
         loop = asyncio.get_running_loop()
-        if self._room == self._per_turn:
+        if not self._admitted:
             loop.call_soon(self._next_turn)
-        if self._room:
-            self._room -= 1
+        if not self._waiting and self._has_room():
+            self._admitted += 1
         else:
             self._waiting.append(loop.create_future())
             await self._waiting[-1]
 
+    def _has_room(self) -> bool:
+        if self._yields_to and self._yields_to._waiting:
+            return self._admitted * _SHARE_WHILE_YIELDING < self._per_turn
+        return self._admitted < self._per_turn
+
     def _next_turn(self) -> None:
-        self._room = self._per_turn
-        while self._room and self._waiting:
+        self._admitted = 0
+        while self._waiting and self._has_room():
             if not (waiter := self._waiting.popleft()).done():
                 waiter.set_result(None)
-                self._room -= 1
-        if self._room < self._per_turn:
+                self._admitted += 1
+        if self._admitted:
             asyncio.get_running_loop().call_soon(self._next_turn)
 
 
