@@ -3,14 +3,14 @@
 phases:
   - name: joining
     slices: 4,096
-    members: 1,300
+    members: 1,500
     lease: 20s
     settle: 0
     hold: 5s
   # Unscheduled joins take all the CPU that there is, and from here on the members need most of two cores.
   - name: growing
     members: 2,000
-    joinRate: 4/s
+    joinRate: 2/s
     hold: 25s
   - name: churn
     churn: 1/s
