@@ -1,4 +1,4 @@
-"""The examples, as processes and under `vnodeslice.testing`. test_docs.py runs minimal.py."""
+"""The examples, as processes and under `vnodeslice.testing`. The docs tests run minimal.py."""
 
 import contextlib
 import runpy

@@ -1,6 +1,7 @@
 """The same requests go to our Ring and to an equivalent CRD, and the answers must agree.
 
-docs/api-differences.md lists what is left out of the comparison. VNODESLICE_SEEDS=N tries more sequences.
+docs/reference/crd-differences.md lists what is left out of the comparison.
+VNODESLICE_SEEDS=N tries more sequences.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The commands of docs/steering.md, on real replicas whose every reconcile goes to the history checker."""
+"""Runs the commands of docs/guides/steering.md on real replicas, under the history checker."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from tests.support import API, wait_for
 from vnodeslice_tools.demo.fleet import Fleet
 from vnodeslice_tools.demo.replica import RING
 
-PAGE = (Path(__file__).parents[2] / "docs" / "steering.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "steering.md").read_text()
 BLOCKS = re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)
 
 

@@ -1,4 +1,4 @@
-"""The indicators, against their definitions in docs/load.md."""
+"""The indicators, against their definitions in docs/operations/load-testing.md."""
 
 import time
 

@@ -13,7 +13,7 @@ from vnodeslice_tools.load.reading import only, read_scenario, shipped_names
 from vnodeslice_tools.load.running import stages
 from vnodeslice_tools.load.scenario import OBJECTIVES, State
 
-MANUAL = Path(__file__).parents[2] / "docs" / "load.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "operations" / "load-testing.md"
 PLAIN = "phases:\n  - name: one\n    members: 2000\n    lease: 10\n    churn: 0.5\n    hold: 90\n"
 
 

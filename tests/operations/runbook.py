@@ -1,4 +1,4 @@
-"""Runs the shell steps of docs/operations.md, as they stand there, on a sandbox."""
+"""Runs the shell steps of docs/operations/runbooks.md, as they stand there, on a sandbox."""
 
 import json
 import os
@@ -14,11 +14,11 @@ from vnodeslice_tools.sandbox import Sandbox
 from vnodeslice_tools.sandbox._processes import environment
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "operations.md").read_text()
+PAGES = "".join(page.read_text() for page in sorted((ROOT / "docs" / "operations").glob("*.md")))
 
 
 def section(heading):
-    return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^##+ |\Z)", PAGE, re.M | re.S)[1]
+    return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", PAGES, re.M | re.S)[1]
 
 
 def steps(heading):

@@ -1,8 +1,8 @@
 #!/bin/sh
-# Checks docs/handoff.pml exhaustively: it must hold, and each broken variant must yield a counterexample.
+# Checks docs/internals/handoff.pml exhaustively: it must hold, and each broken variant must yield a counterexample.
 set -eu
 command -v spin >/dev/null || { echo "spin is not installed (Debian: apt-get install spin)" >&2; exit 1; }
-model=$(cd "$(dirname "$0")/../.." && pwd)/docs/handoff.pml
+model=$(cd "$(dirname "$0")/../.." && pwd)/docs/internals/handoff.pml
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"

@@ -1,4 +1,4 @@
-"""test_docs.py copies this beside the programs of the docs, and runs it as a user's own test."""
+"""test_code_samples.py copies this file next to the programs from the docs, and runs it as a user would."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ RING = "---\n{apiVersion: loadbalance.k8s.io/v1, kind: Ring, metadata: {name: %s
 
 @pytest.fixture
 def running(vnodeslice_sandbox):
-    """Programs that must end well on SIGTERM, and log no error."""
+    """Runs programs, and checks that each exits with 0 on SIGTERM and logs no error."""
 
     @contextlib.contextmanager
     def running(*names):

@@ -1,4 +1,4 @@
-"""The README and docs lead somewhere, and name no command-line flag that is not there."""
+"""Every link in the README and the docs resolves, and every command-line flag that they show exists."""
 
 import re
 from pathlib import Path
@@ -8,8 +8,8 @@ import typer.main
 
 from vnodeslice_tools.commands import app
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ROOT = Path(__file__).parents[3]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -18,7 +18,7 @@ def prose(page):
 
 
 def links(page):
-    """Each within the project, as a path and an anchor."""
+    """Returns the page's links within the repository, each as a path and an anchor."""
     found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
     return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
 
@@ -29,16 +29,16 @@ def anchors(page):
 
 
 @each_page
-def test_every_link_leads_somewhere(page):
+def test_every_link_resolves(page):
     broken = [(to, at) for to, at in links(page) if not to.exists() or (at and at not in anchors(to))]
     assert not broken
 
 
-def test_the_readme_leads_to_every_page():
+def test_the_readme_links_to_every_page():
     assert set(PAGES[1:]) <= {path for path, _ in links(PAGES[0])}
 
 
-def test_commands_are_shown_with_flags_that_they_have():
+def test_every_flag_shown_with_a_command_exists():
     root = typer.main.get_command(app)
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
     shown = re.findall(rf"(?:^|[` ])vnodeslice ((?:{'|'.join(root.commands)})\b[^`|#&\n]*)", text, re.M)
