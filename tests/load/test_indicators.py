@@ -3,8 +3,8 @@
 import time
 
 from vnodeslice_tools.load.calls import schedule
-from vnodeslice_tools.load.indicators import Ledger, distribution, judge
-from vnodeslice_tools.load.observations import Recorder, Turn
+from vnodeslice_tools.load.indicators import PauseTracker, distribution, judge
+from vnodeslice_tools.load.observations import Recorder, SliceEvent
 from vnodeslice_tools.load.results import Distribution, Indicator
 from vnodeslice_tools.load.scenario import OBJECTIVES
 
@@ -51,18 +51,18 @@ async def test_a_late_schedule_skips_nothing_and_keeps_its_times():
 
 def test_pauses_pair_by_slice_and_epoch_in_whatever_order_they_are_told():
     turns = [
-        Turn("a", 9, "opened", 13),
-        Turn("a", 5, "closed", 10),
-        Turn("a", 5, "opened", 1),
-        Turn("b", 8, "opened", 22),
-        Turn("b", 5, "crashed", 20),
-        Turn("c", 5, "opened", 1),
+        SliceEvent("a", 9, "opened", 13),
+        SliceEvent("a", 5, "closed", 10),
+        SliceEvent("a", 5, "opened", 1),
+        SliceEvent("b", 8, "opened", 22),
+        SliceEvent("b", 5, "crashed", 20),
+        SliceEvent("c", 5, "opened", 1),
     ]
-    assert Ledger().pauses(turns, 30) == {"handoff": [3], "failover": [2]}
+    assert PauseTracker().pauses(turns, 30) == {"handoff": [3], "failover": [2]}
 
 
 def test_a_slice_that_stays_closed_counts_with_its_wait_in_every_phase():
-    ledger = Ledger()
-    assert ledger.pauses([Turn("a", 5, "closed", 10)], 14) == {"handoff": [4]}
-    assert ledger.pauses([Turn("a", 9, "opened", 17)], 20) == {"handoff": [7]}
+    ledger = PauseTracker()
+    assert ledger.pauses([SliceEvent("a", 5, "closed", 10)], 14) == {"handoff": [4]}
+    assert ledger.pauses([SliceEvent("a", 9, "opened", 17)], 20) == {"handoff": [7]}
     assert ledger.pauses([], 30) == {}

@@ -8,10 +8,10 @@ import pytest
 
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import quantities
-from vnodeslice_tools.load.crew import Crew
-from vnodeslice_tools.load.reading import only, read_scenario, shipped_names
-from vnodeslice_tools.load.running import stages
 from vnodeslice_tools.load.scenario import OBJECTIVES, State
+from vnodeslice_tools.load.scenario_parser import only, read_scenario, shipped_names
+from vnodeslice_tools.load.scenario_runner import stages
+from vnodeslice_tools.load.worker_pool import WorkerPool
 
 MANUAL = Path(__file__).parents[2] / "docs" / "operations" / "load-testing.md"
 PLAIN = "phases:\n  - name: one\n    members: 2000\n    lease: 10\n    churn: 0.5\n    hold: 90\n"
@@ -122,7 +122,7 @@ def test_a_state_that_does_not_grow_from_the_last_is_built_from_nothing(read, ph
 @pytest.mark.parametrize("name", shipped_names())
 def test_a_shipped_scenario_reads_fits_its_generators_and_is_in_the_manual(name):
     for group in stages(read_scenario(name).phases):
-        Crew(phase.state for phase in group)
+        WorkerPool(phase.state for phase in group)
     assert f"| `{name}` |" in MANUAL.read_text()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.commands import call
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.load import page, results, trends
+from vnodeslice_tools.load import html_report, results, trends
 from vnodeslice_tools.load.results import Indicator, PhaseResult, Run, Usage
 from vnodeslice_tools.load.scenario import State
 
@@ -80,7 +80,7 @@ def test_a_run_fails_on_a_miss_unless_that_is_the_limit_that_a_raised_phase_look
 def test_a_regression_is_judged_against_the_median_of_earlier_runs(seconds, regressed):
     runs = [run(day, phase(each)) for day, each in enumerate(seconds, 1)]
     assert [each.value for each in trends.regressions(runs)] == regressed
-    assert page.render(runs).count('class="regressed"') == 1 + len(regressed)  # and the legend's
+    assert html_report.render(runs).count('class="regressed"') == 1 + len(regressed)  # and the legend's
 
 
 def test_runs_of_another_machine_or_state_are_not_compared():
@@ -93,7 +93,7 @@ def test_the_envelope_takes_each_raised_phase_from_its_latest_run():
         run(1, *ladder("a", 0.1, 2), *ladder("b", 0.1, 0.1, against="lease")),
         run(2, *ladder("a", 0.1, 0.1, 2)),
     ]
-    text = "|".join(Page(page.render(runs)).texts)
+    text = "|".join(Page(html_report.render(runs)).texts)
     assert "|a|members|10|100: call|server-0 at 0.90 cores; the machine at 1.50 of 2|" in text
     assert "|b|members|10|not reached|" in text
     assert "|members against lease|" in text
@@ -102,7 +102,7 @@ def test_the_envelope_takes_each_raised_phase_from_its_latest_run():
 def test_names_stay_text_and_the_page_needs_nothing_else():
     name = '"><script src=//example.com>&amp;'
     parsed = Page(
-        page.render([run(1, phase(2, name), *ladder(f"{name}2", 0.1), scenario=name, machine=name)])
+        html_report.render([run(1, phase(2, name), *ladder(f"{name}2", 0.1), scenario=name, machine=name)])
     )
     assert name in parsed.texts
     assert not parsed.tags & {"script", "link", "img"}

@@ -71,14 +71,14 @@ def run(
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     from vnodeslice_server.machinery.names import dns_label_problems
-    from vnodeslice_tools.load import reading, running, targets
+    from vnodeslice_tools.load import scenario_parser, scenario_runner, targets
     from vnodeslice_tools.load.profiles import find_profiler
     from vnodeslice_tools.load.results import PhaseResult
     from vnodeslice_tools.load.summary import describe
 
-    plan, given = reading.read_scenario(scenario), kubeconfig is not None or context is not None
+    plan, given = scenario_parser.read_scenario(scenario), kubeconfig is not None or context is not None
     if only:
-        plan = reading.only(plan, only)
+        plan = scenario_parser.only(plan, only)
     if check:
         print(msgspec.json.format(msgspec.json.encode(plan)).decode())
         return
@@ -94,8 +94,10 @@ def run(
     if namespace is not None and (problems := dns_label_problems(namespace)):
         raise ToolError(f"--namespace {namespace!r}: {problems[0]}")
     profiler = find_profiler() if profile else None
-    folder = running.new_folder(results, plan)
-    open_target: running.OpenTarget = partial(targets.own_sandbox, plan, binaries, folder / "replicas.log")
+    folder = scenario_runner.new_folder(results, plan)
+    open_target: scenario_runner.OpenTarget = partial(
+        targets.own_sandbox, plan, binaries, folder / "replicas.log"
+    )
     if given:
         open_target = partial(targets.given_cluster, kubeconfig, context, namespace)
     console, last = Console(stderr=True), ""
@@ -129,7 +131,9 @@ def run(
 
     try:
         with clean_up_on_signals(), bar:
-            record = running.run(plan, open_target, folder, profiler=profiler, show=show, finished=finished)
+            record = scenario_runner.run(
+                plan, open_target, folder, profiler=profiler, show=show, finished=finished
+            )
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
@@ -155,11 +159,11 @@ def report(
     """Write one HTML page: each indicator's trend over the runs, regressions, and the envelope."""
     import msgspec
 
-    from vnodeslice_tools.load import page, trends
+    from vnodeslice_tools.load import html_report, trends
 
     runs = trends.read_runs(directory, warn=say)
     file = file or directory / "report.html"
-    file.write_text(page.render(runs), encoding="utf-8")
+    file.write_text(html_report.render(runs), encoding="utf-8")
     regressions = trends.regressions(runs)
     if output is Output.JSON:
         found = {"file": str(file), "runs": len(runs), "regressions": regressions}

@@ -19,11 +19,11 @@ from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice_server.serving import garbage
-from vnodeslice_tools.load import orders
+from vnodeslice_tools.load import messages
 from vnodeslice_tools.load.calls import RNG, Caller, Watch, schedule, stamped
 from vnodeslice_tools.load.member import OBJECT_LABEL, LightMember, Surroundings
+from vnodeslice_tools.load.messages import Reply, Setup, canary_name, ring_name
 from vnodeslice_tools.load.observations import Recorder
-from vnodeslice_tools.load.orders import Answer, Setup, canary_name, ring_name
 from vnodeslice_tools.load.scenario import State
 from vnodeslice_tools.load.wire import Server, allow_many_files, keep_buffers_off_the_heap
 
@@ -258,23 +258,23 @@ class _Traffic(_Part):
             self.caller.saw(encoded)
 
 
-def _follow(part: _Members | _Traffic, order: orders.Order) -> Answer:
-    answer = Answer(error=part.error)
+def _follow(part: _Members | _Traffic, order: messages.Command) -> Reply:
+    answer = Reply(error=part.error)
     match order:
-        case orders.Fill(state):
+        case messages.Prepare(state):
             part.done = 0
             part.spawn(part.fill(state), awaited=True)
-        case orders.Reach(state, start):
+        case messages.RampUp(state, start):
             part.done = 0
             part.spawn(part.reach(state, start), awaited=True)
-        case orders.Hold(start, seconds):
+        case messages.Hold(start, seconds):
             part.hold(start, seconds)
-        case orders.Ask(due_before):
+        case messages.Poll(due_before):
             answer.done, answer.busy = part.done, len(part.schedules) or part.recorder.unfinished(due_before)
             answer.leases_lost = len(part.recorder.lost)
             if due_before and not answer.busy:  # it walks all members
                 answer.busy, answer.open_slices = part.look()
-        case orders.Collect():
+        case messages.Collect():
             part.finish()
             answer.observations = part.recorder.take(time.monotonic())
     return answer
@@ -291,14 +291,14 @@ async def _main() -> None:
     lines, part = asyncio.StreamReader(), None
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     while line := await lines.readline():
-        order: orders.Order = msgspec.json.decode(line, type=orders.Order)
+        order: messages.Command = msgspec.json.decode(line, type=messages.Command)
         if isinstance(order, Setup):
             part = _Members(order) if order.members else _Traffic(order)
             await part.start()
             # A full collection over thousands of connections would stall them all, and count as latency.
             gc.freeze()
             part.spawn(garbage.collect(part.load))
-        answer = _follow(part, order) if part else Answer(error="no setup")
+        answer = _follow(part, order) if part else Reply(error="no setup")
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()
     os._exit(0)  # thousands of members need no goodbye

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from vnodeslice_tools.load.observations import STARTUP, WATCH, Turn
+from vnodeslice_tools.load.observations import STARTUP, WATCH, SliceEvent
 from vnodeslice_tools.load.results import Distribution, Indicator
 from vnodeslice_tools.load.scenario import Objectives
 
@@ -30,18 +30,18 @@ def distribution(samples: Iterable[float]) -> Distribution:
     )
 
 
-class Ledger:
+class PauseTracker:
     """Pairs the end of each slice's work with its next beginning, which another process may have seen."""
 
     def __init__(self) -> None:
-        self._ended: dict[str, Turn] = {}
+        self._ended: dict[str, SliceEvent] = {}
         self._epochs: dict[str, int] = {}
 
-    def pauses(self, turns: Iterable[Turn], now: float) -> dict[str, list[float]]:
+    def pauses(self, turns: Iterable[SliceEvent], now: float) -> dict[str, list[float]]:
         """A slice that has not been opened again counts with its wait so far."""
         pauses: defaultdict[str, list[float]] = defaultdict(list)
 
-        def record(ended: Turn, until: float) -> None:
+        def record(ended: SliceEvent, until: float) -> None:
             pauses[FAILOVER if ended.what == "crashed" else HANDOFF].append(max(0, until - ended.time))
 
         for turn in sorted(turns, key=lambda turn: (turn.epoch, turn.what != "opened")):

@@ -25,7 +25,7 @@ from vnodeslice._kube.discovery import Discovery
 from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice._resource import Resource
 from vnodeslice_tools.load.calls import RNG, Caller, Watch
-from vnodeslice_tools.load.observations import STARTUP, Turn
+from vnodeslice_tools.load.observations import STARTUP, SliceEvent
 from vnodeslice_tools.load.wire import Wire
 
 OBJECT_LABEL = "vnodeslice-load"
@@ -116,8 +116,8 @@ class LightMember:
         """Fall silent, as after kill -9."""
         self.check_lease()
         lease = self._pacer.lease
-        self._recorder.turns += [
-            Turn(tenure.slice, tenure.epoch, "crashed", lease.sent_at + lease.duration)
+        self._recorder.slice_events += [
+            SliceEvent(tenure.slice, tenure.epoch, "crashed", lease.sent_at + lease.duration)
             for tenure in self._membership.tenures.values()
             if tenure.stage is Stage.OPEN
         ]
@@ -140,13 +140,13 @@ class LightMember:
 
     def opened(self, tenure: Tenure, now: float) -> None:
         self.open += 1
-        self._recorder.turns.append(Turn(tenure.slice, tenure.epoch, "opened", now))
+        self._recorder.slice_events.append(SliceEvent(tenure.slice, tenure.epoch, "opened", now))
         if self in self._around.starting:
             self.check_started()
 
     def closed(self, tenure: Tenure, now: float) -> None:
         self.open = sum(each.stage is Stage.OPEN for each in self._membership.tenures.values())
-        self._recorder.turns.append(Turn(tenure.slice, tenure.epoch, "closed", now))
+        self._recorder.slice_events.append(SliceEvent(tenure.slice, tenure.epoch, "closed", now))
 
     def released(self, tenure: Tenure, now: float) -> None:
         pass

@@ -9,7 +9,7 @@ STARTUP = "startup"
 WATCH = "watch"
 
 
-class Turn(NamedTuple):
+class SliceEvent(NamedTuple):
     """A member began or ended its work on a slice. After a crash, `time` is when its lease was due to end."""
 
     slice: str
@@ -23,7 +23,7 @@ class Observations(Struct):
     """By STARTUP, WATCH, or a call's verb and resource."""
     failures: dict[str, int]
     """Of attempts, by call and cause."""
-    turns: list[Turn]
+    slice_events: list[SliceEvent]
     leases_lost: int
 
 
@@ -31,7 +31,7 @@ class Recorder:
     def __init__(self) -> None:
         self.durations: defaultdict[str, list[float]] = defaultdict(list)
         self.failures: Counter[str] = Counter()
-        self.turns: list[Turn] = []
+        self.slice_events: list[SliceEvent] = []
         self.lost: set[str] = set()
         self._unfinished: dict[object, tuple[str, float]] = {}
 
@@ -55,6 +55,6 @@ class Recorder:
         """What has not finished counts with its age, or a server that answers nothing would look fast."""
         for what, due in self._unfinished.values():
             self.durations[what].append(now - due)
-        taken = Observations(dict(self.durations), dict(self.failures), self.turns, len(self.lost))
-        self.durations, self.failures, self.turns, self.lost = defaultdict(list), Counter(), [], set()
+        taken = Observations(dict(self.durations), dict(self.failures), self.slice_events, len(self.lost))
+        self.durations, self.failures, self.slice_events, self.lost = defaultdict(list), Counter(), [], set()
         return taken

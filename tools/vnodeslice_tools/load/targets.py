@@ -14,7 +14,7 @@ from vnodeslice_certs import PairFiles, issue, write_file
 from vnodeslice_tools.cluster import Cluster, ClusterError, wait_until
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.member import OBJECT_LABEL
-from vnodeslice_tools.load.orders import Login
+from vnodeslice_tools.load.messages import Login
 from vnodeslice_tools.load.scenario import Scenario
 from vnodeslice_tools.sandbox import Sandbox, _https
 

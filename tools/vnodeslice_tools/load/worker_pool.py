@@ -12,7 +12,7 @@ from typing import IO, Self, cast
 import msgspec
 
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.load.orders import Answer, Order, Setup
+from vnodeslice_tools.load.messages import Command, Reply, Setup
 from vnodeslice_tools.load.scenario import State
 from vnodeslice_tools.load.targets import Target
 
@@ -23,7 +23,7 @@ _MEMBERS_WITH_INFORMERS_PER_PROCESS = 16
 _MAX_PROCESSES = 64
 
 
-class Crew:
+class WorkerPool:
     """A context manager. Members have processes of their own, so that no list can delay a heartbeat."""
 
     def __init__(self, states: Iterable[State]) -> None:
@@ -79,24 +79,24 @@ class Crew:
             self._send(name, setup)
         self._answers()
 
-    def order(self, order: Order) -> list[Answer]:
+    def order(self, order: Command) -> list[Reply]:
         for name in self._processes:
             self._send(name, order)
         return self._answers()
 
-    def _send(self, name: str, order: Order) -> None:
+    def _send(self, name: str, order: Command) -> None:
         pipe = cast(IO[bytes], self._processes[name].stdin)
         with contextlib.suppress(BrokenPipeError):  # the missing answer tells
             pipe.write(msgspec.json.encode(order) + b"\n")
             pipe.flush()
 
-    def _answers(self) -> list[Answer]:
+    def _answers(self) -> list[Reply]:
         answers = []
         for name, process in self._processes.items():
             pipe = cast(IO[bytes], process.stdout)
             if not select.select([pipe], [], [], _ANSWER_SECONDS)[0] or not (line := pipe.readline()):
                 raise ToolError(f"the generator process {name} has ended or does not answer")
-            answers.append(msgspec.json.decode(line, type=Answer))
+            answers.append(msgspec.json.decode(line, type=Reply))
             if answers[-1].error:
                 raise ToolError(f"the load cannot be offered: {answers[-1].error}")
         return answers

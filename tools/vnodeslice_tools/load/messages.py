@@ -29,13 +29,13 @@ class Setup(Struct, tag=True, kw_only=True):
     """What the names of this run's rings and objects begin with."""
 
 
-class Fill(Struct, tag=True):
+class Prepare(Struct, tag=True):
     """Make the objects of a state."""
 
     state: State
 
 
-class Reach(Struct, tag=True):
+class RampUp(Struct, tag=True):
     state: State
     start: float
 
@@ -45,7 +45,7 @@ class Hold(Struct, tag=True):
     seconds: float
 
 
-class Ask(Struct, tag=True):
+class Poll(Struct, tag=True):
     due_before: float
     """With 0, only `done` is wanted."""
 
@@ -54,12 +54,12 @@ class Collect(Struct, tag=True):
     pass
 
 
-Order = Setup | Fill | Reach | Hold | Ask | Collect
+Command = Setup | Prepare | RampUp | Hold | Poll | Collect
 
 
-class Answer(Struct):
+class Reply(Struct):
     done: int = 0
-    """Of the objects, tokens, members or watchers of the last Fill or Reach."""
+    """Of the objects, tokens, members or watchers of the last Prepare or RampUp."""
     busy: int = 0
     """How many things are still under way."""
     open_slices: int = 0

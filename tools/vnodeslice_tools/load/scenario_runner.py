@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 
 from vnodeslice_tools.load import results
-from vnodeslice_tools.load.crew import Crew
+from vnodeslice_tools.load.phase_runner import PhaseRunner
 from vnodeslice_tools.load.results import PhaseResult, Run
 from vnodeslice_tools.load.scenario import Phase, Scenario
-from vnodeslice_tools.load.stage import Stage
 from vnodeslice_tools.load.targets import Target
 from vnodeslice_tools.load.usage import processor
+from vnodeslice_tools.load.worker_pool import WorkerPool
 
 OpenTarget = Callable[[], contextlib.AbstractContextManager[Target]]
 
@@ -65,7 +65,7 @@ def run(
         machine=processor(),
         phases=[],
     )
-    crews = [(group, Crew(phase.state for phase in group)) for group in stages(scenario.phases)]
+    crews = [(group, WorkerPool(phase.state for phase in group)) for group in stages(scenario.phases)]
     at_limit: set[str] = set()
 
     def left(group: list[Phase]) -> Iterator[Phase]:
@@ -78,7 +78,7 @@ def run(
         # The generators start while the target does, and end before it is cleaned up.
         with crew, open_target() as target, contextlib.ExitStack() as stack:
             stack.push(crew)
-            stage = Stage(target, crew, show, profiler)
+            stage = PhaseRunner(target, crew, show, profiler)
             for phase in left(group):
                 result = stage.run(phase, folder / f"{len(record.phases) + 1:02}-{_slug(phase.name)}")
                 record.phases.append(result)

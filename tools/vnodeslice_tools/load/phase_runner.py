@@ -11,16 +11,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice_tools.cluster import ClusterError
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.load.crew import Crew
-from vnodeslice_tools.load.indicators import Ledger, judge
+from vnodeslice_tools.load.indicators import PauseTracker, judge
 from vnodeslice_tools.load.member import OBJECT_LABEL
-from vnodeslice_tools.load.observations import Turn
-from vnodeslice_tools.load.orders import Ask, Collect, Fill, Hold, Reach, canary_name, ring_name
+from vnodeslice_tools.load.messages import Collect, Hold, Poll, Prepare, RampUp, canary_name, ring_name
+from vnodeslice_tools.load.observations import SliceEvent
 from vnodeslice_tools.load.profiles import profiled
 from vnodeslice_tools.load.results import PhaseResult, Usage
 from vnodeslice_tools.load.scenario import Phase, State, title
 from vnodeslice_tools.load.targets import Target
 from vnodeslice_tools.load.usage import MACHINE, Meter, Reading
+from vnodeslice_tools.load.worker_pool import WorkerPool
 
 Show = Callable[[str, float, float], None]
 """Tells what is being done, and how much of how much is done."""
@@ -33,13 +33,13 @@ _UNCAP_SECONDS_PER_RING = 0.1
 _LAG = "vnodeslice_event_loop_lag_seconds_bucket"
 
 
-class Stage:
-    def __init__(self, target: Target, crew: Crew, show: Show, profiler: str | None) -> None:
+class PhaseRunner:
+    def __init__(self, target: Target, crew: WorkerPool, show: Show, profiler: str | None) -> None:
         self._target, self._crew, self._tell, self._profiler = target, crew, show, profiler
         self._title = ""
         self._state = State(rings=0, watchers=0)
         self._capped: list[str] = []
-        self._ledger, self._meter = Ledger(), Meter()
+        self._ledger, self._meter = PauseTracker(), Meter()
         self._rings = resource_path("rings", target.namespace)
         crew.set_up(target)
         target.cluster.create([self._ring(canary_name(target.label), {"slices": 1})])
@@ -130,12 +130,12 @@ class Stage:
             done = number * state.slices
             for count in _until_done(lambda: made(name), state.slices, f"the slices of {name}"):  # noqa: B023
                 self._show("making slices", done + count, state.rings * state.slices)
-        self._crew.order(Fill(state))
+        self._crew.order(Prepare(state))
         wanted = state.objects - old.objects
         if self._target.members.account:
             wanted += state.rings * state.members - old.rings * old.members
         for count in _until_done(
-            lambda: sum(each.done for each in self._crew.order(Ask(0))), wanted, "objects and tokens"
+            lambda: sum(each.done for each in self._crew.order(Poll(0))), wanted, "objects and tokens"
         ):
             self._show("making objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
@@ -143,14 +143,14 @@ class Stage:
     def _reach(self, state: State, patience: float, *, until_loss: bool) -> None:
         old, self._state = self._state, state
         joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
-        self._crew.order(Reach(state, time.monotonic() + _LEAD_SECONDS))
+        self._crew.order(RampUp(state, time.monotonic() + _LEAD_SECONDS))
         done, moved_at = 0, time.monotonic()
         patience = max(patience, 2 / state.join_rate) if state.join_rate else patience
         while done < joins + watchers and time.monotonic() < moved_at + patience:
             self._show("joining", done, joins + watchers)
             time.sleep(_POLL_SECONDS)
             self._read()
-            answers = self._crew.order(Ask(0))
+            answers = self._crew.order(Poll(0))
             if until_loss and any(each.leases_lost for each in answers):
                 break
             if done != (done := sum(each.done for each in answers)):
@@ -180,7 +180,7 @@ class Stage:
             sandbox.stop(name, grace_seconds=30 if phase.restart == "graceful" else 0)
             sandbox.restart(name, wait=False)
         for now in self._polls(start + phase.hold):
-            self._crew.order(Ask(0))
+            self._crew.order(Poll(0))
             self._show("holding", now - start, phase.hold)
 
     def _rest(self, what: str, seconds: float) -> bool:
@@ -188,7 +188,7 @@ class Stage:
         state, since = self._state, time.monotonic()
         wanted = state.rings * state.slices if state.members else 0
         for _ in self._polls(since + seconds):
-            answers = self._crew.order(Ask(since))
+            answers = self._crew.order(Poll(since))
             opened = sum(each.open_slices for each in answers)
             if opened == wanted and not any(each.busy for each in answers):
                 return True
@@ -198,13 +198,13 @@ class Stage:
     def _collect(self) -> tuple[dict[str, list[float]], dict[str, int], int]:
         durations: defaultdict[str, list[float]] = defaultdict(list)
         failures: Counter[str] = Counter()
-        turns: list[Turn] = []
+        turns: list[SliceEvent] = []
         lost = 0
         for seen in filter(None, (answer.observations for answer in self._crew.order(Collect()))):
             for name, samples in seen.durations.items():
                 durations[name] += samples
             failures.update(seen.failures)
-            turns += seen.turns
+            turns += seen.slice_events
             lost += seen.leases_lost
         return {**durations, **self._ledger.pauses(turns, time.monotonic())}, dict(failures), lost
 
