@@ -9,7 +9,7 @@ from tests.chaos.judge import Judge
 from tests.chaos.links import BOTH, DOWN, HOST, UP, Link
 from tests.chaos.truth import Selection, Stored, Truth
 from tests.support import wait_for_async
-from vnodeslice_tools.history import Freeze, Work, Write
+from vnodeslice_tools.history import AckedWrite, Freeze, Work
 
 SLICES = Selection("virtualnodeslices")
 STREAM = [
@@ -83,14 +83,16 @@ def judge(tmp_path):
     ],
 )
 def test_a_round_is_held_against_those_long_before(judge, later, violation):
-    assert judge([Work(KEY, "a", 5, 1, 2, 10, (Write(20, 1.5, 1.6),)), Work(KEY, "a", 5, 3, 4, 10)]) == []
+    assert (
+        judge([Work(KEY, "a", 5, 1, 2, 10, (AckedWrite(20, 1.5, 1.6),)), Work(KEY, "a", 5, 3, 4, 10)]) == []
+    )
     assert judge([]) == []
     found = judge([later])
     assert [violation in text for text in found] == [True] if violation else found == []
 
 
 def test_a_handoff_is_counted_once(judge):
-    judge([Work(KEY, "a", 5, 1, 2, 10, (Write(20, 1.5, 1.6),)), Work(KEY, "b", 6, 3, 4, 20)])
+    judge([Work(KEY, "a", 5, 1, 2, 10, (AckedWrite(20, 1.5, 1.6),)), Work(KEY, "b", 6, 3, 4, 20)])
     judge([Work(KEY, "b", 6, 5, 6, 20)])
     assert judge.counts["handoffs"] == 1
 

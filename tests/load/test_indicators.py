@@ -4,7 +4,7 @@ import time
 
 from vnodeslice_tools.load.calls import schedule
 from vnodeslice_tools.load.indicators import PauseTracker, distribution, judge
-from vnodeslice_tools.load.observations import Recorder, SliceEvent
+from vnodeslice_tools.load.observations import LatencyRecorder, SliceEvent
 from vnodeslice_tools.load.results import Distribution, Indicator
 from vnodeslice_tools.load.scenario import OBJECTIVES
 
@@ -35,7 +35,7 @@ def test_one_lost_lease_is_a_miss_unless_the_objective_is_any():
 
 
 def test_what_is_unanswered_counts_with_its_age_and_what_was_cut_short_does_not():
-    recorder = Recorder()
+    recorder = LatencyRecorder()
     answered, cut_short, _ = (recorder.begin("get rings", due) for due in (1, 2, 3))
     recorder.end(answered, 1.5)
     recorder.forget(cut_short)

@@ -8,7 +8,7 @@ import pytest
 
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import quantities
-from vnodeslice_tools.load.scenario import OBJECTIVES, State
+from vnodeslice_tools.load.scenario import OBJECTIVES, DesiredState
 from vnodeslice_tools.load.scenario_parser import only, read_scenario, shipped_names
 from vnodeslice_tools.load.scenario_runner import stages
 from vnodeslice_tools.load.worker_pool import WorkerPool
@@ -42,7 +42,7 @@ def read(tmp_path):
 def test_the_same_scenario_saved_another_way_reads_the_same(read, content):
     scenario = read(content)
     assert scenario == read(PLAIN)
-    assert (scenario.phases[0].state, scenario.phases[0].hold) == (State(members=2000, churn=0.5), 90)
+    assert (scenario.phases[0].state, scenario.phases[0].hold) == (DesiredState(members=2000, churn=0.5), 90)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +96,9 @@ def test_the_state_carries_over_but_a_raised_value_and_a_phase_s_objectives_do_n
         - {name: b, lists: 1}
     """)
     first, second, last = scenario.phases
-    assert [first.state, second.state] == [State(members=3, gets=gets) for gets in (10, 20)]
+    assert [first.state, second.state] == [DesiredState(members=3, gets=gets) for gets in (10, 20)]
     assert first.objectives == OBJECTIVES | {"call": 0.2, "list": None}
-    assert (last.state, last.hold, last.restart) == (State(members=3, lists=1), 10, "")
+    assert (last.state, last.hold, last.restart) == (DesiredState(members=3, lists=1), 10, "")
     assert last.objectives == OBJECTIVES | {"call": 0.2}
     assert only(scenario, ["b"]).phases == [last]
     with pytest.raises(ToolError, match="no phase 'c'; there are 'a', 'b'"):
@@ -130,5 +130,5 @@ def test_the_manual_s_scenario_reads_and_it_names_every_field_and_indicator(read
     text = MANUAL.read_text()
     assert read(re.search("```yaml\n(.*?)```", text, re.DOTALL)[1]).phases[-1].raised
     assert [
-        name for name in (*State.__struct_encode_fields__, *OBJECTIVES) if f"| `{name}` |" not in text
+        name for name in (*DesiredState.__struct_encode_fields__, *OBJECTIVES) if f"| `{name}` |" not in text
     ] == []

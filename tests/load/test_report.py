@@ -9,20 +9,20 @@ import pytest
 from tests.support.commands import call
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import html_report, results, trends
-from vnodeslice_tools.load.results import Indicator, PhaseResult, Run, Usage
-from vnodeslice_tools.load.scenario import State
+from vnodeslice_tools.load.results import Indicator, PhaseResult, ProcessUsage, RunResult
+from vnodeslice_tools.load.scenario import DesiredState
 
 
 def phase(seconds, name="steady", *, members=1, settled=True, **fields):
     return PhaseResult(
         name=name,
-        state=State(members=members),
+        state=DesiredState(members=members),
         seconds=1,
         settled=settled,
         indicators={"call": Indicator(seconds, 1.0, 1, "get rings"), "leasesLost": Indicator(0, 0)},
         distributions={},
         failed_attempts={},
-        processes={"etcd-0": Usage(0.1, 0.2, 1), "server-0": Usage(0.1, 0.9, 1)},
+        processes={"etcd-0": ProcessUsage(0.1, 0.2, 1), "server-0": ProcessUsage(0.1, 0.9, 1)},
         machine_cores_holding=1.5,
         loop_lag_at_most=None,
         **fields,
@@ -31,7 +31,7 @@ def phase(seconds, name="steady", *, members=1, settled=True, **fields):
 
 def run(day, *phases, scenario="nightly", machine="here"):
     started = f"2030-01-{day:02}T00:00:00+00:00"
-    return Run(
+    return RunResult(
         scenario=scenario,
         started=started,
         version="1",

@@ -279,7 +279,7 @@ class Process:
 
         def commit():
             if (stored := self.objects.present.get(entry.key)) and stored.uid == entry.uid:
-                write = history.Write(self.objects.change(entry.key), began, kernel.now)
+                write = history.AckedWrite(self.objects.change(entry.key), began, kernel.now)
                 self.run.amend(index, writes=(write,))
 
         def settle(known):

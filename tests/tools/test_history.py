@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vnodeslice_tools.history import Freeze, Kind, Settled, Work, Write, check
+from vnodeslice_tools.history import AckedWrite, Freeze, Kind, Settled, Work, check
 
 
 def kinds(history, **options):
     return [finding.kind for finding in check(history, **options).findings]
 
 
-OLD = Work("k", "a", 1, 0, 2, read=10, writes=(Write(11, began=0.5, acknowledged=1),))
+OLD = Work("k", "a", 1, 0, 2, read=10, writes=(AckedWrite(11, began=0.5, acknowledged=1),))
 NEW = Work("k", "b", 2, 3, 4, read=11)
 
 
@@ -83,11 +83,11 @@ def test_work_begun_after_the_thaw_is_not_excused():
 @pytest.mark.parametrize(
     ("late", "successor_writes", "expected"),
     [
-        (Write(12, began=8.1, acknowledged=8.2), (), [Kind.STALE_WRITE]),
-        (Write(12, began=0.9, acknowledged=8.2), (), []),
-        (Write(12, began=8.1, acknowledged=8.2, gated=False), (), []),
-        (Write(13, began=0.9, acknowledged=8.2), (Write(12, 3.1, 3.2),), [Kind.STALE_WRITE]),
-        (Write(12, began=0.5, acknowledged=0.9), (), [Kind.MISSED_WRITE] * 2),
+        (AckedWrite(12, began=8.1, acknowledged=8.2), (), [Kind.STALE_WRITE]),
+        (AckedWrite(12, began=0.9, acknowledged=8.2), (), []),
+        (AckedWrite(12, began=8.1, acknowledged=8.2, gated=False), (), []),
+        (AckedWrite(13, began=0.9, acknowledged=8.2), (AckedWrite(12, 3.1, 3.2),), [Kind.STALE_WRITE]),
+        (AckedWrite(12, began=0.5, acknowledged=0.9), (), [Kind.MISSED_WRITE] * 2),
     ],
 )
 def test_a_frozen_members_writes_are_still_checked(late, successor_writes, expected):

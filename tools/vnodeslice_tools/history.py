@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Write:
+class AckedWrite:
     """A write that its store acknowledged. Refused writes are not recorded."""
 
     version: int
@@ -33,7 +33,7 @@ class Work:
     start: float
     end: float  # for a killed process, when it was known to be dead; infinity while the work still runs
     read: int | None = None  # the version that it was handed, if that is known
-    writes: tuple[Write, ...] = ()
+    writes: tuple[AckedWrite, ...] = ()
     finished: bool = True  # False if it failed, was cancelled, was killed or still runs
 
 
@@ -116,7 +116,7 @@ def check(
         works = sorted(by_key[key], key=lambda work: (work.start, work.end, work.token))
         successors = _Successors(works)
         awake: list[Work] = []
-        acknowledged: list[tuple[Work, Write]] = []
+        acknowledged: list[tuple[Work, AckedWrite]] = []
         for work in works:
             froze = _froze_at(work, frozen[work.member])
             late = froze <= successors.first_start(work.token) < work.end
@@ -190,7 +190,7 @@ def _shared_tokens(works: list[Work]) -> Iterator[Finding]:
             yield Finding(Kind.TOKEN_SHARED, works[0].key, f"{sorted(members)} all used {token}")
 
 
-def _missed_writes(works: list[Work], acknowledged: list[tuple[Work, Write]]) -> Iterator[Finding]:
+def _missed_writes(works: list[Work], acknowledged: list[tuple[Work, AckedWrite]]) -> Iterator[Finding]:
     """An owner may lag behind its own writes, but never behind those made under an earlier token."""
     pending = sorted(acknowledged, key=lambda pair: -pair[1].acknowledged)
     newest: dict[int, int] = {}  # for each token, the newest version acknowledged so far

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from vnodeslice_tools.history import Work, Write
+from vnodeslice_tools.history import AckedWrite, Work
 
 
 def now() -> float:
@@ -83,7 +83,7 @@ class Reader:
                 )
             elif isinstance(record, _Wrote):
                 work = self._running[record.number]
-                write = Write(record.version, record.began, record.time)
+                write = AckedWrite(record.version, record.began, record.time)
                 self._running[record.number] = replace(work, writes=(*work.writes, write))
             else:
                 work = replace(self._running.pop(record.number), end=record.time, finished=record.finished)

@@ -14,7 +14,7 @@ from vnodeslice._core.codec import decode_event, decode_page
 from vnodeslice._core.pacing import Pace, Rests
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error
 from vnodeslice._kube.lines import LineSplitter
-from vnodeslice_tools.load.observations import WATCH, Recorder
+from vnodeslice_tools.load.observations import WATCH, LatencyRecorder
 from vnodeslice_tools.load.wire import Server, Wire
 
 RNG = random.Random()
@@ -43,7 +43,7 @@ async def schedule(start: float, rate: float, count: int, share: slice) -> Async
 @dataclass(frozen=True)
 class Caller:
     server: Server
-    recorder: Recorder
+    recorder: LatencyRecorder
 
     async def call(
         self,

@@ -23,8 +23,8 @@ from vnodeslice_tools.load import messages
 from vnodeslice_tools.load.calls import RNG, Caller, Watch, schedule, stamped
 from vnodeslice_tools.load.member import OBJECT_LABEL, LightMember, Surroundings
 from vnodeslice_tools.load.messages import Reply, Setup, canary_name, ring_name
-from vnodeslice_tools.load.observations import Recorder
-from vnodeslice_tools.load.scenario import State
+from vnodeslice_tools.load.observations import LatencyRecorder
+from vnodeslice_tools.load.scenario import DesiredState
 from vnodeslice_tools.load.wire import Server, allow_many_files, keep_buffers_off_the_heap
 
 Job = Coroutine[Any, Any, object]
@@ -40,8 +40,8 @@ _MAX_CALLS_IN_FLIGHT = 256
 
 class _Part:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.state = setup, State(rings=0, watchers=0)
-        self.recorder = Recorder()
+        self.setup, self.state = setup, DesiredState(rings=0, watchers=0)
+        self.recorder = LatencyRecorder()
         self.cluster = Credentials.load(setup.cluster.kubeconfig, setup.cluster.context)
         credentials = Credentials.load(setup.login.kubeconfig, setup.login.context)
         self.caller = Caller(Server(credentials, setup.login.ports), self.recorder)
@@ -86,13 +86,13 @@ class _Members(_Part):
         rings += f"?labelSelector={OBJECT_LABEL}%3D{self.setup.label}"
         self.spawn(Watch(self.caller, rings, _WATCH_PACE, self._ring_changed).run())
 
-    async def fill(self, state: State) -> None:
+    async def fill(self, state: DesiredState) -> None:
         """Each pod's token makes a user of its own, whose access is reviewed apart from the others'."""
         if not (account := self.setup.login.account):
             return
         path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
         request = msgspec.json.encode({"spec": {"expirationSeconds": _TOKEN_SECONDS}})
-        admin = Caller(Server(self.cluster), Recorder())
+        admin = Caller(Server(self.cluster), LatencyRecorder())
         for _ in range(state.rings * state.members - self.state.rings * self.state.members)[self.mine]:
             made = msgspec.json.decode(await admin.call("create tokens", 0, "POST", path, request))
             self._callers.append(
@@ -100,7 +100,7 @@ class _Members(_Part):
             )
             self.done += 1
 
-    async def reach(self, state: State, start: float) -> None:
+    async def reach(self, state: DesiredState, start: float) -> None:
         old, self.state, self.around.informs = self.state, state, bool(state.objects)
         rings = [
             ring
@@ -185,9 +185,9 @@ class _Traffic(_Part):
     async def start(self) -> None:
         pass
 
-    async def fill(self, state: State) -> None:
+    async def fill(self, state: DesiredState) -> None:
         numbers, label = iter(range(self.state.objects, state.objects)[self.mine]), self.setup.label
-        unrecorded = Caller(self._objects.server, Recorder())
+        unrecorded = Caller(self._objects.server, LatencyRecorder())
 
         async def create() -> None:
             for number in numbers:
@@ -198,7 +198,7 @@ class _Traffic(_Part):
 
         await asyncio.gather(*(create() for _ in range(_CONCURRENT_CREATES)))
 
-    async def reach(self, state: State, start: float) -> None:
+    async def reach(self, state: DesiredState, start: float) -> None:
         wanted, self.state = state.watchers - self.state.watchers, state
         rings = resource_path("rings", self.setup.namespace)
         path = f"{rings}?fieldSelector=metadata.name%3D{canary_name(self.setup.label)}"
@@ -267,7 +267,7 @@ def _follow(part: _Members | _Traffic, order: messages.Command) -> Reply:
         case messages.RampUp(state, start):
             part.done = 0
             part.spawn(part.reach(state, start), awaited=True)
-        case messages.Hold(start, seconds):
+        case messages.HoldLoad(start, seconds):
             part.hold(start, seconds)
         case messages.Poll(due_before):
             answer.done, answer.busy = part.done, len(part.schedules) or part.recorder.unfinished(due_before)

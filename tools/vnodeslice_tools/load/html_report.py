@@ -8,7 +8,7 @@ from html import escape
 from vnodeslice_tools.load import plots, trends
 from vnodeslice_tools.load.indicators import LABELS, show
 from vnodeslice_tools.load.plots import Mark
-from vnodeslice_tools.load.results import PhaseResult, Run, bottleneck
+from vnodeslice_tools.load.results import PhaseResult, RunResult, bottleneck
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --soft: #5b6675; --rule: #dde2e8; --paper: #fff;
@@ -41,7 +41,7 @@ class _Html(str):
     """Markup. Any other text is escaped."""
 
 
-def render(runs: list[Run]) -> str:
+def render(runs: list[RunResult]) -> str:
     scenarios = trends.by_scenario(runs)
     keys = {
         "met": plots.symbol("met"),
@@ -77,7 +77,7 @@ def render(runs: list[Run]) -> str:
     return "\n".join([*parts, "</html>\n"])
 
 
-def _regressions(runs: list[Run]) -> Iterator[str]:
+def _regressions(runs: list[RunResult]) -> Iterator[str]:
     yield "<h2>Regressions</h2>"
     yield (
         f'<p class="note">Against the median of up to {trends.BASELINE_RUNS} earlier runs of the same '
@@ -96,13 +96,13 @@ def _regressions(runs: list[Run]) -> Iterator[str]:
         for r in sorted(trends.regressions(runs), key=lambda each: each.started, reverse=True)
     ]
     yield (
-        _table(["Run (UTC)", "Scenario", "Phase", "Indicator", "Before", "Then"], rows)
+        _table(["RunResult (UTC)", "Scenario", "Phase", "Indicator", "Before", "Then"], rows)
         if rows
         else "<p>None.</p>"
     )
 
 
-def _envelope(runs: list[Run]) -> Iterator[str]:
+def _envelope(runs: list[RunResult]) -> Iterator[str]:
     yield "<h2>The envelope</h2>"
     latest = {(run.scenario, phase.name): run for run in runs for phase in run.phases if phase.raised}
     if not latest:
@@ -154,7 +154,7 @@ def _ladder_plot(name: str, steps: list[PhaseResult]) -> str:
     return plots.plot(name, x, y, marks, line=marks, limit=1)
 
 
-def _scenario(runs: list[Run]) -> Iterator[str]:
+def _scenario(runs: list[RunResult]) -> Iterator[str]:
     latest = runs[-1]
     yield f'<p class="note">The latest run: {escape(f"route {latest.route}, version {latest.version}")}.</p>'
 
@@ -220,7 +220,7 @@ def _bad(text: str) -> _Html:
     return _Html(f'<span class="bad">{escape(text)}</span>')
 
 
-def _verdict(run: Run) -> str:
+def _verdict(run: RunResult) -> str:
     return "passed" if run.passed else _bad("failed" if run.complete else "did not finish")
 
 

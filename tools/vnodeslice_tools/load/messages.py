@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from vnodeslice_tools.load.observations import Observations
-from vnodeslice_tools.load.scenario import State
+from vnodeslice_tools.load.scenario import DesiredState
 
 
 class Login(Struct, frozen=True):
@@ -32,15 +32,15 @@ class Setup(Struct, tag=True, kw_only=True):
 class Prepare(Struct, tag=True):
     """Make the objects of a state."""
 
-    state: State
+    state: DesiredState
 
 
 class RampUp(Struct, tag=True):
-    state: State
+    state: DesiredState
     start: float
 
 
-class Hold(Struct, tag=True):
+class HoldLoad(Struct, tag=True):
     start: float
     seconds: float
 
@@ -54,7 +54,7 @@ class Collect(Struct, tag=True):
     pass
 
 
-Command = Setup | Prepare | RampUp | Hold | Poll | Collect
+Command = Setup | Prepare | RampUp | HoldLoad | Poll | Collect
 
 
 class Reply(Struct):

@@ -27,7 +27,7 @@ class Observations(Struct):
     leases_lost: int
 
 
-class Recorder:
+class LatencyRecorder:
     def __init__(self) -> None:
         self.durations: defaultdict[str, list[float]] = defaultdict(list)
         self.failures: Counter[str] = Counter()

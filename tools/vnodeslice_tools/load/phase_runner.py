@@ -13,13 +13,13 @@ from vnodeslice_tools.cluster import ClusterError
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.indicators import PauseTracker, judge
 from vnodeslice_tools.load.member import OBJECT_LABEL
-from vnodeslice_tools.load.messages import Collect, Hold, Poll, Prepare, RampUp, canary_name, ring_name
+from vnodeslice_tools.load.messages import Collect, HoldLoad, Poll, Prepare, RampUp, canary_name, ring_name
 from vnodeslice_tools.load.observations import SliceEvent
 from vnodeslice_tools.load.profiles import profiled
-from vnodeslice_tools.load.results import PhaseResult, Usage
-from vnodeslice_tools.load.scenario import Phase, State, title
+from vnodeslice_tools.load.results import PhaseResult, ProcessUsage
+from vnodeslice_tools.load.scenario import DesiredState, Phase, title
 from vnodeslice_tools.load.targets import Target
-from vnodeslice_tools.load.usage import MACHINE, Meter, Reading
+from vnodeslice_tools.load.usage import MACHINE, UsageSample, UsageSampler
 from vnodeslice_tools.load.worker_pool import WorkerPool
 
 Show = Callable[[str, float, float], None]
@@ -37,9 +37,9 @@ class PhaseRunner:
     def __init__(self, target: Target, crew: WorkerPool, show: Show, profiler: str | None) -> None:
         self._target, self._crew, self._tell, self._profiler = target, crew, show, profiler
         self._title = ""
-        self._state = State(rings=0, watchers=0)
+        self._state = DesiredState(rings=0, watchers=0)
         self._capped: list[str] = []
-        self._ledger, self._meter = PauseTracker(), Meter()
+        self._ledger, self._meter = PauseTracker(), UsageSampler()
         self._rings = resource_path("rings", target.namespace)
         crew.set_up(target)
         target.cluster.create([self._ring(canary_name(target.label), {"slices": 1})])
@@ -85,7 +85,7 @@ class PhaseRunner:
             distributions=distributions,
             failed_attempts=failures,
             processes={
-                name: Usage(reached.cores_since(began, name), held.cores_since(reached, name), peak)
+                name: ProcessUsage(reached.cores_since(began, name), held.cores_since(reached, name), peak)
                 for name, peak in self._meter.peak_bytes.items()
             },
             machine_cores_holding=held.cores_since(reached, MACHINE) if MACHINE in held.cpu_seconds else None,
@@ -103,7 +103,7 @@ class PhaseRunner:
         }
         return {"apiVersion": API_VERSION, "kind": "Ring", "metadata": metadata, "spec": spec}
 
-    def _prepare(self, state: State) -> list[str]:
+    def _prepare(self, state: DesiredState) -> list[str]:
         """Make the rings and objects, which is not measured. Returns the rings that were given a cap.
 
         Without one, a ring's first member would take every slice and each later one would move some.
@@ -140,7 +140,7 @@ class PhaseRunner:
             self._show("making objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
 
-    def _reach(self, state: State, patience: float, *, until_loss: bool) -> None:
+    def _reach(self, state: DesiredState, patience: float, *, until_loss: bool) -> None:
         old, self._state = self._state, state
         joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
         self._crew.order(RampUp(state, time.monotonic() + _LEAD_SECONDS))
@@ -172,7 +172,7 @@ class PhaseRunner:
 
     def _hold(self, phase: Phase) -> None:
         start = time.monotonic() + _LEAD_SECONDS
-        self._crew.order(Hold(start, phase.hold))
+        self._crew.order(HoldLoad(start, phase.hold))
         if phase.restart and (sandbox := self._target.sandbox):
             scrapes = self._target.scrape()
             name = next((name for name in scrapes if "\nvnodeslice_planner 1" in scrapes[name]), "server-0")
@@ -214,7 +214,7 @@ class PhaseRunner:
             yield now
             time.sleep(max(0, min(_POLL_SECONDS, until - time.monotonic())))
 
-    def _read(self) -> Reading:
+    def _read(self) -> UsageSample:
         return self._meter.read(self._target.pids() | self._crew.pids())
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from vnodeslice_tools.load.scenario import State, title
+from vnodeslice_tools.load.scenario import DesiredState, title
 
 FORMAT = 1
 FILE = "results.json"
@@ -28,7 +28,7 @@ class Indicator(Struct, frozen=True):
         return self.value is not None and self.objective is not None and self.value > self.objective
 
 
-class Usage(Struct, frozen=True, rename="camel"):
+class ProcessUsage(Struct, frozen=True, rename="camel"):
     """Of one process. 1.0 is one core."""
 
     cores_reaching: float
@@ -38,7 +38,7 @@ class Usage(Struct, frozen=True, rename="camel"):
 
 class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
     name: str
-    state: State
+    state: DesiredState
     raised: str = ""
     against: str = ""
     seconds: float
@@ -47,7 +47,7 @@ class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
     indicators: dict[str, Indicator]
     distributions: dict[str, Distribution]
     failed_attempts: dict[str, int]
-    processes: dict[str, Usage]
+    processes: dict[str, ProcessUsage]
     machine_cores_holding: float | None
     """All that ran on the generator's machine."""
     loop_lag_at_most: float | None
@@ -66,7 +66,7 @@ class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
         return title(self.name, self.state, self.raised)
 
 
-class Run(Struct, frozen=True, kw_only=True, rename="camel"):
+class RunResult(Struct, frozen=True, kw_only=True, rename="camel"):
     format: int = FORMAT
     scenario: str
     started: str

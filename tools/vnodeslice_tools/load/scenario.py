@@ -20,7 +20,7 @@ OBJECTIVES: Objectives = {
 }
 
 
-class State(Struct, frozen=True, kw_only=True, rename="camel"):
+class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
     """Times are in seconds, and rates for each second."""
 
     rings: int = 1
@@ -45,7 +45,7 @@ class State(Struct, frozen=True, kw_only=True, rename="camel"):
         """By the field's name in a scenario."""
         return float(getattr(self, self.__struct_fields__[self.__struct_encode_fields__.index(field)]))
 
-    def grows_from(self, old: "State") -> bool:
+    def grows_from(self, old: "DesiredState") -> bool:
         """Whether this state is reached by adding to the old one. Any other is built from nothing."""
         return (
             (self.slices, self.lease, self.settle) == (old.slices, old.lease, old.settle)
@@ -57,13 +57,13 @@ class State(Struct, frozen=True, kw_only=True, rename="camel"):
         )
 
 
-def title(name: str, state: State, raised: str) -> str:
+def title(name: str, state: DesiredState, raised: str) -> str:
     return f"{name}, {raised} {state.value_of(raised):,.10g}" if raised else name
 
 
 class Phase(Struct, frozen=True, kw_only=True):
     name: str
-    state: State
+    state: DesiredState
     hold: float
     objectives: Objectives
     restart: Restart = ""

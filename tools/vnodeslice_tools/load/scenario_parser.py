@@ -13,7 +13,15 @@ import yaml
 from vnodeslice._api.kinds import MAX_SLICES
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import quantities
-from vnodeslice_tools.load.scenario import OBJECTIVES, Objectives, Phase, Restart, Route, Scenario, State
+from vnodeslice_tools.load.scenario import (
+    OBJECTIVES,
+    DesiredState,
+    Objectives,
+    Phase,
+    Restart,
+    Route,
+    Scenario,
+)
 from vnodeslice_tools.sandbox._launches import MAX_ETCD_MEMBERS, MAX_REPLICAS
 
 T = TypeVar("T")
@@ -153,7 +161,9 @@ class _Reader:
         restart = ""
         if "restart" in given:
             restart = self._choice(given["restart"], f"{at}.restart", get_args(Restart)[1:])
-        states = [msgspec.convert(each, State) for each in [{**state, raised: v} for v in values] or [state]]
+        states = [
+            msgspec.convert(each, DesiredState) for each in [{**state, raised: v} for v in values] or [state]
+        ]
         for each in states:
             if problem := _contradiction(each):
                 self._refuse(given.get(problem[0], node), f"{at}.{problem[0]}", problem[1])
@@ -240,7 +250,7 @@ class _Reader:
         raise ToolError(f"{self._path}:{node.start_mark.line + 1}: {at}: {why}")
 
 
-def _contradiction(state: State) -> tuple[str, str] | None:
+def _contradiction(state: DesiredState) -> tuple[str, str] | None:
     """A field that cannot go with the others, and why."""
     if state.rings * state.members > _MAX_MEMBERS:
         return "members", f"is for each ring, and all rings together may have {_MAX_MEMBERS:,}"

@@ -13,7 +13,7 @@ import msgspec
 
 from vnodeslice_tools.load import results
 from vnodeslice_tools.load.phase_runner import PhaseRunner
-from vnodeslice_tools.load.results import PhaseResult, Run
+from vnodeslice_tools.load.results import PhaseResult, RunResult
 from vnodeslice_tools.load.scenario import Phase, Scenario
 from vnodeslice_tools.load.targets import Target
 from vnodeslice_tools.load.usage import processor
@@ -55,8 +55,8 @@ def run(
     profiler: str | None,
     show: Callable[[str, float, float], None],
     finished: Callable[[PhaseResult], None],
-) -> Run:
-    record = Run(
+) -> RunResult:
+    record = RunResult(
         scenario=scenario.name,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         version=metadata.version("vnodeslice"),
@@ -91,7 +91,7 @@ def run(
     return record
 
 
-def _save(record: Run, folder: Path) -> None:
+def _save(record: RunResult, folder: Path) -> None:
     partial = folder / f"{results.FILE}.new"
     partial.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
     partial.replace(folder / results.FILE)

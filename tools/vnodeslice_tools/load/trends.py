@@ -11,8 +11,8 @@ import msgspec
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import results
 from vnodeslice_tools.load.indicators import LABELS
-from vnodeslice_tools.load.results import Indicator, PhaseResult, Run
-from vnodeslice_tools.load.scenario import State
+from vnodeslice_tools.load.results import Indicator, PhaseResult, RunResult
+from vnodeslice_tools.load.scenario import DesiredState
 
 BASELINE_RUNS = 5
 REGRESSION_FACTOR = 1.5
@@ -20,7 +20,7 @@ NOISE_SECONDS = 0.05
 
 
 class Point(NamedTuple):
-    run: Run
+    run: RunResult
     indicator: Indicator
     value: float
     baseline: float | None
@@ -36,7 +36,7 @@ class Regression(msgspec.Struct):
     baseline: float | None
 
 
-def read_runs(directory: Path, warn: Callable[[str], None]) -> list[Run]:
+def read_runs(directory: Path, warn: Callable[[str], None]) -> list[RunResult]:
     """Oldest first, from the folder and those directly in it."""
     if not directory.is_dir():
         raise ToolError(
@@ -45,7 +45,7 @@ def read_runs(directory: Path, warn: Callable[[str], None]) -> list[Run]:
     runs = []
     for path in sorted([*directory.glob(results.FILE), *directory.glob(f"*/{results.FILE}")]):
         try:
-            run = msgspec.json.decode(path.read_bytes(), type=Run)
+            run = msgspec.json.decode(path.read_bytes(), type=RunResult)
             _check(run)
             runs.append(run)
         except (OSError, ValueError, RecursionError) as error:
@@ -55,23 +55,23 @@ def read_runs(directory: Path, warn: Callable[[str], None]) -> list[Run]:
     return sorted(runs, key=lambda run: run.started)
 
 
-def _check(run: Run) -> None:
+def _check(run: RunResult) -> None:
     if run.format != results.FORMAT:
         raise ValueError(f"it has the format {run.format}, and this release reads {results.FORMAT}")
     for phase in run.phases:
-        fields = {phase.raised, phase.against} - {"", *State.__struct_encode_fields__}
+        fields = {phase.raised, phase.against} - {"", *DesiredState.__struct_encode_fields__}
         if unknown := fields | (phase.indicators.keys() - LABELS.keys()):
             raise ValueError(f"this release does not know {min(unknown)!r}")
 
 
-def by_scenario(runs: list[Run]) -> dict[str, list[Run]]:
+def by_scenario(runs: list[RunResult]) -> dict[str, list[RunResult]]:
     grouped = defaultdict(list)
     for run in runs:
         grouped[run.scenario].append(run)
     return grouped
 
 
-def trends(runs: list[Run]) -> dict[str, dict[str, list[Point]]]:
+def trends(runs: list[RunResult]) -> dict[str, dict[str, list[Point]]]:
     """Of one scenario, by phase and indicator. Only runs of equal state, route and machine are compared."""
     series: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     earlier: dict[object, list[float]] = defaultdict(list)
@@ -86,7 +86,7 @@ def trends(runs: list[Run]) -> dict[str, dict[str, list[Point]]]:
     return series
 
 
-def regressions(runs: list[Run]) -> list[Regression]:
+def regressions(runs: list[RunResult]) -> list[Regression]:
     return [
         Regression(scenario, title, name, point.run.started, point.value, point.baseline)
         for scenario, its_runs in by_scenario(runs).items()
@@ -97,7 +97,7 @@ def regressions(runs: list[Run]) -> list[Regression]:
     ]
 
 
-def _phases(runs: list[Run]) -> Iterator[tuple[Run, PhaseResult]]:
+def _phases(runs: list[RunResult]) -> Iterator[tuple[RunResult, PhaseResult]]:
     return ((run, phase) for run in runs for phase in run.phases)
 
 

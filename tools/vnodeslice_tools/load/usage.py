@@ -14,11 +14,11 @@ _LEAST_SECONDS = 0.25
 """CPU time comes in ticks, and one tick over a shorter time would look like whole cores."""
 
 
-class Reading(NamedTuple):
+class UsageSample(NamedTuple):
     time: float
     cpu_seconds: Mapping[str, float]
 
-    def cores_since(self, earlier: "Reading", name: str) -> float:
+    def cores_since(self, earlier: "UsageSample", name: str) -> float:
         used = self.cpu_seconds.get(name, 0) - earlier.cpu_seconds.get(name, 0)
         return round(used / max(self.time - earlier.time, _LEAST_SECONDS), 3)
 
@@ -39,14 +39,14 @@ def processor() -> str:
     return os.uname().machine
 
 
-class Meter:
+class UsageSampler:
     """A name's CPU time adds up over the processes that have had it."""
 
     def __init__(self) -> None:
         self.peak_bytes: Counter[str] = Counter()
         self._seconds: dict[tuple[str, int], float] = {}
 
-    def read(self, pids: Mapping[str, int]) -> Reading:
+    def read(self, pids: Mapping[str, int]) -> UsageSample:
         for name, pid in pids.items():
             with contextlib.suppress(OSError):
                 self._seconds[name, pid], resident = process_usage(pid)
@@ -57,4 +57,4 @@ class Meter:
         with contextlib.suppress(OSError), Path("/proc/stat").open() as file:
             user, nice, system, _, _, interrupts, soft = map(int, file.readline().split()[1:8])
             totals[MACHINE] = (user + nice + system + interrupts + soft) / _TICKS_PER_SECOND
-        return Reading(time.monotonic(), totals)
+        return UsageSample(time.monotonic(), totals)

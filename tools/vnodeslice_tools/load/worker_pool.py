@@ -13,7 +13,7 @@ import msgspec
 
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.messages import Command, Reply, Setup
-from vnodeslice_tools.load.scenario import State
+from vnodeslice_tools.load.scenario import DesiredState
 from vnodeslice_tools.load.targets import Target
 
 _ANSWER_SECONDS = 120
@@ -26,7 +26,7 @@ _MAX_PROCESSES = 64
 class WorkerPool:
     """A context manager. Members have processes of their own, so that no list can delay a heartbeat."""
 
-    def __init__(self, states: Iterable[State]) -> None:
+    def __init__(self, states: Iterable[DesiredState]) -> None:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         room = _CONNECTIONS_PER_PROCESS
         if files != resource.RLIM_INFINITY:
