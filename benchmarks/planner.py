@@ -8,24 +8,24 @@ import math
 import statistics
 import time
 
-from tests.balancer.world import World
-from vnodeslice_server.balancer.status import status_write
+from tests.support.model_ring import ModelRing
+from vnodeslice_server.balancer.plan.status import status_write
 
 SIZES = ((100, 655), (1_000, 6_554), (10_000, 65_536))
 TRIALS = 9
 
 
-def round_seconds(world: World) -> float:
+def round_seconds(world: ModelRing) -> float:
     began = time.thread_time()
     planned = world.plan()
-    status_write(world.view, planned.uneven, world.now, world.at)
+    status_write(world.view, planned.unbalanced_reason, world.now, world.as_of)
     seconds = time.thread_time() - began
     assert planned.writes
     return seconds
 
 
 def measure(members: int, slices: int) -> list[float]:
-    world = World(slices=slices, settle_seconds=0, max_slices_per_member=math.ceil(slices / members))
+    world = ModelRing(slices=slices, settle_seconds=0, max_slices_per_member=math.ceil(slices / members))
     world.step()
     names = [f"member-{number}" for number in range(members)]
     most = members * 4 // 5

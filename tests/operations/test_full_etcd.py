@@ -3,9 +3,9 @@
 import asyncio
 from types import SimpleNamespace
 
-from tests.balancer.world import LEASE, balanced
 from tests.support import wait_for_async
-from vnodeslice_server.balancer import office
+from tests.support.model_ring import LEASE, balanced
+from vnodeslice_server.balancer import planner_loop
 from vnodeslice_server.storage.errors import OutOfSpace
 from vnodeslice_server.storage.leadership import Leadership
 from vnodeslice_server.storage.records import Unchanged
@@ -16,7 +16,7 @@ async def test_an_owner_is_not_evicted_for_a_release_that_etcd_would_not_take(mo
     world.join("b")
     world.step(1)
     (index,) = world.view.moving
-    world.report("b", ready=[world.piece(index)])
+    world.report("b", ready=[world.vslice(index)])
     full, refused = True, []
 
     async def commit(write):
@@ -29,12 +29,12 @@ async def test_an_owner_is_not_evicted_for_a_release_that_etcd_would_not_take(mo
         refused.clear()
         await wait_for_async(lambda: len(refused) >= 3, "the planner to try again")
 
-    monkeypatch.setattr(office, "time", SimpleNamespace(monotonic=lambda: world.now))
-    monkeypatch.setattr(office, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(planner_loop, "time", SimpleNamespace(monotonic=lambda: world.now))
+    monkeypatch.setattr(planner_loop, "_RETRY_SECONDS", 0.01)
     feed = SimpleNamespace(sync=lambda: asyncio.sleep(0))
     etcd = SimpleNamespace(commit=commit, leadership=Leadership())
     store = SimpleNamespace(cache=world.cache, etcd=etcd, feed=feed)
-    planning = asyncio.create_task(office.Office(store, Unchanged("planner", 0)).run())
+    planning = asyncio.create_task(planner_loop.PlannerLoop(store, Unchanged("planner", 0)).run())
     try:
         await refusals()
         world.now += 30 + LEASE

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl
 import pytest
 from starlette.requests import Request
 
-from tests.balancer.world import World
-from vnodeslice_server.balancer import phases
+from tests.support.model_ring import ModelRing
+from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.endpoints import reads, rendering
 from vnodeslice_server.endpoints.call import Call, RequestInfo
 from vnodeslice_server.registry.registry import Registry
@@ -25,8 +25,8 @@ WATCH_LIST = "watch=1&resourceVersion=0&allowWatchBookmarks=1"
 
 @pytest.fixture(scope="module")
 def entries():
-    world = World(slices=SIZE)
-    writes = (phases.create_slice(world.ring, index, f"{index:036}", world.at) for index in range(SIZE))
+    world = ModelRing(slices=SIZE)
+    writes = (phases.create_slice(world.ring, index, f"{index:036}", world.as_of) for index in range(SIZE))
     return [Entry.of(write.key, write.value, 5) for write in writes]
 
 

@@ -3,15 +3,16 @@
 import itertools
 import math
 
-from tests.simulation.etcd import ModelEtcd
 from tests.simulation.kernel import Stream
+from tests.support.model_etcd import ModelEtcd
 from vnodeslice._api.kinds import HeartbeatStatus, Member, MemberSpec, Ring
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.balancer import phases, reports
-from vnodeslice_server.balancer.load_reports import LoadReports
-from vnodeslice_server.balancer.phases import Moment
-from vnodeslice_server.balancer.planner import plan
-from vnodeslice_server.balancer.view import Views
+from vnodeslice_server.balancer.heartbeat import handoff_reports
+from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
+from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.balancer.plan.phases import AsOf
+from vnodeslice_server.balancer.plan.planner import plan
+from vnodeslice_server.balancer.plan.view import RingViews
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.selectors import FieldTerm
 from vnodeslice_server.registry.members import MEMBERS
@@ -81,7 +82,7 @@ class ControlPlane:
 
     def delete_member(self, name):
         if (member := self.member(name)) and member.obj.status.phase == "Active":
-            self.commit(phases.ask_to_leave(member, Moment(self.truth.revision, STAMP)))
+            self.commit(phases.mark_leaving(member, AsOf(self.truth.revision, STAMP)))
 
     def register(self, name, identity, ring_uid, answer):
         """The Member strategy's own admission, with time for the Ring to change before the commit."""
@@ -176,7 +177,7 @@ class Replica:
         self._plane, self._kernel = plane, plane.kernel
         self.cache = _SharedCache(plane.decoded)
         self.feed = Stream(self._kernel, plane.model.log, self._apply)
-        self.views = Views(self.cache, lambda key: None)
+        self.views = RingViews(self.cache, lambda key: None)
         self.loads = LoadReports(self.cache)
         self.cache.observers.append(self.loads)
         self._plan_at = math.inf
@@ -199,14 +200,14 @@ class Replica:
         """It acts on its cache as it is, however stale; only a 410 takes a consistent read."""
         plane, kernel, name = self._plane, self._kernel, spec.member.name
         cache = self.cache if self.cache[MEMBERS.stored].get("ns", name) else plane.truth
-        member, at = cache[MEMBERS.stored].get("ns", name), Moment(cache.revision, STAMP)
+        member, at = cache[MEMBERS.stored].get("ns", name), AsOf(cache.revision, STAMP)
         if member is None or (member.obj.status.phase == "Evicted" and not spec.stopped):
             kernel.send(answer, GONE)
         elif spec.stopped:
-            self._commit_later(reports.writes_to_stop(member, cache, at))
+            self._commit_later(handoff_reports.writes_to_stop(member, cache, at))
             kernel.send(answer, None if plane.member(name) else GONE)
         elif plane.renew(member.lease):
-            self._commit_later(reports.writes_for(spec, member, cache, at))
+            self._commit_later(handoff_reports.writes_for(spec, member, cache, at))
             wanted = self.loads.wanted_after(member, kernel.now)
             if cache is self.cache:
                 self._commit_later(self.loads.writes_for(spec.load, member, kernel.now, at))
@@ -250,11 +251,11 @@ class Replica:
         self._plan_at = math.inf
         if self.planning and (view := self.views.rings.get(("ns", "web"))):
             now = self._kernel.now
-            at = Moment(self.cache.revision, STAMP)
+            at = AsOf(self.cache.revision, STAMP)
             planned = plan(view, now, at, lambda: next(self._plane.uids), self._leadership.doubt_until)
             self._plane.writes_planned_by_load += len(planned.writes) if view.costs.by_index else 0
             self._commit_later(planned.writes)
-            self._plan_soon(0.3 if planned.writes else planned.again_at - now + 1e-6)
+            self._plan_soon(0.3 if planned.writes else planned.replan_at - now + 1e-6)
 
     def _commit_later(self, writes):
         for write in writes:

@@ -9,7 +9,7 @@ from tests.simulation.run import FAULTS, Run
 from vnodeslice._core.gate import Gate
 from vnodeslice._core.membership import Membership
 from vnodeslice._core.store import Store
-from vnodeslice_server.balancer import phases, reports
+from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.storage.leadership import Leadership
 from vnodeslice_server.storage.records import Write
 from vnodeslice_tools.history import Kind
@@ -32,13 +32,13 @@ def without_the_slice_s_revision(write):
 REMOVALS = {
     "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 5),
     "2: epochs come from revisions": (phases, "next_epoch", lambda piece, at: piece.obj.status.epoch + 1, 0),
-    "2: a report names its epoch": (reports, "is_of_epoch", always(True), 206),
+    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 206),
     "3: a closed epoch stays closed": (Membership, "may_open", always(True), 685),
     "3: a release waits for the work": (Gate, "work_has_ended", always(True), 27),
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
     "4: work stops before the deadline": (Gate, "in_time", always(True), 127),
     "4: overdue work ends the process": (Gate, "overdue", always(False), 47),
-    "5: a delete only marks a member": (phases, "ask_to_leave", lambda m, at: phases.remove_member(m), 64),
+    "5: a delete only marks a member": (phases, "mark_leaving", lambda m, at: phases.remove_member(m), 64),
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
     "6: the watch must pass the probe": (Store, "watch_has_passed", always(True), 7),
     "6: the audit must agree": (Store, "audit_agrees", always(True), 62),

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from vnodeslice_server.balancer.office import Office
+from vnodeslice_server.balancer.planner_loop import PlannerLoop
 from vnodeslice_server.storage.errors import StorageError, Unavailable
 from vnodeslice_server.storage.etcd import Lease
 from vnodeslice_server.storage.records import Unchanged, Write
@@ -57,7 +57,7 @@ class Election:
             await first_of(
                 store.feed.until(lambda: self._elected_at() != revision, None),
                 self._keep(lease),
-                Office(store, Unchanged(PLANNER_KEY, revision)).run(),
+                PlannerLoop(store, Unchanged(PLANNER_KEY, revision)).run(),
             )
         finally:
             self.leading = False

@@ -10,7 +10,8 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from vnodeslice._api.kinds import API_VERSION
-from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
+from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
+from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints import reads, writes
 from vnodeslice_server.endpoints.call import Authorize, Call
 from vnodeslice_server.endpoints.discovery import discovery_routes
@@ -28,7 +29,7 @@ class _Resources:
     """Goes by the request info and not by the path, so that what is served is what was authorized."""
 
     def __init__(
-        self, registries: Sequence[Registry[Any]], heartbeats: Heartbeats, authorize: Authorize
+        self, registries: Sequence[Registry[Any]], heartbeats: HeartbeatHandler, authorize: Authorize
     ) -> None:
         verbs: dict[str, Callable[[Registry[Any], Request], Awaitable[Response]]] = {
             "get": reads.get,
@@ -65,7 +66,7 @@ class _Resources:
 
 def router(
     registries: Sequence[Registry[Any]],
-    heartbeats: Heartbeats,
+    heartbeats: HeartbeatHandler,
     authorize: Authorize,
     others: Sequence[Route],
 ) -> Router:

@@ -11,8 +11,9 @@ from starlette.responses import Response
 
 from vnodeslice._api.kinds import API_VERSION, Heartbeat, HeartbeatSpec
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
-from vnodeslice_server.balancer.load_reports import problem_with
+from vnodeslice_server.balancer.heartbeat.load_reports import problem_with
+from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
+from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints.call import Authorize, Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, negotiate
 from vnodeslice_server.endpoints.reads import find, renderer_for
@@ -131,7 +132,7 @@ async def delete_collection(registry: Registry[ObjectT], request: Request) -> Re
     return Streamed(renderer.listing(metadata, as_listed()), renderer.format.media_type)
 
 
-async def heartbeat(heartbeats: Heartbeats, request: Request) -> Response:
+async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:
     call = Call.of(request.scope)
     chosen = negotiate(request.headers.get("accept", ""), "object", call.query)
     (caller, check), body = write_options(request), await read_body(request)

@@ -8,7 +8,7 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from vnodeslice_server.balancer.heartbeats import HEARTBEATS
+from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.endpoints.call import Call, RequestInfo
 
 WRITES = frozenset({"create", "update", "patch", "delete", "deletecollection"})

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cachetools import TTLCache
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.balancer.heartbeats import HEARTBEATS
+from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
 from vnodeslice_server.filters.cluster import Cluster, Json
 from vnodeslice_server.filters.verdicts import MAX_VERDICTS, Verdicts

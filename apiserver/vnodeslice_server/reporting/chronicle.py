@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vnodeslice._api.kinds import Member, Ring, SliceStatus, VirtualNodeSlice
-from vnodeslice_server.balancer.view import RingKey, RingView, Views
+from vnodeslice_server.balancer.plan.view import RingKey, RingView, RingViews
 from vnodeslice_server.storage.cache import Cache
 from vnodeslice_server.storage.entries import Event
 
@@ -35,7 +35,7 @@ class Chronicle:
     """An observer of the cache. Every replica keeps one, so its figures do not depend on the planner."""
 
     def __init__(self, cache: Cache) -> None:
-        self.views = Views(cache, lambda key: None)
+        self.views = RingViews(cache, lambda key: None)
         self.tallies: dict[RingKey, Tally] = {}
         self.on_happening: Callable[[Happening], None] = lambda happening: None
         self.on_phase_end: Callable[[str, float], None] = lambda phase, seconds: None
@@ -75,7 +75,9 @@ class Chronicle:
         if before.phase != after.phase and piece.spec.index in view.moving_since:
             self.on_phase_end(before.phase, now - view.moving_since[piece.spec.index])
         if after.owner and after.epoch != before.epoch:
-            cause = "handoff" if view.live(before.owner) else "failover" if before.owner else "assignment"
+            cause = (
+                "handoff" if view.live_member(before.owner) else "failover" if before.owner else "assignment"
+            )
             tally.counts[cause] += 1
             tally.grants_since_balanced += 1
 
@@ -92,7 +94,7 @@ def _member_change(view: RingView, before: Member | None, after: Member | None) 
     owners = (piece.obj.status.owner for piece in view.moving.values())
     expired = (
         before.status.phase == "Active"
-        or uid in view.resting
+        or uid in view.active_slices
         or any(owner and owner.uid == uid for owner in owners)
     )
     return "expired" if expired else "left"

@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from vnodeslice_server.balancer.status import ring_status
+from vnodeslice_server.balancer.plan.status import ring_status
 from vnodeslice_server.reporting.chronicle import GRANT_CAUSES, MEMBER_CHANGES, Chronicle, Tally
 from vnodeslice_server.storage.entries import Event
 from vnodeslice_server.storage.store import Store

@@ -20,7 +20,8 @@ from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ConfigurationError
 from vnodeslice_certs import PairFiles
 from vnodeslice_server.balancer.election import Election
-from vnodeslice_server.balancer.heartbeats import HEARTBEATS, Heartbeats
+from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
+from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints.router import router
 from vnodeslice_server.filters.authentication import Authentication, Authenticator
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
@@ -127,7 +128,9 @@ class Server:
             ready={"etcd": lambda: store.feed.in_touch, "shutdown": lambda: not self._stopping.is_set()},
         )
         registries = [Registry(strategy, store, self._cluster.namespace_phase) for strategy in STRATEGIES]
-        app: ASGIApp = router(registries, Heartbeats(store), authorize, [*health, *self._monitoring.routes])
+        app: ASGIApp = router(
+            registries, HeartbeatHandler(store), authorize, [*health, *self._monitoring.routes]
+        )
         resources = [HEARTBEATS.plural, *(strategy.info.plural for strategy in STRATEGIES)]
         in_request_order: list[Callable[[ASGIApp], ASGIApp]] = [
             partial(Recording, resources=resources, registry=self._monitoring.registry),

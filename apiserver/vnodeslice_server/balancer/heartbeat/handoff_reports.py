@@ -1,0 +1,48 @@
+"""Turns a heartbeat's `ready`, `released` and `stopped` reports into writes.
+
+A report counts only for the member and the epoch that it names (see safety rule 2).
+"""
+
+from vnodeslice._api.kinds import HeartbeatSpec, Report
+from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, SliceEntry, is_holder
+from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.slices import OWNER_FIELD, SLICES
+from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.records import Write
+
+
+def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: Cache, as_of: AsOf) -> list[Write]:
+    """The writes that the reports still require. The list is empty once they have all taken effect."""
+    writes: dict[str, Write] = {}
+    for report in spec.released:
+        if (vslice := reported_slice(report, member, cache)) and is_holder(member, vslice.obj.status.owner):
+            writes[vslice.key] = _release(vslice, cache, as_of)
+    for report in spec.ready:
+        vslice = reported_slice(report, member, cache)
+        if vslice and vslice.obj.status.phase == "Warming" and is_holder(member, vslice.obj.status.target):
+            writes[vslice.key] = phases.drain(vslice, as_of)
+    return list(writes.values())
+
+
+def writes_to_stop(member: MemberEntry, cache: Cache, as_of: AsOf) -> list[Write]:
+    """The next of three steps for a stopped member: mark it Leaving, release its slices, and delete it."""
+    if member.obj.status.phase == "Active":
+        return [phases.mark_leaving(member, as_of)]
+    meta = member.obj.metadata
+    named = cache[SLICES.stored].indexed(OWNER_FIELD, meta.namespace, meta.name).values()
+    releases = [
+        _release(vslice, cache, as_of) for vslice in named if is_holder(member, vslice.obj.status.owner)
+    ]
+    return releases or [phases.remove_member(member)]
+
+
+def reported_slice(report: Report, member: MemberEntry, cache: Cache) -> SliceEntry | None:
+    vslice = cache[SLICES.stored].get(member.obj.metadata.namespace, report.slice)
+    return vslice if vslice and phases.is_of_epoch(report, vslice) else None
+
+
+def _release(vslice: SliceEntry, cache: Cache, as_of: AsOf) -> Write:
+    target = vslice.obj.status.target
+    member = cache[MEMBERS.stored].get(vslice.obj.metadata.namespace, target.name) if target else None
+    return phases.release(vslice, member, as_of)

@@ -1,0 +1,191 @@
+"""The planner: a pure function from the view of one ring and the time to the writes that it needs."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import filterfalse, islice, starmap
+
+from vnodeslice._api.kinds import Holder
+from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.balancer.plan.allocation import UnsettledSlices
+from vnodeslice_server.balancer.plan.by_count import ByCount
+from vnodeslice_server.balancer.plan.by_load import ByLoad
+from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, RingEntry, SliceEntry, is_active
+from vnodeslice_server.balancer.plan.view import RingView
+from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER
+from vnodeslice_server.storage.records import Write
+
+MAX_WRITES = 1_024
+"""The most writes in one plan, which takes the most urgent first.
+
+The next round plans the rest, so a failover never waits behind a long batch.
+"""
+
+
+@dataclass
+class Plan:
+    writes: list[Write] = field(default_factory=list)
+    """There is at most one write for each key, and no write depends on another."""
+    replan_at: float = math.inf
+    """When to plan again, even if nothing has changed."""
+    unbalanced_reason: str = ""
+    """If slices are not where they should be, the reason for the Ring's Balanced condition."""
+
+
+def plan(
+    view: RingView, now: float, as_of: AsOf, new_uid: Callable[[], str], doubt_until: float = math.inf
+) -> Plan:
+    """Plan one round. Until `doubt_until`, etcd may revoke leases that have not expired."""
+    if view.ring is None:
+        return Plan()
+    builder = _PlanBuilder(view, view.ring, now, as_of, doubt_until)
+    builder.plan.writes = list(islice(builder.writes(new_uid), MAX_WRITES))
+    if len(builder.plan.writes) == MAX_WRITES:
+        builder.plan.unbalanced_reason = "Moving"
+    return builder.plan
+
+
+def takeover_time(view: RingView, owner: Holder, doubt_until: float) -> float:
+    """The earliest time at which a slice may be taken from an owner whose Member is gone.
+
+    If etcd may have revoked the owner's lease early, the owner must first reach its own deadline (see safety
+    rule 7). A new planner cannot tell when the Member was deleted, so it counts from its own start.
+    """
+    lease = owner.lease_duration_seconds
+    stopped_by = min(view.stop_deadlines.get(owner.uid, -math.inf), doubt_until + lease)
+    return max(view.started_at + lease, stopped_by)
+
+
+class _PlanBuilder:
+    def __init__(self, view: RingView, ring: RingEntry, now: float, as_of: AsOf, doubt_until: float) -> None:
+        self.plan = Plan()
+        self._view, self._ring, self._spec = view, ring, ring.obj.spec
+        self._now, self._as_of, self._doubt_until = now, as_of, doubt_until
+        self._unsettled = UnsettledSlices()
+        self._deleting = bool(ring.obj.metadata.deletion_timestamp)
+
+    def writes(self, new_uid: Callable[[], str]) -> Iterator[Write]:
+        view = self._view
+        if not self._deleting and len(view.slices) < self._spec.slices:
+            missing = (index for index in range(self._spec.slices) if index not in view.slices)
+            yield from (phases.create_slice(self._ring, index, new_uid(), self._as_of) for index in missing)
+        yield from self._reconcile_members()
+        yield from self._reconcile_moves()
+        self._collect_unassigned()
+        if self._deleting:
+            yield from self._tear_down()
+        else:
+            yield from self._allocate()
+
+    def _due(self, time: float) -> bool:
+        """Whether `time` has come. If it has not, the plan asks for another round by then."""
+        if time > self._now:
+            self.plan.replan_at = min(self.plan.replan_at, time)
+        return time <= self._now
+
+    def _reconcile_members(self) -> Iterator[Write]:
+        view = self._view
+        busy, stuck = set(), {}
+        for index, vslice in view.moving.items():
+            if owner := vslice.obj.status.owner:
+                busy.add(owner.uid)
+                timeout = self._spec.drain_timeout_seconds + owner.lease_duration_seconds
+                if vslice.obj.status.phase == "Draining" and self._due(view.moving_since[index] + timeout):
+                    stuck[owner.uid] = view.members.get(owner.uid)
+        for uid, member in (view.members if self._deleting else view.inactive_members | stuck).items():
+            if member is None:
+                continue
+            phase = member.obj.status.phase
+            if uid in stuck and phase != "Evicted":
+                yield phases.evict(member)
+            elif phase == "Leaving" and uid not in busy and uid not in view.active_slices:
+                yield phases.remove_member(member)
+            elif phase == "Active" and self._deleting:
+                yield phases.mark_leaving(member, self._as_of)
+
+    def _reconcile_moves(self) -> Iterator[Write]:
+        view, unsettled = self._view, self._unsettled
+        for index, vslice in view.moving.items():
+            status = vslice.obj.status
+            target = view.live_member(status.target)
+            if self._deleting or not is_active(target):
+                target = None
+            destination = target
+            if status.owner and not view.live_member(status.owner):
+                if self._due(takeover_time(view, status.owner, self._doubt_until)):
+                    if target:
+                        yield phases.take_over(vslice, status.owner, target, self._as_of)
+                    else:
+                        unsettled.unassigned.append(vslice)
+            elif status.phase == "Warming":
+                if target is None or self._due(view.moving_since[index] + self._spec.warm_timeout_seconds):
+                    yield phases.stop_warming(vslice, self._as_of)
+                    # The slice still counts toward a late target in this round. Otherwise the target would
+                    # be given another slice before the view has seen it fail and backed it off.
+                    destination = target or view.live_member(status.owner)
+                else:
+                    unsettled.warming.setdefault(target.obj.metadata.uid, {})[index] = vslice
+            if destination:
+                unsettled.destinations[index] = destination.obj.metadata.uid
+
+    def _collect_unassigned(self) -> None:
+        view, unassigned = self._view, self._unsettled.unassigned
+        unassigned += view.pending.values()
+        unassigned += islice(view.never_owned.values(), MAX_WRITES)
+        leaving: list[SliceEntry] = []
+        for uid in filterfalse(view.weights.__contains__, view.active_slices):
+            vslices = view.active_slices[uid]
+            if uid not in view.members:
+                owner = next(iter(vslices.values())).obj.status.owner
+                if owner and self._due(takeover_time(view, owner, self._doubt_until)):
+                    unassigned += vslices.values()
+            else:
+                leaving += vslices.values()
+        unassigned += leaving
+
+    def _tear_down(self) -> Iterator[Write]:
+        view = self._view
+        for vslice in self._unsettled.unassigned:
+            if vslice.obj.status.owner is None:
+                yield phases.delete_pending(vslice)
+            elif write := self._start_move(vslice, None):
+                yield write
+        if not view.members and not view.slices and HANDOVER_FINALIZER in self._ring.obj.metadata.finalizers:
+            yield phases.finalize_ring(self._ring)
+
+    def _allocate(self) -> Iterator[Write]:
+        view = self._view
+        # A ring that balances by load is balanced by count until the first load report arrives.
+        strategy = ByLoad if view.costs.by_index else ByCount
+        allocation = strategy(view, self._spec, self._unsettled, self._now)
+        for uid in allocation.backed_off:
+            self._due(view.backoffs[uid].until)
+        settled = self._due(view.settled_at())
+        # Failover does not wait for joins to settle, unless the ring has lost every owner. In that case the
+        # first member to return would get every slice.
+        if settled or view.has_live_owner():
+            assignments = allocation.assign(self._unsettled.unassigned)
+        else:
+            assignments = ((vslice, None) for vslice in self._unsettled.unassigned)
+        yield from filter(None, starmap(self._start_move, assignments))
+        if allocation.backed_off:
+            self.plan.unbalanced_reason = "MemberBackedOff"
+        if not allocation.balanced:
+            moving = allocation.delay_reason or "Moving"
+            self.plan.unbalanced_reason = "Paused" if self._spec.paused else moving if settled else "Settling"
+            if settled and not self._spec.paused:
+                yield from filter(None, starmap(self._start_move, allocation.rebalance()))
+        self._due(allocation.replan_at)
+
+    def _start_move(self, vslice: SliceEntry, member: MemberEntry | None) -> Write | None:
+        """The first write that moves the slice to `member`, or away from its owner if `member` is None."""
+        owner = vslice.obj.status.owner
+        if owner is None:
+            return phases.grant_pending(vslice, member, self._as_of) if member else None
+        if not self._view.live_member(owner):
+            return phases.take_over(vslice, owner, member, self._as_of)
+        if member is None:
+            return phases.drain(vslice, self._as_of)
+        if phases.is_holder(member, owner):
+            return phases.stop_warming(vslice, self._as_of)
+        return phases.warm(vslice, member, self._as_of)

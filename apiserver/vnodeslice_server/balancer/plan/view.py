@@ -1,0 +1,260 @@
+"""The planner's view of each ring, which is updated from each event of the watch cache.
+
+All times are on the planner's monotonic clock, and record when it saw an event. A new planner restarts every
+timer, which only makes it wait longer. Dicts are used as ordered sets, so no plan depends on hash order.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
+
+from vnodeslice._api.kinds import Holder, Member, Ring, SliceStatus
+from vnodeslice_server.balancer.plan.costs import CostTable
+from vnodeslice_server.balancer.plan.phases import MemberEntry, RingEntry, SliceEntry, is_active
+from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.rings import RINGS
+from vnodeslice_server.registry.slices import SLICES
+from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.entries import Entry, Event, StoredKind
+
+FIRST_BACKOFF_SECONDS = 10.0
+MAX_BACKOFF_SECONDS = 600.0
+CHURN_WINDOW_SECONDS = 30.0
+_ENTRIES_PER_STEP = 2_000
+_MAX_SETTLE_FACTOR = 5
+_OWNERLESS_SETTLE_FACTOR = 3
+
+
+class Backoff(NamedTuple):
+    until: float
+    seconds: float
+
+
+@dataclass
+class RingView:
+    started_at: float
+    """When this planner started, or last had to rebuild its views."""
+    ring: RingEntry | None = None
+    members: dict[str, MemberEntry] = field(default_factory=dict)
+    """All members, by uid."""
+    weights: dict[str, int] = field(default_factory=dict)
+    """The Active members' weights. This and `inactive_members` save a round from reading every Member."""
+    inactive_members: dict[str, MemberEntry] = field(default_factory=dict)
+    """The members that are not Active."""
+    stop_deadlines: dict[str, float] = field(default_factory=dict)
+    """For each recently deleted member, when it must have stopped, even if its lease was revoked early."""
+    slices: dict[int, SliceEntry] = field(default_factory=dict)
+    """All slices, by index. The subsets below are keyed by index too."""
+    never_owned: dict[int, SliceEntry] = field(default_factory=dict)
+    """The Pending slices that have never had an owner and are not pinned. They are interchangeable."""
+    pending: dict[int, SliceEntry] = field(default_factory=dict)
+    """The other Pending slices."""
+    active_slices: dict[str, dict[int, SliceEntry]] = field(default_factory=dict)
+    """The Active slices, by their owner's uid."""
+    moving: dict[int, SliceEntry] = field(default_factory=dict)
+    """The Warming and Draining slices."""
+    moving_since: dict[int, float] = field(default_factory=dict)
+    pinned: dict[int, SliceEntry] = field(default_factory=dict)
+    backoffs: dict[str, Backoff] = field(default_factory=dict)
+    costs: CostTable = field(default_factory=CostTable)
+    move_times: deque[float] = field(default_factory=deque)
+    """When recent moves away from Active members began. Like `costs`, it is kept only to balance by load."""
+    ever_owned: bool = False
+    first_join: float = float("-inf")
+    last_join: float = float("-inf")
+    """The times of the first and the last join in the latest burst of joins."""
+    status_written_at: float = float("-inf")
+
+    @property
+    def empty(self) -> bool:
+        return not (self.ring or self.members or self.slices)
+
+    @property
+    def by_load(self) -> bool:
+        return self.ring is not None and self.ring.obj.spec.balance_by == "Load"
+
+    def live_member(self, holder: Holder | None) -> MemberEntry | None:
+        return self.members.get(holder.uid) if holder else None
+
+    def has_live_owner(self) -> bool:
+        return any(uid in self.members for uid in self.active_slices) or any(
+            self.live_member(vslice.obj.status.owner) for vslice in self.moving.values()
+        )
+
+    def settled_at(self, max_factor: int = _MAX_SETTLE_FACTOR) -> float:
+        """When the latest burst of joins has settled, so that slices may move to the new members."""
+        seconds = self.ring.obj.spec.settle_seconds if self.ring else 0
+        if self.ever_owned and not self.has_live_owner():
+            seconds *= _OWNERLESS_SETTLE_FACTOR
+        return min(self.last_join + seconds, self.first_join + max_factor * seconds)
+
+    def restart_move_timeouts(self, now: float) -> None:
+        """Restart the timeout of every move, because the members' reports could not be written."""
+        self.moving_since = dict.fromkeys(self.moving_since, now)
+
+    def ring_changed(self, ring: RingEntry | None) -> None:
+        self.ring = ring
+        if not self.by_load:
+            self.costs.by_index.clear()
+
+    def member_changed(self, before: MemberEntry | None, after: MemberEntry | None, now: float) -> None:
+        if before and (after is None or after.obj.metadata.uid != before.obj.metadata.uid):
+            for by_uid in (self.members, self.weights, self.inactive_members, self.backoffs):
+                by_uid.pop(before.obj.metadata.uid, None)
+            self._record_stop_deadline(before, now)
+        if after:
+            uid = after.obj.metadata.uid
+            if uid not in self.members:
+                # Under a steady stream of joins, leave the planner time for a round before delaying it again.
+                if now >= self.settled_at(_MAX_SETTLE_FACTOR + 1):
+                    self.first_join = now
+                self.last_join = now
+            self.members[uid] = after
+            if is_active(after):
+                self.weights[uid] = after.obj.spec.weight
+            else:
+                self.weights.pop(uid, None)
+                self.inactive_members[uid] = after
+            load = after.obj.status.load
+            if load and self.by_load and (before is None or before.obj.status.load != load):
+                self.costs.record(load, self.active_slices.get(uid, ()), now)
+
+    def slice_changed(self, before: SliceEntry | None, after: SliceEntry | None, now: float) -> None:
+        since = now
+        if before:
+            began = self.moving_since.get(before.obj.spec.index, now)
+            self._remove_slice(before)
+            if after and _handoff_state(after.obj.status) == _handoff_state(before.obj.status):
+                since = began  # Only a label or a pin has changed, so the timeout keeps running.
+            elif after:
+                self._update_backoff(before.obj.status, after.obj.status, now - began, now)
+                self._count_move(before.obj.status, after.obj.status, now)
+            else:
+                self.costs.by_index.pop(before.obj.spec.index, None)
+        if after:
+            self._add_slice(after, since)
+
+    def _record_stop_deadline(self, member: MemberEntry, now: float) -> None:
+        for uid in list(takewhile(lambda uid: self.stop_deadlines[uid] <= now, self.stop_deadlines)):
+            del self.stop_deadlines[uid]
+        self.stop_deadlines[member.obj.metadata.uid] = now + member.obj.status.lease_duration_seconds
+
+    def _add_slice(self, vslice: SliceEntry, since: float) -> None:
+        index, status = vslice.obj.spec.index, vslice.obj.status
+        self.slices[index] = vslice
+        self.ever_owned |= status.epoch > 0
+        if vslice.obj.spec.pinned_to:
+            self.pinned[index] = vslice
+        if status.owner is None:
+            (self.pending if status.epoch or vslice.obj.spec.pinned_to else self.never_owned)[index] = vslice
+        elif status.phase == "Active":
+            self.active_slices.setdefault(status.owner.uid, {})[index] = vslice
+        else:
+            self.moving[index], self.moving_since[index] = vslice, since
+
+    def _remove_slice(self, vslice: SliceEntry) -> None:
+        index, status = vslice.obj.spec.index, vslice.obj.status
+        for by_index in (
+            self.slices,
+            self.never_owned,
+            self.pending,
+            self.moving,
+            self.moving_since,
+            self.pinned,
+        ):
+            by_index.pop(index, None)
+        if status.owner and status.phase == "Active":
+            del self.active_slices[status.owner.uid][index]
+            if not self.active_slices[status.owner.uid]:
+                del self.active_slices[status.owner.uid]
+
+    def _update_backoff(self, before: SliceStatus, after: SliceStatus, lasted: float, now: float) -> None:
+        """Back off a member that could not warm or open a slice, and reset the backoff once it can."""
+        same_epoch = after.owner == before.owner and after.epoch == before.epoch
+        if not same_epoch:
+            if before.owner and before.phase != "Draining":
+                self._back_off(before.owner, now)  # The owner released the slice without being asked.
+        elif before.phase == "Warming" and before.target:
+            if after.phase == "Draining":
+                if self.backoffs.get(before.target.uid, Backoff(now, 0)).until <= now:
+                    self.backoffs.pop(before.target.uid, None)
+            elif self.ring and lasted >= self.ring.obj.spec.warm_timeout_seconds:
+                self._back_off(before.target, now)
+
+    def _count_move(self, before: SliceStatus, after: SliceStatus, now: float) -> None:
+        if self.by_load and after.phase == "Warming" and is_active(self.live_member(before.owner)):
+            while self.move_times and self.move_times[0] + CHURN_WINDOW_SECONDS <= now:
+                self.move_times.popleft()
+            self.move_times.append(now)
+
+    def _back_off(self, holder: Holder, now: float) -> None:
+        last = self.backoffs.get(holder.uid)
+        if is_active(self.live_member(holder)) and (last is None or last.until <= now):
+            seconds = min(2 * last.seconds, MAX_BACKOFF_SECONDS) if last else FIRST_BACKOFF_SECONDS
+            self.backoffs[holder.uid] = Backoff(now + seconds, seconds)
+
+
+def _handoff_state(status: SliceStatus) -> tuple[object, ...]:
+    return status.phase, status.epoch, status.target
+
+
+RingKey = tuple[str, str]
+
+
+class RingViews:
+    """A cache observer that keeps the views of all rings, and calls `changed` with each ring that changes."""
+
+    def __init__(self, cache: Cache, changed: Callable[[RingKey], None]) -> None:
+        self.rings: dict[RingKey, RingView] = {}
+        self._cache = cache
+        self._changed = changed
+        self._started_at = 0.0
+        self._backlog: list[Event[Any]] | None = None
+        """The events that arrived during a restart. It is None when no restart is running."""
+
+    def restart(self, now: float) -> None:
+        for _ in self.restart_in_steps(now):
+            pass
+
+    def restart_in_steps(self, now: float) -> Iterator[None]:
+        """Rebuild the views. The cache may change between steps, so do not plan before the last step."""
+        known = list(self.rings)
+        self.rings, self._started_at = {}, now
+        backlog = self._backlog = list[Event[Any]]()
+        # Read slices before members: how long a join takes to settle depends on whether the ring had owners.
+        kinds: list[StoredKind[Any]] = [RINGS.stored, SLICES.stored, MEMBERS.stored]
+        for count, entry in enumerate(chain(*(iter(self._cache[kind]) for kind in kinds)), 1):
+            self._apply(entry, None, entry, now)
+            if count % _ENTRIES_PER_STEP == 0:
+                yield
+                if self._backlog is not backlog:
+                    return  # A newer restart has replaced this one.
+        self._backlog = None
+        for key in dict.fromkeys([*known, *self.rings]):
+            self._changed(key)
+        for event in backlog:
+            self.observe(event)
+
+    def observe(self, event: Event[Any]) -> None:
+        if self._backlog is not None:
+            self._backlog.append(event)
+        elif entry := event.after or event.before:
+            self._changed(self._apply(entry, event.before, event.after, event.time))
+
+    def _apply(
+        self, entry: Entry[Any], before: Entry[Any] | None, after: Entry[Any] | None, now: float
+    ) -> RingKey:
+        obj = entry.obj
+        key = (obj.metadata.namespace, obj.metadata.name if isinstance(obj, Ring) else obj.spec.ring)
+        view = self.rings.get(key) or self.rings.setdefault(key, RingView(self._started_at))
+        if isinstance(obj, Ring):
+            view.ring_changed(after)
+        elif isinstance(obj, Member):
+            view.member_changed(before, after, now)
+        else:
+            view.slice_changed(before, after, now)
+        if view.empty:
+            del self.rings[key]
+        return key
