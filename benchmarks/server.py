@@ -24,7 +24,8 @@ from vnodeslice._api.kinds import (
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError
 from vnodeslice._kube.lines import LineSplitter
-from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
+from vnodeslice_server.storage.etcd import Etcd
+from vnodeslice_server.storage.options import EtcdOptions
 from vnodeslice_server.storage.records import Write
 from vnodeslice_tools.load.targets import direct_login
 from vnodeslice_tools.load.usage import process_usage

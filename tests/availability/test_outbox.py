@@ -2,40 +2,40 @@
 
 from vnodeslice._api.kinds import Member, MemberSpec, Ring
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.reporting.chronicle import Happening
-from vnodeslice_server.reporting.outbox import BURST, INTERVAL_SECONDS, MAX_WAITING, Outbox
+from vnodeslice_server.reporting.event_correlator import BURST, INTERVAL_SECONDS, MAX_QUEUED, EventCorrelator
+from vnodeslice_server.reporting.ring_observer import RingEvent
 
 
-def happening(what, member="m", ring="r"):
+def ring_event(change, member="m", ring="r"):
     spec = MemberSpec(ring=ring, identity=member)
-    return Happening(
-        Ring(metadata=ObjectMeta(uid=ring)), what, Member(metadata=ObjectMeta(name=member), spec=spec)
+    return RingEvent(
+        Ring(metadata=ObjectMeta(uid=ring)), change, Member(metadata=ObjectMeta(name=member), spec=spec)
     )
 
 
 def test_after_a_burst_the_rest_are_merged_into_one_that_waits():
-    outbox, sent = Outbox(), []
+    correlator, sent = EventCorrelator(), []
     for number in range(10_000):
-        outbox.add(happening("joined", f"m{number}"))
-        sent += filter(None, [outbox.take(0)])
-    assert [notice.message for notice in sent] == [f"Joined: m{number}." for number in range(BURST)]
-    assert outbox.take(INTERVAL_SECONDS - 1) is None
-    assert outbox.take(INTERVAL_SECONDS).message == "Joined: m10, m11, m12 and 9987 more."
-    assert outbox.take(10 * INTERVAL_SECONDS) is None
+        correlator.add(ring_event("joined", f"m{number}"))
+        sent += filter(None, [correlator.take(0)])
+    assert [event.message for event in sent] == [f"Joined: m{number}." for number in range(BURST)]
+    assert correlator.take(INTERVAL_SECONDS - 1) is None
+    assert correlator.take(INTERVAL_SECONDS).message == "Joined: m10, m11, m12 and 9987 more."
+    assert correlator.take(10 * INTERVAL_SECONDS) is None
 
 
 def test_joins_hold_up_neither_an_expiry_nor_another_ring():
-    outbox = Outbox()
+    correlator = EventCorrelator()
     for _ in range(2 * BURST):
-        outbox.add(happening("joined"))
-        outbox.take(0)
-    outbox.add(happening("expired"))
-    outbox.add(happening("joined", ring="other"))
-    assert [outbox.take(0).reason for _ in range(2)] == ["MemberExpired", "MemberJoined"]
+        correlator.add(ring_event("joined"))
+        correlator.take(0)
+    correlator.add(ring_event("expired"))
+    correlator.add(ring_event("joined", ring="other"))
+    assert [correlator.take(0).reason for _ in range(2)] == ["MemberExpired", "MemberJoined"]
 
 
 def test_only_so_many_wait():
-    outbox = Outbox()
-    added = [outbox.add(happening("joined", ring=str(number))) for number in range(MAX_WAITING + 5)]
-    assert sum(added) == MAX_WAITING
-    assert outbox.add(happening("joined", ring="0"))
+    correlator = EventCorrelator()
+    added = [correlator.add(ring_event("joined", ring=str(number))) for number in range(MAX_QUEUED + 5)]
+    assert sum(added) == MAX_QUEUED
+    assert correlator.add(ring_event("joined", ring="0"))

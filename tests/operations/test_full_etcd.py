@@ -1,13 +1,13 @@
 """The planner while etcd takes no writes. A model is used, since the race cannot be placed on a real one."""
 
 import asyncio
+import math
 from types import SimpleNamespace
 
 from tests.support import wait_for_async
 from tests.support.model_ring import LEASE, balanced
 from vnodeslice_server.balancer import planner_loop
 from vnodeslice_server.storage.errors import OutOfSpace
-from vnodeslice_server.storage.leadership import Leadership
 from vnodeslice_server.storage.records import Unchanged
 
 
@@ -19,11 +19,11 @@ async def test_an_owner_is_not_evicted_for_a_release_that_etcd_would_not_take(mo
     world.report("b", ready=[world.vslice(index)])
     full, refused = True, []
 
-    async def commit(write):
-        if full:
-            refused.append(write)
+    async def commit_all(writes):
+        if full and writes:
+            refused.extend(writes)
             raise OutOfSpace
-        world.commit(write)
+        world.commit(*writes)
 
     async def refusals():
         refused.clear()
@@ -31,9 +31,14 @@ async def test_an_owner_is_not_evicted_for_a_release_that_etcd_would_not_take(mo
 
     monkeypatch.setattr(planner_loop, "time", SimpleNamespace(monotonic=lambda: world.now))
     monkeypatch.setattr(planner_loop, "_RETRY_SECONDS", 0.01)
-    feed = SimpleNamespace(sync=lambda: asyncio.sleep(0))
-    etcd = SimpleNamespace(commit=commit, leadership=Leadership())
-    store = SimpleNamespace(cache=world.cache, etcd=etcd, feed=feed)
+    store = SimpleNamespace(
+        cache=world.cache,
+        commit_all=commit_all,
+        sync=lambda: asyncio.sleep(0),
+        doubt_until=math.inf,
+        add_observer=world.cache.observers.append,
+        remove_observer=world.cache.observers.remove,
+    )
     planning = asyncio.create_task(planner_loop.PlannerLoop(store, Unchanged("planner", 0)).run())
     try:
         await refusals()

@@ -11,7 +11,7 @@ from vnodeslice._api.kinds import Ring
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.shards import ShardSelector, parse_shards
-from vnodeslice_server.storage.entries import Entry, Event, Selection, StoredKind
+from vnodeslice_server.storage.entries import CacheEvent, Entry, Selection, StoredKind
 from vnodeslice_server.storage.watchers import Watcher, Watchers
 
 UID, POINT = "3f2504e0-4f89-41d3-9a0c-0305e82c3301", 0x3FDE1CD4BE7E9771
@@ -82,7 +82,9 @@ def test_an_event_is_matched_once_for_each_distinct_selector(monkeypatch):
     each = [Watcher(Selection(kind, shards=parse_shards(text)), 0) for text in texts * 10]
     for watcher in each:
         watchers.add(watcher)
-    watchers.dispatch(Event(1, None, Entry.of("rings/a/b", Ring(metadata=ObjectMeta(uid=UID)), 1), 0), ())
+    watchers.dispatch(
+        CacheEvent(1, None, Entry.of("rings/a/b", Ring(metadata=ObjectMeta(uid=UID)), 1), 0), ()
+    )
     assert [bool(watcher.take_all()) for watcher in each] == [True, True, False] * 10
     assert len(matched) == 2
 

@@ -14,7 +14,6 @@ from vnodeslice_server.endpoints.call import Call, RequestInfo
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.storage.entries import Entry
-from vnodeslice_server.storage.feed import Feed
 from vnodeslice_server.storage.records import Record
 from vnodeslice_server.storage.store import Store
 
@@ -33,7 +32,7 @@ def entries():
 @pytest.fixture
 def registry(entries, monkeypatch):
     """Reads at any version never reach etcd, so this store has none."""
-    monkeypatch.setattr(Feed, "in_touch", True)
+    monkeypatch.setattr(Store, "in_sync", True)
     store = Store(None, [SLICES.stored])
     store.cache.reset(entries, [], 5, 0)
     return Registry(SLICES, store, None)

@@ -19,11 +19,10 @@ from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.registry.strategy import Caller, marked_deleted
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import WatchCache
 from vnodeslice_server.storage.entries import Selection
-from vnodeslice_server.storage.etcd import Lease
-from vnodeslice_server.storage.leadership import Leadership
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.raft_terms import RaftTermTracker
+from vnodeslice_server.storage.records import EtcdLease, Write
 from vnodeslice_server.storage.watchers import Watcher
 
 STAMP = "2026-01-01T00:00:00Z"
@@ -31,7 +30,7 @@ GONE = "gone"
 _ETCDS = (1, 2, 3)
 
 
-class _SharedCache(Cache):
+class _SharedCache(WatchCache):
     """Decodes each revision once for all replicas, which is most of what a simulation would cost."""
 
     def __init__(self, decoded):
@@ -134,7 +133,7 @@ class ControlPlane:
         return self.truth[kind].get(namespace, name)
 
     async def grant(self, seconds):
-        lease = Lease(next(self.uids), seconds)
+        lease = EtcdLease(next(self.uids), seconds)
         self._leases[lease.id] = [seconds, self.kernel.now]
         self.kernel.after(seconds, self._expire, lease.id)
         return lease
@@ -181,8 +180,8 @@ class Replica:
         self.loads = LoadReports(self.cache)
         self.cache.observers.append(self.loads)
         self._plan_at = math.inf
-        self._leadership, self._surveying = Leadership(), False
-        self._leadership.surveyed(_ETCDS, dict.fromkeys(_ETCDS, plane.term), -100)
+        self._leadership, self._surveying = RaftTermTracker(), False
+        self._leadership.record_poll(_ETCDS, dict.fromkeys(_ETCDS, plane.term), -100)
 
     @property
     def planning(self):
@@ -227,13 +226,13 @@ class Replica:
         self._kernel.after(self._kernel.latency(), self._surveyed, dict.fromkeys(answering, self._plane.term))
 
     def _surveyed(self, terms):
-        self._leadership.surveyed(_ETCDS, terms, self._kernel.now)
+        self._leadership.record_poll(_ETCDS, terms, self._kernel.now)
         self._surveying = not self._leadership.agreed
         if self._surveying:
             self._kernel.after(0.5, self._survey)
 
     def _apply(self, records):
-        self._leadership.saw(self._plane.term)
+        self._leadership.observe(self._plane.term)
         if not self._leadership.agreed and not self._surveying:
             self._surveying = True
             self._survey()

@@ -10,7 +10,7 @@ from vnodeslice._core.gate import Gate
 from vnodeslice._core.membership import Membership
 from vnodeslice._core.store import Store
 from vnodeslice_server.balancer.plan import phases
-from vnodeslice_server.storage.leadership import Leadership
+from vnodeslice_server.storage.raft_terms import RaftTermTracker
 from vnodeslice_server.storage.records import Write
 from vnodeslice_tools.history import Kind
 
@@ -42,7 +42,7 @@ REMOVALS = {
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
     "6: the watch must pass the probe": (Store, "watch_has_passed", always(True), 7),
     "6: the audit must agree": (Store, "audit_agrees", always(True), 62),
-    "7: an election casts doubt on expiries": (Leadership, "saw", always(None), 108),
+    "7: an election casts doubt on expiries": (RaftTermTracker, "observe", always(None), 108),
 }
 
 

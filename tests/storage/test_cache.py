@@ -5,7 +5,7 @@ import pytest
 
 from tests.storage.widgets import WIDGETS, select, taken, widget
 from vnodeslice_server.storage import collection, watchers
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import WatchCache
 from vnodeslice_server.storage.entries import Selection
 from vnodeslice_server.storage.errors import TooOld
 from vnodeslice_server.storage.records import Record
@@ -14,7 +14,7 @@ from vnodeslice_server.storage.watchers import Watcher
 
 class Script:
     def __init__(self):
-        self.cache = Cache([WIDGETS])
+        self.cache = WatchCache([WIDGETS])
         self.cache.reset([], [], 10, 0)
         self.widgets = self.cache[WIDGETS]
         self.now = 0
@@ -37,7 +37,7 @@ class Script:
         return watcher
 
     def state(self, revision):
-        runs = self.widgets.snapshot(revision).runs("", "~")
+        runs = self.widgets.snapshot(revision).chunks("", "~")
         return {entry.obj.metadata.name: entry.obj.colour for run in runs for entry in run}
 
 
@@ -176,7 +176,7 @@ def test_every_past_state_can_be_rebuilt(script):
 def test_a_state_far_back_is_left_to_etcd_unless_it_is_being_paged(script, monkeypatch):
     monkeypatch.setattr(collection, "MAX_UNDONE_EVENTS", 3)
     kept = script.put("a", "red")
-    script.widgets.keep(kept, script.widgets.snapshot(kept))
+    script.widgets.keep_snapshot(kept, script.widgets.snapshot(kept))
     for _ in range(5):
         script.put("a", "blue")
     assert script.state(kept) == {"a": "red"}

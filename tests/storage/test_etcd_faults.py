@@ -11,8 +11,8 @@ from tests.chaos.links import BOTH, DOWN, HOST, UP, Link
 from tests.storage.widgets import WIDGETS, connect, following, loaded, names, put, remove, select, taken
 from tests.support import wait_for_async
 from vnodeslice_server.storage import etcd as etcd_module
-from vnodeslice_server.storage import feed
-from vnodeslice_server.storage.errors import OutOfTouch, TooOld, Unavailable
+from vnodeslice_server.storage import reflector
+from vnodeslice_server.storage.errors import OutOfSync, TooOld, Unavailable
 from vnodeslice_server.storage.store import LATEST, Match, Version
 
 
@@ -39,11 +39,11 @@ async def until_it_answers(etcd):
 
 
 async def reach(store, revision):
-    assert await store.feed.until(lambda: store.cache.revision >= revision, 60)
+    assert await store.wait_until(lambda: store.cache.revision >= revision, 60)
 
 
 async def test_a_watch_goes_on_across_a_restart_without_gap_or_repeat(sandbox, etcd, monkeypatch):
-    monkeypatch.setattr(feed, "_OUT_OF_TOUCH_SECONDS", 120)
+    monkeypatch.setattr(reflector, "_OUT_OF_SYNC_SECONDS", 120)
     async with following(await loaded(etcd)) as store:
         with store.subscribe(select(), LATEST, with_state=False) as subscription:
             before = await put(etcd, "a")
@@ -92,7 +92,7 @@ async def test_a_compaction_behind_the_cache_disturbs_no_watch_and_expires_only_
 
 
 async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_ones(sandbox, etcd, monkeypatch):
-    monkeypatch.setattr(feed, "_OUT_OF_TOUCH_SECONDS", 2)
+    monkeypatch.setattr(reflector, "_OUT_OF_SYNC_SECONDS", 2)
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 0.5)
     pid = sandbox.process("etcd-0").pid
     async with following(await loaded(etcd)) as store:
@@ -100,19 +100,19 @@ async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_one
             os.kill(pid, signal.SIGSTOP)
             try:
                 await wait_for_async(lambda: subscription.watcher.closed, "the watch to be closed")
-                with pytest.raises(OutOfTouch):
+                with pytest.raises(OutOfSync):
                     await store.prepare_watch(Version(Match.ANY))
                 with pytest.raises(Unavailable):
                     await store.get(WIDGETS, "ns", "a")
             finally:
                 os.kill(pid, signal.SIGCONT)
-        await wait_for_async(lambda: store.feed.in_touch, "etcd to be heard again")
+        await wait_for_async(lambda: store.in_sync, "etcd to be heard again")
         await reach(store, await put(etcd, "a"))
 
 
 async def test_the_watch_leaves_a_silent_member_as_soon_as_the_calls_do(sandbox, monkeypatch):
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
-    monkeypatch.setattr(feed, "_PROBE_SECONDS", 600)  # which would notice too, but seconds later
+    monkeypatch.setattr(reflector, "_PROBE_SECONDS", 600)  # which would notice too, but seconds later
     port = sandbox.process("etcd-0").port
     async with Link(port, silence_seconds=600) as link:
         linked = connect(sandbox, addresses=[f"{HOST}:{link.port}", f"{HOST}:{port}"])

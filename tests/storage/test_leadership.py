@@ -2,16 +2,16 @@ import math
 
 import pytest
 
-from vnodeslice_server.storage.leadership import IN_FLIGHT_SECONDS, Leadership
+from vnodeslice_server.storage.raft_terms import IN_FLIGHT_SECONDS, RaftTermTracker
 
 
 def test_the_doubt_lasts_until_a_while_after_all_agree_and_each_election_renews_it():
-    leadership = Leadership()
+    leadership = RaftTermTracker()
     assert leadership.doubt_until == math.inf
-    leadership.surveyed([1, 2, 3], {1: 7, 2: 7, 3: 7}, 100)
-    leadership.saw(7)
+    leadership.record_poll([1, 2, 3], {1: 7, 2: 7, 3: 7}, 100)
+    leadership.observe(7)
     assert (leadership.agreed, leadership.doubt_until) == (True, 100 + IN_FLIGHT_SECONDS)
-    leadership.saw(8)
+    leadership.observe(8)
     assert (leadership.agreed, leadership.doubt_until) == (False, math.inf)
 
 
@@ -20,12 +20,12 @@ def test_the_doubt_lasts_until_a_while_after_all_agree_and_each_election_renews_
     [([1, 2, 3], {1: 7, 2: 7}), ([1, 2, 3], {1: 7, 2: 7, 3: 6}), ([], {}), ([1], {2: 7})],
 )
 def test_a_member_that_is_silent_or_behind_may_believe_that_it_leads(members, terms):
-    leadership = Leadership()
-    leadership.surveyed(members, terms, 100)
+    leadership = RaftTermTracker()
+    leadership.record_poll(members, terms, 100)
     assert (leadership.agreed, leadership.doubt_until) == (False, math.inf)
 
 
 def test_a_lone_member_has_no_deposed_leader():
-    leadership = Leadership()
-    leadership.surveyed([1], {1: 7}, 100)
+    leadership = RaftTermTracker()
+    leadership.record_poll([1], {1: 7}, 100)
     assert leadership.doubt_until == -math.inf

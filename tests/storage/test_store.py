@@ -18,7 +18,7 @@ from tests.storage.widgets import (
     widget,
 )
 from vnodeslice_server.storage import etcd as etcd_module
-from vnodeslice_server.storage import feed
+from vnodeslice_server.storage import reflector
 from vnodeslice_server.storage.errors import TooNew, TooOld, UnknownFormat
 from vnodeslice_server.storage.records import Gone, Unchanged, Write
 from vnodeslice_server.storage.store import LATEST, Match, Version
@@ -42,7 +42,7 @@ async def reader(request, etcd, monkeypatch):
     """A store whose cache follows etcd, or one whose cache has stopped, so that it must fall back."""
     store = await loaded(etcd)
     if request.param == "etcd":
-        monkeypatch.setattr(feed, "CATCH_UP_SECONDS", 0)
+        monkeypatch.setattr(reflector, "CATCH_UP_SECONDS", 0)
         yield store
     else:
         async with following(store):
@@ -214,7 +214,7 @@ class TestReads:
 
     @pytest.mark.parametrize("match", [Match.EXACT, Match.NOT_OLDER])
     async def test_a_future_revision_is_too_new(self, store, match, monkeypatch):
-        monkeypatch.setattr(feed, "CATCH_UP_SECONDS", 0.01)
+        monkeypatch.setattr(reflector, "CATCH_UP_SECONDS", 0.01)
         with pytest.raises(TooNew):
             await store.list(select(), Version(match, 10**12))
 
@@ -239,10 +239,10 @@ class TestReads:
     ):
         store = await loaded(etcd)
         sent = requests_to(etcd)
-        early = [asyncio.create_task(store.feed.latest_revision()) for _ in range(50)]
+        early = [asyncio.create_task(store._reflector.latest_revision()) for _ in range(50)]
         while not sent:
             await asyncio.sleep(0)
-        late = [asyncio.create_task(store.feed.latest_revision()) for _ in range(50)]
+        late = [asyncio.create_task(store._reflector.latest_revision()) for _ in range(50)]
         await asyncio.gather(*early, *late)
         assert len(sent) == 2
 
@@ -253,14 +253,14 @@ class TestWatches:
         await store.prepare_watch(LATEST)
         with store.subscribe(select(), LATEST, with_state=True) as subscription:
             added, removed = await put(etcd, "b"), await remove(etcd, "a")
-            await store.feed.sync()
+            await store.sync()
             assert await names(subscription.state) == ["a"]
             assert taken(subscription.watcher) == [("ADDED", "b", added), ("DELETED", "a", removed)]
         assert len(store.cache[WIDGETS].watchers) == 0
 
     async def test_from_a_past_revision(self, etcd, store):
         first, second = await put(etcd, "a"), await put(etcd, "b")
-        await store.feed.sync()
+        await store.sync()
         with store.subscribe(select(), Version(Match.EXACT, first), with_state=False) as subscription:
             assert [event.revision for event in subscription.past] == [second]
 
@@ -274,7 +274,7 @@ class TestWatches:
         other = connect(sandbox)
         revision = await put(other, "a")
         await other.close()
-        assert await store.feed.reach(revision)
+        assert await store._reflector.wait_for_revision(revision)
         assert list(store.cache[WIDGETS]) == []
 
     async def test_a_catch_up_larger_than_grpc_s_default_message(self, etcd):
@@ -282,15 +282,15 @@ class TestWatches:
         for number in range(6):
             revision = await put(etcd, f"w{number}", "x" * 1_000_000)
         async with following(store):
-            assert await store.feed.until(lambda: store.cache.revision >= revision, 30)
+            assert await store.wait_until(lambda: store.cache.revision >= revision, 30)
 
 
 async def test_data_of_another_format_is_refused_at_the_start_and_later(etcd):
     store = await loaded(etcd)
-    marker = store.cache.singles["format"]
+    marker = store.cache.control_keys["format"]
     assert marker.value == b"1"
     await etcd.commit(Write("format", b"2", marker.revision))
     with pytest.raises(UnknownFormat, match="format '2'"):
         await loaded(etcd)
     with pytest.RaisesGroup(UnknownFormat, flatten_subgroups=True):
-        await store.feed.run()
+        await store._reflector.run()

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vnodeslice_server.balancer.committer import commit_all
 from vnodeslice_server.storage.errors import Unavailable
+from vnodeslice_server.storage.store import Store
 from vnodeslice_server.storage.tasks import all_of, first_of
 
 
@@ -21,7 +21,7 @@ async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment
         nonlocal attempts
         while (attempts := attempts + 1) < give_up_at:
             with contextlib.suppress(Unavailable):
-                await commit_all(SimpleNamespace(commit=commit), [1, 2])
+                await Store(SimpleNamespace(commit=commit), []).commit_all([1, 2])
 
     task = asyncio.create_task(retry())
     for _ in range(turns):

@@ -7,7 +7,8 @@ import uuid
 from vnodeslice._api.meta import Object, ObjectMeta
 from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
 from vnodeslice_server.storage.entries import Selection, StoredKind
-from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
+from vnodeslice_server.storage.etcd import Etcd
+from vnodeslice_server.storage.options import EtcdOptions
 from vnodeslice_server.storage.records import Write
 from vnodeslice_server.storage.store import Store
 
@@ -43,7 +44,7 @@ def connect(sandbox, prefix=None, addresses=None):
 
 @contextlib.asynccontextmanager
 async def following(store):
-    task = asyncio.create_task(store.feed.run())
+    task = asyncio.create_task(store._reflector.run())
     try:
         yield store
     finally:
@@ -54,7 +55,7 @@ async def following(store):
 
 async def loaded(etcd):
     store = Store(etcd, [WIDGETS])
-    await store.feed.load()
+    await store._reflector.load()
     return store
 
 

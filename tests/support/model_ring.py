@@ -32,7 +32,7 @@ from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.registry.strategy import marked_deleted
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import WatchCache
 from vnodeslice_server.storage.records import Write
 
 LEASE = 10
@@ -42,7 +42,7 @@ STAMP = "2026-01-01T00:00:00Z"
 class ModelRing:
     def __init__(self, **spec):
         self.etcd = ModelEtcd()
-        self.cache = Cache([RINGS.stored, MEMBERS.stored, SLICES.stored])
+        self.cache = WatchCache([RINGS.stored, MEMBERS.stored, SLICES.stored])
         self.cache.reset([], [], 1, 0)
         self.views = RingViews(self.cache, lambda key: None)
         self.loads = LoadReports(self.cache)

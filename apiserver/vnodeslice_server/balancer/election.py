@@ -6,8 +6,7 @@ import time
 
 from vnodeslice_server.balancer.planner_loop import PlannerLoop
 from vnodeslice_server.storage.errors import StorageError, Unavailable
-from vnodeslice_server.storage.etcd import Lease
-from vnodeslice_server.storage.records import Unchanged, Write
+from vnodeslice_server.storage.records import EtcdLease, Unchanged, Write
 from vnodeslice_server.storage.store import Store
 from vnodeslice_server.storage.tasks import first_of
 
@@ -29,10 +28,10 @@ class Election:
         """Plan whenever the office is vacant. Cancelling this hands it over at once."""
         store, complaint = self._store, ""
         while True:
-            await store.feed.until(lambda: PLANNER_KEY not in store.cache.singles, None)
+            await store.wait_until(lambda: PLANNER_KEY not in store.cache.control_keys)
             try:
                 await self._campaign()
-                await store.feed.sync()
+                await store.sync()
                 complaint = ""
             except StorageError as error:
                 if complaint != (complaint := str(error)):
@@ -40,22 +39,22 @@ class Election:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _campaign(self) -> None:
-        etcd = self._store.etcd
-        lease = await etcd.grant(_LEASE_SECONDS)
+        store = self._store
+        lease = await store.grant(_LEASE_SECONDS)
         try:
-            if revision := await etcd.commit(Write(PLANNER_KEY, self._identity.encode(), 0, lease=lease.id)):
+            if revision := await store.commit(Write(PLANNER_KEY, self._identity.encode(), 0, lease=lease.id)):
                 await self._lead(lease, revision)
         finally:
-            await etcd.revoke(lease.id)
+            await store.revoke(lease.id)
 
-    async def _lead(self, lease: Lease, revision: int) -> None:
+    async def _lead(self, lease: EtcdLease, revision: int) -> None:
         store = self._store
-        await store.feed.sync()
+        await store.sync()
         log.info("this replica is now the planner")
         self.leading = True
         try:
             await first_of(
-                store.feed.until(lambda: self._elected_at() != revision, None),
+                store.wait_until(lambda: self._elected_at() != revision),
                 self._keep(lease),
                 PlannerLoop(store, Unchanged(PLANNER_KEY, revision)).run(),
             )
@@ -64,15 +63,15 @@ class Election:
             log.info("this replica is no longer the planner")
 
     def _elected_at(self) -> int:
-        record = self._store.cache.singles.get(PLANNER_KEY)
+        record = self._store.cache.control_keys.get(PLANNER_KEY)
         return record.revision if record else 0
 
-    async def _keep(self, lease: Lease) -> None:
+    async def _keep(self, lease: EtcdLease) -> None:
         renewed_at = time.monotonic()
         while time.monotonic() - renewed_at < lease.seconds:
             await asyncio.sleep(_RENEW_SECONDS)
             try:
-                if await self._store.etcd.renew(lease.id):
+                if await self._store.renew(lease.id):
                     renewed_at = time.monotonic()
             except Unavailable as error:
                 log.warning("could not renew the planner's lease: %s", error)

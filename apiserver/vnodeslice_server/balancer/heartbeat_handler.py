@@ -8,7 +8,6 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from vnodeslice._api.kinds import GROUP, Heartbeat, HeartbeatSpec, HeartbeatStatus, MemberReference
-from vnodeslice_server.balancer.committer import commit_all
 from vnodeslice_server.balancer.heartbeat import handoff_reports
 from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
@@ -33,7 +32,7 @@ class HeartbeatHandler:
         self._store = store
         self._loads = LoadReports(store.cache)
         self._loads.restart(time.monotonic())
-        store.cache.observers.append(self._loads)
+        store.add_observer(self._loads)
         self._renewing: set[int] = set()
         self._reporting: dict[str, asyncio.Task[None]] = {}
 
@@ -95,7 +94,7 @@ class HeartbeatHandler:
             self._renewing.add(member.lease)
             waiting()
         try:
-            if seconds := await self._store.etcd.renew(member.lease):
+            if seconds := await self._store.renew(member.lease):
                 return seconds
         finally:
             if first:
@@ -131,12 +130,12 @@ class HeartbeatHandler:
         """Decide from a fresh view and commit, until nothing is left to do."""
         store, meta = self._store, member.obj.metadata
         for _ in range(_ROUNDS):
-            await store.feed.sync()
+            await store.sync()
             current = self._cached(meta.namespace, meta.name, meta.uid)
             writes = decide(current, AsOf(store.cache.revision, timestamp())) if current else []
             if not writes:
                 return
-            await commit_all(store.etcd, writes)
+            await store.commit_all(writes)
         raise Unavailable("the slices keep changing")
 
 

@@ -8,7 +8,6 @@ import time
 import uuid
 from dataclasses import replace
 
-from vnodeslice_server.balancer.committer import commit_all
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.planner import plan
 from vnodeslice_server.balancer.plan.status import status_write
@@ -37,8 +36,7 @@ class PlannerLoop:
 
     async def run(self) -> None:
         """Each ring has a task of its own, so that a large one holds up no other."""
-        observers = self._store.cache.observers
-        observers.append(self._views)
+        self._store.add_observer(self._views)
         try:
             for _ in self._views.restart_in_steps(time.monotonic()):
                 await asyncio.sleep(0)
@@ -49,7 +47,7 @@ class PlannerLoop:
                     for key in keys:
                         tasks.create_task(self._attend(key))
         finally:
-            observers.remove(self._views)
+            self._store.remove_observer(self._views)
 
     def _changed(self, key: RingKey) -> None:
         if key not in self._wakers:
@@ -83,7 +81,7 @@ class PlannerLoop:
 
     async def _round(self, view: RingView) -> float:
         now, at = time.monotonic(), AsOf(self._store.cache.revision, timestamp())
-        planned = plan(view, now, at, lambda: str(uuid.uuid4()), self._store.etcd.leadership.doubt_until)
+        planned = plan(view, now, at, lambda: str(uuid.uuid4()), self._store.doubt_until)
         status, status_at = status_write(view, planned.unbalanced_reason, now, at)
         pause = max(_MIN_PAUSE_SECONDS, _PAUSE_PER_PLANNING_SECOND * (time.monotonic() - now))
         await self._commit(planned.writes)
@@ -91,10 +89,10 @@ class PlannerLoop:
             await self._commit([status])
             view.status_written_at = now
         if planned.writes or status:
-            await self._store.feed.sync()  # or the next round would plan the same writes again
+            await self._store.sync()  # or the next round would plan the same writes again
         await asyncio.sleep(max(0, now + pause - time.monotonic()))
         return now if planned.writes else min(planned.replan_at, status_at)
 
     async def _commit(self, writes: list[Write]) -> None:
         guarded = [replace(write, guards=(*write.guards, self._in_office)) for write in writes]
-        await commit_all(self._store.etcd, guarded)
+        await self._store.commit_all(guarded)

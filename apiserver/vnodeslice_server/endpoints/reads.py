@@ -16,7 +16,7 @@ from vnodeslice_server.machinery import errors
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.storage.errors import TooOld
 from vnodeslice_server.storage.records import ObjectT
-from vnodeslice_server.storage.store import Listing
+from vnodeslice_server.storage.store import ListResult
 
 _TOKEN_EXPIRED = (
     "The provided continue parameter is too old to display a consistent list result. Start a new list, or "
@@ -53,7 +53,7 @@ async def watch(registry: Registry[ObjectT], request: Request) -> Response:
     return Watch(registry.store, selection, options, renderer_for(registry, request, "watch"))
 
 
-async def find(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], Listing[ObjectT]]:
+async def find(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], ListResult[ObjectT]]:
     """The objects that a request's list options select, and the metadata of their list."""
     selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
     options = read_options.list_options(call.query)

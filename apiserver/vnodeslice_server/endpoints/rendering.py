@@ -14,8 +14,8 @@ from vnodeslice_server.endpoints.negotiation import JSON, Format
 from vnodeslice_server.machinery.bodies import encode_yaml
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.strategy import Strategy
-from vnodeslice_server.storage.cache import Cache
-from vnodeslice_server.storage.entries import Entry, Event
+from vnodeslice_server.storage.cache import CacheView
+from vnodeslice_server.storage.entries import CacheEvent, Entry
 from vnodeslice_server.storage.records import ObjectT
 
 INITIAL_EVENTS_END = "k8s.io/initial-events-end"
@@ -25,7 +25,7 @@ _MAX_JOINED_BYTES = 256 << 10
 class Renderer(Generic[ObjectT]):
     """For one response: a watch's first table carries the column definitions, and no later one does."""
 
-    def __init__(self, strategy: Strategy[ObjectT], cache: Cache, chosen: Format) -> None:
+    def __init__(self, strategy: Strategy[ObjectT], cache: CacheView, chosen: Format) -> None:
         self.format = chosen
         self._strategy = strategy
         self._cache = cache
@@ -64,7 +64,7 @@ class Renderer(Generic[ObjectT]):
             return [_line("ADDED", b'}\n{"type":"ADDED","object":'.join(whole))]
         return (_line("ADDED", self._single(entry)) for entry in batch)
 
-    def event(self, change: str, event: Event[ObjectT]) -> bytes:
+    def event(self, change: str, event: CacheEvent[ObjectT]) -> bytes:
         if self._columns_owed:
             return _line(change, self._single(event.shown(change)))
         signature = (change, self.format)

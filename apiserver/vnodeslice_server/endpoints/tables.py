@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from vnodeslice_server.registry.strategy import Column, Strategy
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.records import ObjectT
 
 _NAME = Column("Name", "Unique within the namespace.")
@@ -39,7 +39,7 @@ def column_definitions(strategy: Strategy[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def cells(strategy: Strategy[ObjectT], obj: ObjectT, cache: Cache) -> list[Any]:
+def cells(strategy: Strategy[ObjectT], obj: ObjectT, cache: CacheView) -> list[Any]:
     created = obj.metadata.creation_timestamp
     since = age(time.time() - datetime.fromisoformat(created).timestamp()) if created else "<unknown>"
     return _in_order(strategy, obj.metadata.name, strategy.cells(obj, cache), since)

@@ -10,12 +10,12 @@ from vnodeslice_server.filters.audit import WRITES
 from vnodeslice_server.flowcontrol import work
 from vnodeslice_server.flowcontrol.work import ONE_SEAT, Work
 from vnodeslice_server.machinery.errors import StatusError
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.records import prefix_end
 
 
 class Estimator:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: CacheView) -> None:
         self._collections = {collection.kind.plural: collection for collection in cache}
         self._watches: Counter[tuple[str, str, str]] = Counter()
 

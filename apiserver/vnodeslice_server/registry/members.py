@@ -10,9 +10,9 @@ from vnodeslice_server.machinery.errors import FieldError
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import OWNER_FIELD, SLICES, printable_problems
 from vnodeslice_server.registry.strategy import Admitted, Caller, Column, Strategy, describe, with_ring_label
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind
-from vnodeslice_server.storage.etcd import Lease
+from vnodeslice_server.storage.records import EtcdLease
 from vnodeslice_server.storage.store import Store
 
 
@@ -30,7 +30,7 @@ class MemberStrategy(Strategy[Member]):
         Column("Weight", "Its share of the slices, relative to the others.", "integer"),
         Column("Load", "What its slices cost, if its ring balances by load.", wide=True),
         Column("Identity", "Usually its pod's name.", wide=True),
-        Column("Lease", "How long it may be silent.", wide=True),
+        Column("EtcdLease", "How long it may be silent.", wide=True),
         Column("Address", "Its health port.", wide=True),
     )
     immutable = ("ring", "identity", "ring_uid")
@@ -61,7 +61,7 @@ class MemberStrategy(Strategy[Member]):
                 self.resource, meta.name, f"the Ring {errors.show(spec.ring)} is being deleted"
             )
         seconds = ring.obj.spec.lease_duration_seconds
-        lease = Lease(0, seconds) if caller.dry_run else await store.etcd.grant(seconds)
+        lease = EtcdLease(0, seconds) if caller.dry_run else await store.grant(seconds)
         member = replace(
             with_ring_label(obj, spec.ring),
             spec=replace(spec, ring_uid=ring_uid),
@@ -78,7 +78,7 @@ class MemberStrategy(Strategy[Member]):
             return obj
         return replace(obj, status=replace(obj.status, phase="Leaving"))
 
-    def cells(self, obj: Member, cache: Cache) -> list[Any]:
+    def cells(self, obj: Member, cache: CacheView) -> list[Any]:
         meta, spec, status = obj.metadata, obj.spec, obj.status
         return [
             spec.ring,

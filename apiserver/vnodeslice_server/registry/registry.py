@@ -151,10 +151,10 @@ class Registry(Generic[ObjectT]):
             new, guards, lease = await strategy.admit(obj, caller, self.store)
             if caller.dry_run:
                 return Entry.of(key, new, 0)
-            if revision := await self.store.etcd.commit(Write(key, new, 0, guards, lease)):
+            if revision := await self.store.commit(Write(key, new, 0, guards, lease)):
                 return Entry.of(key, new, revision, revision, lease)
             if lease:
-                await self.store.etcd.revoke(lease)
+                await self.store.revoke(lease)
         raise self._contended(name)
 
     async def _change(
@@ -178,7 +178,7 @@ class Registry(Generic[ObjectT]):
         """The entry to answer with, or None if another writer came first."""
         if new == old.obj:
             return old
-        revision = old.revision if caller.dry_run else await self.store.etcd.commit(old.replaced_by(new))
+        revision = old.revision if caller.dry_run else await self.store.commit(old.replaced_by(new))
         if revision is None:
             return None
         return Entry.of(old.key, new or old.obj, revision, old.create_revision, old.lease)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, Ring, RingStatus
 from vnodeslice_server.machinery.names import dns_label_problems
 from vnodeslice_server.registry.strategy import Admitted, Caller, Column, Strategy, describe
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind
 from vnodeslice_server.storage.store import Store
 
@@ -36,7 +36,7 @@ class RingStrategy(Strategy[Ring]):
     async def admit(self, obj: Ring, caller: Caller, store: Store) -> Admitted[Ring]:
         return Admitted(replace(obj, status=RingStatus(pending_slices=obj.spec.slices)))
 
-    def cells(self, obj: Ring, cache: Cache) -> list[Any]:
+    def cells(self, obj: Ring, cache: CacheView) -> list[Any]:
         spec, status = obj.spec, obj.status
         conditions = {condition.type: condition.status for condition in status.conditions}
         return [

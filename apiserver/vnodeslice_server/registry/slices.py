@@ -5,7 +5,7 @@ from typing import Any
 from vnodeslice._api.kinds import Holder, VirtualNodeSlice
 from vnodeslice_server.machinery.errors import FieldError
 from vnodeslice_server.registry.strategy import Column, Strategy, describe, with_ring_label
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind
 
 OWNER_FIELD = "status.owner.name"
@@ -53,7 +53,7 @@ class SliceStrategy(Strategy[VirtualNodeSlice]):
     def prepare_update(self, new: VirtualNodeSlice, old: VirtualNodeSlice) -> VirtualNodeSlice:
         return with_ring_label(new, old.spec.ring)
 
-    def cells(self, obj: VirtualNodeSlice, cache: Cache) -> list[Any]:
+    def cells(self, obj: VirtualNodeSlice, cache: CacheView) -> list[Any]:
         spec, status = obj.spec, obj.status
         return [
             spec.ring,

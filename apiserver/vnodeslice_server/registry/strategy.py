@@ -12,7 +12,7 @@ from vnodeslice._api.meta import Object
 from vnodeslice_server.machinery.errors import FieldError, Subject
 from vnodeslice_server.machinery.names import dns_subdomain_problems
 from vnodeslice_server.machinery.resources import ResourceInfo
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind
 from vnodeslice_server.storage.records import Guard, ObjectT
 from vnodeslice_server.storage.store import Store
@@ -88,7 +88,7 @@ class Strategy(Generic[ObjectT]):
         """What else changes when a deletion has to wait."""
         return obj
 
-    def cells(self, obj: ObjectT, cache: Cache) -> list[Any]:
+    def cells(self, obj: ObjectT, cache: CacheView) -> list[Any]:
         """One value for each of `columns`."""
         return []
 

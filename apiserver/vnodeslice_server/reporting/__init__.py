@@ -1,1 +1,1 @@
-"""What the server tells operators: metrics of its state, and Kubernetes Events."""
+"""Reports the server's state to operators, as metrics and as Kubernetes Events."""

@@ -38,26 +38,24 @@ from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.registry.strategy import Strategy
-from vnodeslice_server.reporting.chronicle import Chronicle
-from vnodeslice_server.reporting.etcd import EtcdMetrics
-from vnodeslice_server.reporting.events import Events
-from vnodeslice_server.reporting.state import CacheMetrics, RingMetrics
+from vnodeslice_server.reporting.cache_metrics import CacheMetrics
+from vnodeslice_server.reporting.etcd_metrics import EtcdMetrics
+from vnodeslice_server.reporting.event_recorder import EventRecorder
+from vnodeslice_server.reporting.ring_metrics import RingMetrics
+from vnodeslice_server.reporting.ring_observer import RingObserver
 from vnodeslice_server.serving import garbage
-from vnodeslice_server.serving.etcd_access import EtcdAccess
+from vnodeslice_server.serving.etcd_credentials import EtcdCredentials
 from vnodeslice_server.serving.health import health_routes
 from vnodeslice_server.serving.listener import Listener
 from vnodeslice_server.serving.monitoring import Monitoring
 from vnodeslice_server.serving.options import Options
 from vnodeslice_server.serving.tls import Tls
-from vnodeslice_server.storage.errors import StorageError, UnknownFormat
 from vnodeslice_server.storage.store import Store
-from vnodeslice_server.storage.survey import survey
 
 log = logging.getLogger(__name__)
 
 STRATEGIES: tuple[Strategy[Any], ...] = (RINGS, MEMBERS, SLICES)
 Chore = Callable[[], Coroutine[Any, Any, None]]
-_LOAD_RETRY_SECONDS = 0.5
 _POLICY_SECONDS = 3.0
 _DRAIN_SECONDS = 10.0
 _END_WATCHES_SECONDS = 10.0
@@ -71,28 +69,31 @@ _OBJECTS_PER_CONNECTION = 20
 async def run(options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     tls = Tls(PairFiles(options.tls_cert_file, options.tls_private_key_file))
-    access = EtcdAccess(options)
+    credentials = EtcdCredentials(options)
+    store = Store.connect(credentials.options, [strategy.stored for strategy in STRATEGIES])
     try:
         async with Connection(
             Credentials.load(options.kubeconfig, options.context), user_agent="vnodeslice-server"
         ) as connection:
-            await Server(options, tls, access, Cluster(connection)).run()
+            await Server(options, tls, credentials, store, Cluster(connection)).run()
     finally:
-        await access.etcd.close()
+        await store.close()
 
 
 class Server:
-    def __init__(self, options: Options, tls: Tls, access: EtcdAccess, cluster: Cluster) -> None:
+    def __init__(
+        self, options: Options, tls: Tls, credentials: EtcdCredentials, store: Store, cluster: Cluster
+    ) -> None:
         self._options, self._tls, self._cluster = options, tls, cluster
         self._identity = f"{socket.gethostname()}/{os.getpid()}"
-        self._store = Store(access.etcd, [strategy.stored for strategy in STRATEGIES])
+        self._store = store
         self._authenticator = Authenticator(cluster, tls.trust)
         self._election = Election(self._store, self._identity)
         self._monitoring = Monitoring(
-            lambda: {**tls.expiries(), **access.expiries(), **self._authenticator.trust.expiries}
+            lambda: {**tls.expiries(), **credentials.expiries(), **self._authenticator.trust.expiries}
         )
-        self._chores: list[Chore] = [self._authenticator.run, tls.run, access.run, self._follow_etcd]
-        self._chores += [partial(survey, access.etcd), *self._reporters(access)]
+        self._chores: list[Chore] = [self._authenticator.run, tls.run, store.run]
+        self._chores += [partial(credentials.run, store.reconnect), *self._reporters()]
         self._stopping = asyncio.Event()
         self._governor: Governor | None = None
         if options.flow_control:
@@ -108,24 +109,28 @@ class Server:
         return _OBJECTS_PER_CONNECTION * self._listener.connections + cached
 
     def _ready(self) -> bool:
-        return self._store.feed.in_touch and not self._stopping.is_set()
+        return self._store.in_sync and not self._stopping.is_set()
 
-    def _reporters(self, access: EtcdAccess) -> list[Chore]:
+    def _reporters(self) -> list[Chore]:
         store, registry = self._store, self._monitoring.registry
-        chronicle = Chronicle(store.cache)
-        store.cache.observers += [chronicle, CacheMetrics(store, registry)]
-        RingMetrics(chronicle, registry)
+        rings = RingObserver(store.cache)
+        store.add_observer(rings)
+        store.add_observer(CacheMetrics(store, registry))
+        EtcdMetrics(store, registry)
+        RingMetrics(rings, registry)
         planner = Gauge("vnodeslice_planner", "1 on the replica that plans.", registry=registry)
         planner.set_function(lambda: self._election.leading)
-        events = Events(self._cluster.connection, lambda: self._election.leading, self._identity, registry)
-        chronicle.on_happening = events.note
-        return [self._monitoring.run, EtcdMetrics(access.etcd, access.context, registry).run, events.run]
+        events = EventRecorder(
+            self._cluster.connection, lambda: self._election.leading, self._identity, registry
+        )
+        rings.on_ring_event = events.record
+        return [self._monitoring.run, events.run]
 
     def _app(self) -> ASGIApp:
         store, authorize = self._store, Authorizer(self._cluster).authorize
         health = health_routes(
             live={"ping": lambda: True},
-            ready={"etcd": lambda: store.feed.in_touch, "shutdown": lambda: not self._stopping.is_set()},
+            ready={"etcd": lambda: store.in_sync, "shutdown": lambda: not self._stopping.is_set()},
         )
         registries = [Registry(strategy, store, self._cluster.namespace_phase) for strategy in STRATEGIES]
         app: ASGIApp = router(
@@ -175,22 +180,9 @@ class Server:
                 await asyncio.sleep(_END_WATCHES_STEP_SECONDS)
         self._store.stop_watches()
 
-    async def _follow_etcd(self) -> None:
-        complaint = ""
-        while not self._store.feed.loaded.is_set():
-            try:
-                await self._store.feed.load()
-            except UnknownFormat:
-                raise
-            except StorageError as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("waiting for etcd: %s", complaint)
-                await asyncio.sleep(_LOAD_RETRY_SECONDS)
-        await self._store.feed.run()
-
     async def _open_and_plan(self) -> None:
         """Nothing listens until it can answer, so a connection is never refused a request for being early."""
-        await self._store.feed.loaded.wait()
+        await self._store.loaded.wait()
         await self._authenticator.loaded.wait()
         if self._governor:
             with contextlib.suppress(TimeoutError):  # the built-in levels are better than no API at all

@@ -1,1 +1,1 @@
-"""Keys and revisions: etcd, the watch cache and its snapshots."""
+"""The storage layer: etcd and the watch cache. Other packages use it through `store.Store`."""

@@ -1,32 +1,46 @@
-"""All kinds at one revision of etcd. It is told what happened, and does no I/O."""
+"""The watch cache, which holds every kind at one revision of etcd. This module does no I/O."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import msgspec
 
-from vnodeslice_server.storage.collection import Collection
-from vnodeslice_server.storage.entries import Entry, Event, StoredKind
+from vnodeslice_server.storage.collection import Collection, CollectionView
+from vnodeslice_server.storage.entries import CacheEvent, Entry, StoredKind
 from vnodeslice_server.storage.records import ObjectT, Record
 
 log = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
-    """Follows the cache synchronously, so its view is always of the cache's own revision."""
+    """Is called synchronously for each change, so its own state is always at the cache's revision."""
 
-    def observe(self, event: Event[Any]) -> None: ...
+    def observe(self, event: CacheEvent[Any]) -> None: ...
 
     def restart(self, now: float) -> None:
-        """The cache was filled anew, and events were missed."""
+        """The cache was relisted from etcd, so the observer has missed events."""
 
 
-class Cache:
+class CacheView(Protocol):
+    """The read-only view of the cache, which is what code outside the storage layer gets."""
+
+    @property
+    def revision(self) -> int: ...
+
+    @property
+    def control_keys(self) -> Mapping[str, Record]:
+        """The keys that belong to no kind: the storage format and the planner's election key."""
+
+    def __getitem__(self, kind: StoredKind[ObjectT]) -> CollectionView[ObjectT]: ...
+
+    def __iter__(self) -> Iterator[CollectionView[Any]]: ...
+
+
+class WatchCache:
     def __init__(self, kinds: Iterable[StoredKind[Any]]) -> None:
         self.revision = 0
-        self.singles: dict[str, Record] = {}
-        """The keys that belong to no kind: the format version and the planner's."""
+        self.control_keys: dict[str, Record] = {}
         self.observers: list[Observer] = []
         self._collections = {kind.plural: Collection(kind) for kind in kinds}
 
@@ -37,20 +51,20 @@ class Cache:
         return iter(self._collections.values())
 
     def decode(self, record: Record) -> Entry[Any] | None:
-        """None for a deletion, a key of no kind, or a value that cannot be read."""
+        """Return None for a deletion, for a key of no known kind, and for a value that cannot be decoded."""
         collection = self._collection_of(record.key)
         if collection is None or record.value is None:
             return None
         try:
             return collection.kind.decode(record)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            # Treating it as absent is safe: every write that relies on its absence compares the key.
+            # Treating the object as absent is safe, because a write that relies on that compares the key.
             log.error("ignoring the etcd key %r, which holds no valid object: %s", record.key, error)
             return None
 
-    def reset(self, entries: list[Entry[Any]], singles: list[Record], revision: int, now: float) -> None:
+    def reset(self, entries: list[Entry[Any]], control_keys: list[Record], revision: int, now: float) -> None:
         self.revision = revision
-        self.singles = {record.key: record for record in singles}
+        self.control_keys = {record.key: record for record in control_keys}
         for collection in self:
             prefix = collection.kind.prefix()
             collection.reset((entry for entry in entries if entry.key.startswith(prefix)), revision)
@@ -58,16 +72,16 @@ class Cache:
             observer.restart(now)
 
     def apply(self, records: Iterable[Record], revision: int, now: float) -> None:
-        """Take in the changes of all revisions up to `revision`."""
+        """Apply the changes of all revisions up to `revision`."""
         for record in records:
             if collection := self._collection_of(record.key):
                 if event := collection.apply(record.key, self.decode(record), record.revision, now):
                     for observer in self.observers:
                         observer.observe(event)
             elif record.value is None:
-                self.singles.pop(record.key, None)
-            elif is_single(record):
-                self.singles[record.key] = record
+                self.control_keys.pop(record.key, None)
+            elif is_control_key(record):
+                self.control_keys[record.key] = record
         self.revision = revision
 
     def close_watchers(self) -> None:
@@ -79,5 +93,5 @@ class Cache:
         return self._collections.get(plural) if slash else None
 
 
-def is_single(record: Record) -> bool:
+def is_control_key(record: Record) -> bool:
     return "/" not in record.key

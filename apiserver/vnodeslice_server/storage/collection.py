@@ -1,10 +1,10 @@
-"""The cached objects of one kind: their present state, its indexes, and the recent past."""
+"""The cached objects of one kind: their current state, its indexes, and the recent events."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic
 
-from vnodeslice_server.storage.entries import Entry, Event, Selection, StoredKind
+from vnodeslice_server.storage.entries import CacheEvent, Entry, Selection, StoredKind
 from vnodeslice_server.storage.errors import TooOld
 from vnodeslice_server.storage.records import ObjectT, prefix_end
 from vnodeslice_server.storage.sortedmap import SortedMap
@@ -15,35 +15,29 @@ MIN_HISTORY_EVENTS = 100
 MAX_HISTORY_EVENTS = 102_400
 MAX_HISTORY_BYTES = 64 << 20
 MAX_UNDONE_EVENTS = 2_000
-"""Rebuilding an older state than this would hold up the event loop; etcd serves it instead."""
+"""Undoing more events than this would block the event loop, so older states are read from etcd."""
 _MAX_KEPT_SNAPSHOTS = 64
 _MAX_INDEX_HITS = 4_096
 
 
-class Collection(Generic[ObjectT]):
+class CollectionView(Generic[ObjectT]):
+    """The methods of a collection that do not change its objects."""
+
     def __init__(self, kind: StoredKind[ObjectT]) -> None:
         self.kind = kind
         self.watchers: Watchers[ObjectT] = Watchers()
         self.items: SortedMap[Entry[ObjectT]] = SortedMap.of({})
-        self.oldest_revision = 0
-        """The history holds every event after this one."""
-        self._history: deque[Event[ObjectT]] = deque()
-        self._history_bytes = 0
-        self._last_changes: dict[tuple[str, str], int] = {}
-        """By indexed field and value, the revision of the last event in the history that had it."""
-        self._count = 0
         self._sizes: dict[str, tuple[int, int]] = {}
-        """Objects and their bytes, by namespace and under "" for all."""
-        self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
+        """The number of objects and their total bytes, for each namespace. The key "" covers all of them."""
         self._index: dict[tuple[str, str, str], dict[str, Entry[ObjectT]]] = {}
 
     def __iter__(self) -> Iterator[Entry[ObjectT]]:
         prefix = self.kind.prefix()
-        return (entry for run in self.items.runs(prefix, prefix_end(prefix)) for entry in run)
+        return (entry for chunk in self.items.chunks(prefix, prefix_end(prefix)) for entry in chunk)
 
     @property
     def count(self) -> int:
-        return self._count
+        return self._sizes.get("", (0, 0))[0]
 
     def mean_bytes(self, namespace: str) -> int:
         count, size = self._sizes.get(namespace, (1, 0))
@@ -52,25 +46,37 @@ class Collection(Generic[ObjectT]):
     def get(self, namespace: str, name: str) -> Entry[ObjectT] | None:
         return self.items.get(self.kind.key(namespace, name))
 
-    def indexed(self, field: str, namespace: str, value: str) -> dict[str, Entry[ObjectT]]:
-        """By key, the present objects with this value in an indexed field."""
+    def indexed(self, field: str, namespace: str, value: str) -> Mapping[str, Entry[ObjectT]]:
+        """Return the objects that have this value in an indexed field, by key."""
         return self._index.get((field, namespace, value), {})
 
+
+class Collection(CollectionView[ObjectT]):
+    def __init__(self, kind: StoredKind[ObjectT]) -> None:
+        super().__init__(kind)
+        self.oldest_revision = 0
+        """The history holds every event after this revision."""
+        self._history: deque[CacheEvent[ObjectT]] = deque()
+        self._history_bytes = 0
+        self._last_changes: dict[tuple[str, str], int] = {}
+        """For each indexed field and value, the revision of the last event in the history that had it."""
+        self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
+
     def reset(self, entries: Iterable[Entry[ObjectT]], revision: int) -> None:
-        """Start again from a list. What happened before it is unknown, so no watch can go on."""
+        """Replace the contents with a new list. Earlier events are unknown, so every watch is closed."""
         by_key = {entry.key: entry for entry in entries}
         self.items = SortedMap.of(by_key)
         self.oldest_revision = revision
         self._history, self._history_bytes, self._last_changes = deque(), 0, {}
         self._snapshots, self._index = {}, {}
-        self._count, self._sizes = 0, {}
+        self._sizes = {}
         for entry in by_key.values():
             self._add_to_index(entry)
         self.watchers.close_all()
 
     def apply(
         self, key: str, after: Entry[ObjectT] | None, revision: int, now: float
-    ) -> Event[ObjectT] | None:
+    ) -> CacheEvent[ObjectT] | None:
         before = self.items.get(key)
         if before is None and after is None:
             return None
@@ -79,7 +85,7 @@ class Collection(Generic[ObjectT]):
             self._remove_from_index(before)
         if after:
             self._add_to_index(after)
-        event = Event(revision, before, after, now)
+        event = CacheEvent(revision, before, after, now)
         self._history.append(event)
         self._history_bytes += event.size
         terms = event.index_terms(self.kind)
@@ -104,8 +110,11 @@ class Collection(Generic[ObjectT]):
         for revision in [kept for kept in self._snapshots if kept < self.oldest_revision]:
             del self._snapshots[revision]
 
-    def events_after(self, revision: int, term: tuple[str, str] | None = None) -> list[Event[ObjectT]]:
-        """With an index term, none if none has it: thousands of members resume their watches to find so."""
+    def events_after(self, revision: int, term: tuple[str, str] | None = None) -> list[CacheEvent[ObjectT]]:
+        """Return the events after `revision`, or skip the scan if none of them has the index term `term`.
+
+        The shortcut matters when thousands of members resume watches in which nothing has changed.
+        """
         if revision < self.oldest_revision:
             raise TooOld(revision, self.oldest_revision)
         if term and self._last_changes.get(term, 0) <= revision:
@@ -119,7 +128,7 @@ class Collection(Generic[ObjectT]):
         return events
 
     def snapshot(self, revision: int) -> SortedMap[Entry[ObjectT]] | None:
-        """The state at a revision that the cache has reached, if memory still has it."""
+        """Return the state at a revision that the cache has reached, or None if it must come from etcd."""
         if revision in self._snapshots:
             return self._snapshots[revision]
         history = self._history
@@ -135,15 +144,15 @@ class Collection(Generic[ObjectT]):
                 items = items.remove(event.after.key)
         return items
 
-    def keep(self, revision: int, snapshot: SortedMap[Entry[ObjectT]]) -> None:
-        """Hold on to a snapshot from which a client is reading pages."""
+    def keep_snapshot(self, revision: int, snapshot: SortedMap[Entry[ObjectT]]) -> None:
+        """Keep a snapshot from which a client is reading a paginated list."""
         self._snapshots.pop(revision, None)
         self._snapshots[revision] = snapshot
         if len(self._snapshots) > _MAX_KEPT_SNAPSHOTS:
             del self._snapshots[next(iter(self._snapshots))]
 
     def candidates(self, selection: Selection[ObjectT]) -> SortedMap[Entry[ObjectT]]:
-        """A part of the present state that holds every match, as small as an index can make it."""
+        """Return a subset of the current objects that includes every match, using an index if one fits."""
         term = selection.index_term()
         if term is None or not selection.namespace:
             return self.items
@@ -163,20 +172,19 @@ class Collection(Generic[ObjectT]):
             if value
         }
 
-    def _tally(self, entry: Entry[ObjectT], sign: int) -> None:
-        self._count += sign
+    def _update_sizes(self, entry: Entry[ObjectT], sign: int) -> None:
         for scope in ("", entry.obj.metadata.namespace):
             count, size = self._sizes.pop(scope, (0, 0))
             if count + sign:
                 self._sizes[scope] = count + sign, size + sign * len(entry.encoded)
 
     def _add_to_index(self, entry: Entry[ObjectT]) -> None:
-        self._tally(entry, 1)
+        self._update_sizes(entry, 1)
         for index_key in self._index_keys(entry):
             self._index.setdefault(index_key, {})[entry.key] = entry
 
     def _remove_from_index(self, entry: Entry[ObjectT]) -> None:
-        self._tally(entry, -1)
+        self._update_sizes(entry, -1)
         for index_key in self._index_keys(entry):
             del self._index[index_key][entry.key]
             if not self._index[index_key]:

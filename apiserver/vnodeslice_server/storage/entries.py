@@ -12,7 +12,7 @@ from vnodeslice_server.storage.records import Guard, ObjectT, Record, Unchanged,
 
 
 class Entry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
-    """One version of one object. `encoded` is its JSON as clients get it."""
+    """One version of one object. `encoded` is the JSON that is sent to clients."""
 
     key: str
     obj: ObjectT
@@ -25,7 +25,7 @@ class Entry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
     def of(
         cls, key: str, obj: ObjectT, revision: int, create_revision: int = 0, lease: int = 0
     ) -> "Entry[ObjectT]":
-        """Revision 0 is for an object that has not been stored."""
+        """Pass revision 0 for an object that has not been stored."""
         obj = with_version(obj, str(revision or ""))
         return cls(key, obj, msgspec.json.encode(obj), revision, create_revision, lease)
 
@@ -33,20 +33,20 @@ class Entry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
         return Unchanged(self.key, self.revision)
 
     def replaced_by(self, obj: ObjectT | None, *guards: Guard) -> Write:
-        """The write that replaces or deletes exactly this version."""
+        """Return the write that replaces or deletes exactly this version."""
         return Write(self.key, obj, self.revision, guards)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredKind(Generic[ObjectT]):
-    """What storage has to know of a kind."""
+    """What the storage layer needs to know about a kind."""
 
     plural: str
     type: type[ObjectT]
     fields: Mapping[str, Callable[[ObjectT], tuple[str, ...]]] = field(default_factory=dict)
     """The selectable fields besides name and namespace. A selector matches any one of a field's values."""
     indexed: tuple[str, ...] = ()
-    """The fields on which an equality selector costs the same however large the collection is."""
+    """The fields that have an index, so that an equality selector on them does not scan the collection."""
 
     def prefix(self, namespace: str = "") -> str:
         return f"{self.plural}/{namespace}/" if namespace else f"{self.plural}/"
@@ -74,7 +74,7 @@ class StoredKind(Generic[ObjectT]):
 
 @dataclass(frozen=True, slots=True)
 class Selection(Generic[ObjectT]):
-    """Which objects a list or watch wants. Equal selections share the work of matching."""
+    """The objects that a list or watch asks for. An event is matched once for all equal selections."""
 
     kind: StoredKind[ObjectT]
     namespace: str = ""
@@ -97,7 +97,7 @@ class Selection(Generic[ObjectT]):
         return not self.labels or self.labels.matches(obj.metadata.labels)
 
     def index_term(self) -> tuple[str, str] | None:
-        """A field and value that every match has, and by which matches can be looked up."""
+        """Return an indexed field and the value that every match has in it, if there is one."""
         for name in ("metadata.name", *self.kind.indexed):
             for term in self.fields:
                 if term.field == name and term.value and not term.negated:
@@ -105,7 +105,7 @@ class Selection(Generic[ObjectT]):
         return None
 
 
-class Event(Generic[ObjectT]):
+class CacheEvent(Generic[ObjectT]):
     """One revision's change to one object."""
 
     __slots__ = ("after", "audience", "before", "encodings", "revision", "size", "time")
@@ -119,12 +119,12 @@ class Event(Generic[ObjectT]):
         self.time = time
         self.size = max(len(entry.encoded) for entry in (before, after) if entry)
         self.audience = 0
-        """How many watchers it was handed to."""
+        """How many watchers the event was dispatched to."""
         self.encodings: dict[Hashable, bytes] = {}
-        """Kept by whoever sends the event, so that it is encoded once however many watchers get it."""
+        """The watch endpoint caches its encodings here, so that all watchers share them."""
 
     def shown(self, change: str) -> Entry[ObjectT]:
-        """The object that a watcher is sent. One that left its view is the old one at the new version."""
+        """Return the object to send to a watcher. DELETED carries the old object at the new revision."""
         if change != "DELETED" and self.after:
             return self.after
         if self.before is None:
@@ -132,7 +132,7 @@ class Event(Generic[ObjectT]):
         return Entry.of(self.before.key, self.before.obj, self.revision)
 
     def index_terms(self, kind: StoredKind[ObjectT]) -> dict[tuple[str, str], None]:
-        """A selection with any other `index_term` has no change in this event."""
+        """Return the index terms of the old and new objects. A selection with another term is unaffected."""
         return {
             (name, value): None
             for entry in (self.before, self.after)

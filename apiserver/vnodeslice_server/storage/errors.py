@@ -1,4 +1,4 @@
-"""What can go wrong below the registry, and the one place where that becomes a Status."""
+"""The errors of the storage layer, and the API Status that each one becomes."""
 
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import StatusError
@@ -57,12 +57,12 @@ class TooNew(StorageError):
         return StatusError(504, "Timeout", f"Timeout: {self}", {"causes": [cause], "retryAfterSeconds": 1})
 
 
-class OutOfTouch(StorageError):
-    """This replica has lost etcd, so a watch on it would be silent."""
+class OutOfSync(StorageError):
+    """This replica cannot reach etcd, so a watch that it served would deliver nothing."""
 
     def as_status(self) -> StatusError:
         return errors.too_many_requests("storage is (re)initializing", 1)
 
 
 class UnknownFormat(StorageError):
-    """The stored data is of a format that this release does not know."""
+    """The stored data has a format that this release does not know."""

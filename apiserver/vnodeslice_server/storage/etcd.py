@@ -9,7 +9,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -17,13 +16,22 @@ from aetcd import rpc
 
 from vnodeslice_server.storage import errors
 from vnodeslice_server.storage.grpc_stream import Ended, Pem, Stream
-from vnodeslice_server.storage.leadership import Leadership
-from vnodeslice_server.storage.records import Gone, Guard, Page, Record, Write, prefix_end
+from vnodeslice_server.storage.options import EtcdOptions
+from vnodeslice_server.storage.raft_terms import RaftTermTracker
+from vnodeslice_server.storage.records import (
+    EtcdLease,
+    EtcdStatus,
+    Gone,
+    Guard,
+    RangeResult,
+    Record,
+    Write,
+    prefix_end,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-OPERATIONS = ("range", "txn", "grant", "renew")
 _READ_SECONDS = 3.0
 _WRITE_SECONDS = 5.0
 _RENEW_SECONDS = 1.5
@@ -40,31 +48,6 @@ _CHANNEL_OPTIONS = (
 )
 # Failures that prove that etcd never took the request in.
 _NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "etcdserver: no leader")
-
-
-@dataclass(frozen=True)
-class EtcdOptions:
-    endpoints: Sequence[str]
-    """host:port"""
-    prefix: str
-    ca: bytes
-    certificate: bytes
-    key: bytes
-
-
-class Lease(NamedTuple):
-    id: int
-    seconds: int
-
-
-class MemberStatus(NamedTuple):
-    id: int
-    term: int
-    version: str
-    size_bytes: int
-    in_use_bytes: int
-    errors: list[str]
-    """Alarms, among others."""
 
 
 class Batch(NamedTuple):
@@ -157,10 +140,10 @@ class _Endpoint:
 
 class Etcd:
     def __init__(self, options: EtcdOptions) -> None:
-        self.addresses = tuple(options.endpoints)
-        self.on_call: Callable[[str, float, bool], None] = lambda operation, seconds, failed: None
-        self.leadership = Leadership()
-        self._endpoints = _connect(self.addresses, options)
+        self.options = options
+        self.on_request: Callable[[str, float, bool], None] = lambda operation, seconds, failed: None
+        self.raft_terms = RaftTermTracker()
+        self._endpoints = _connect(options.endpoints, options)
         self._retiring: set[asyncio.Task[None]] = set()
         self._prefix = options.prefix.rstrip("/") + "/"
         self._prefix_bytes = self._prefix.encode()
@@ -174,6 +157,7 @@ class Etcd:
 
     def reconnect(self, options: EtcdOptions) -> None:
         """Use new credentials from now on."""
+        self.options = options
         self._retire(list(self._endpoints))
         self._endpoints = _connect([endpoint.address for endpoint in self._endpoints], options)
 
@@ -198,10 +182,10 @@ class Etcd:
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
 
-    async def status(self, address: str) -> MemberStatus:
+    async def status(self, address: str) -> EtcdStatus:
         reply = await self._ask(address, lambda to: rpc.MaintenanceStub(to).Status, rpc.StatusRequest())
         sizes = reply.dbSize, reply.dbSizeInUse
-        return MemberStatus(reply.header.member_id, reply.raftTerm, reply.version, *sizes, list(reply.errors))
+        return EtcdStatus(reply.header.member_id, reply.raftTerm, reply.version, *sizes, list(reply.errors))
 
     async def member_ids(self, address: str) -> list[int]:
         reply = await self._ask(address, lambda to: rpc.ClusterStub(to).MemberList, rpc.MemberListRequest())
@@ -222,13 +206,13 @@ class Etcd:
         reply = await self._range(rpc.RangeRequest(key=self._prefix_bytes, count_only=True))
         return int(reply.header.revision)
 
-    async def range(self, start: str, end: str | None, *, revision: int = 0, limit: int = 0) -> Page:
+    async def range(self, start: str, end: str | None, *, revision: int = 0, limit: int = 0) -> RangeResult:
         """Our keys in [start, end), now or at `revision`. No `end` means to the last of them."""
         range_end = prefix_end(self._prefix).encode() if end is None else self._key(end)
         request = rpc.RangeRequest(key=self._key(start), range_end=range_end, revision=revision, limit=limit)
         reply = await self._range(request)
         records = [self._record(kv, kv.value) for kv in reply.kvs]
-        return Page(records, revision or reply.header.revision, reply.count - len(records))
+        return RangeResult(records, revision or reply.header.revision, reply.count - len(records))
 
     async def commit(self, write: Write) -> int | None:
         """The revision of the write, or None if one of its conditions did not hold."""
@@ -247,7 +231,7 @@ class Etcd:
         )
         return int(reply.header.revision) if reply.succeeded else None
 
-    async def grant(self, seconds: int) -> Lease:
+    async def grant(self, seconds: int) -> EtcdLease:
         request = rpc.LeaseGrantRequest(TTL=seconds)
         reply = await self._call(
             "grant",
@@ -255,7 +239,7 @@ class Etcd:
                 request, timeout=_WRITE_SECONDS, metadata=_NEEDS_LEADER
             ),
         )
-        return Lease(reply.ID, reply.TTL)
+        return EtcdLease(reply.ID, reply.TTL)
 
     async def renew(self, lease: int) -> int:
         """The seconds that the lease now has left: 0 if etcd does not know it. This writes nothing."""
@@ -286,7 +270,7 @@ class Etcd:
                         raise errors.TooOld(after, reply.compact_revision)
                     if reply.canceled:
                         raise Ended("it ended the watch")
-                    self.leadership.saw(reply.header.raft_term)
+                    self.raft_terms.observe(reply.header.raft_term)
                     # On etcd 3.4 the header's revision can run ahead of the events, so it is never used.
                     if events := [event for event in reply.events if event.kv.mod_revision > after]:
                         records = [
@@ -311,7 +295,7 @@ class Etcd:
             )
         except _FutureRevision:
             raise errors.TooNew(request.revision, await self.revision()) from None
-        self.leadership.saw(reply.header.raft_term)
+        self.raft_terms.observe(reply.header.raft_term)
         return reply
 
     async def _call(
@@ -324,7 +308,7 @@ class Etcd:
             failed = True
             raise
         finally:
-            self.on_call(operation, time.monotonic() - began, failed)
+            self.on_request(operation, time.monotonic() - began, failed)
 
     async def _attempts(self, send: Callable[[_Endpoint], Awaitable[T]], repeatable: bool) -> T:
         """Try each endpoint, and the first once more. A write is repeated only if it was surely not sent."""

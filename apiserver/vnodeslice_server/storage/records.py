@@ -1,4 +1,4 @@
-"""What passes to and from etcd. Keys are relative to the server's prefix."""
+"""The values that are sent to etcd and received from it. Keys are relative to the server's prefix."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -20,21 +20,37 @@ class Record(NamedTuple):
     lease: int = 0
 
 
-class Page(NamedTuple):
+class RangeResult(NamedTuple):
     records: list[Record]
     revision: int
     remaining: int
 
 
+class EtcdLease(NamedTuple):
+    id: int
+    seconds: int
+
+
+class EtcdStatus(NamedTuple):
+    """One etcd member's response to a status request. `errors` includes its alarms."""
+
+    id: int
+    term: int
+    version: str
+    size_bytes: int
+    in_use_bytes: int
+    errors: list[str]
+
+
 class Unchanged(NamedTuple):
-    """Holds if the key was last written at this revision. Revision 0 asks for the key to be absent."""
+    """A guard that the key was last written at this revision. Revision 0 requires the key to be absent."""
 
     key: str
     revision: int
 
 
 class Gone(NamedTuple):
-    """Holds unless the key that was created at this revision still exists."""
+    """A guard that the key that was created at this revision no longer exists."""
 
     key: str
     create_revision: int
@@ -45,16 +61,16 @@ Guard = Unchanged | Gone
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """One transaction. It changes one key, so that no watcher can be cut off within a revision."""
+    """One transaction. It changes only one key, so no watch can break between two events of a revision."""
 
     key: str
     value: Object | bytes | None
-    """None deletes the key."""
+    """A value of None deletes the key."""
     replaces: int
     """The revision that the key must still have, or 0 to create it. A replaced key keeps its lease."""
     guards: tuple[Guard, ...] = ()
     lease: int = 0
-    """The lease that a new key hangs on."""
+    """The lease to attach a new key to."""
 
     @property
     def conditions(self) -> tuple[Guard, ...]:
@@ -67,11 +83,11 @@ class Write:
 
 
 def with_version(obj: ObjectT, version: str) -> ObjectT:
-    """The stored form has no resourceVersion: that is etcd's mod revision."""
+    """Set the resourceVersion. It is etcd's mod revision, so it is left out of the stored value."""
     replace = msgspec.structs.replace
     return replace(obj, metadata=replace(obj.metadata, resource_version=version))
 
 
 def prefix_end(prefix: str) -> str:
-    """The first key after all that start with `prefix`, which ends in a slash."""
+    """Return the first key after all the keys that start with `prefix`, which must end in a slash."""
     return prefix[:-1] + "0"

@@ -1,4 +1,4 @@
-"""An immutable ordered map. A changed copy shares all but one leaf, so any version is a free snapshot."""
+"""An immutable ordered map. A changed copy shares all leaves but one, so snapshots are free."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,11 @@ _LEAF_SIZE = 128
 
 
 class SortedMap(Generic[V]):
-    __slots__ = ("_lasts", "_leaves")
+    __slots__ = ("_last_keys", "_leaves")
 
-    def __init__(self, lasts: list[str], leaves: list[tuple[list[str], list[V]]]) -> None:
-        self._lasts = lasts  # the greatest key of each leaf
-        self._leaves = leaves  # keys and values; never empty, never changed
+    def __init__(self, last_keys: list[str], leaves: list[tuple[list[str], list[V]]]) -> None:
+        self._last_keys = last_keys  # This holds the greatest key of each leaf.
+        self._leaves = leaves  # Each leaf holds keys and values. It is never empty and never modified.
 
     @classmethod
     def of(cls, items: Mapping[str, V]) -> "SortedMap[V]":
@@ -33,14 +33,14 @@ class SortedMap(Generic[V]):
     def set(self, key: str, value: V) -> "SortedMap[V]":
         if not self._leaves:
             return SortedMap([key], [([key], [value])])
-        leaf = min(bisect_left(self._lasts, key), len(self._leaves) - 1)
+        leaf = min(bisect_left(self._last_keys, key), len(self._leaves) - 1)
         keys, values = self._leaves[leaf]
         at = bisect_left(keys, key)
         if at < len(keys) and keys[at] == key:
             leaves, values = self._leaves.copy(), values.copy()
             values[at] = value
             leaves[leaf] = (keys, values)
-            return SortedMap(self._lasts, leaves)
+            return SortedMap(self._last_keys, leaves)
         return self._replacing(leaf, [*keys[:at], key, *keys[at:]], [*values[:at], value, *values[at:]])
 
     def remove(self, key: str) -> "SortedMap[V]":
@@ -50,8 +50,8 @@ class SortedMap(Generic[V]):
         keys, values = self._leaves[leaf]
         return self._replacing(leaf, keys[:at] + keys[at + 1 :], values[:at] + values[at + 1 :])
 
-    def runs(self, start: str, end: str) -> Iterator[list[V]]:
-        """The values of the keys in [start, end), in order, a short list at a time."""
+    def chunks(self, start: str, end: str) -> Iterator[list[V]]:
+        """Yield the values of the keys in [start, end), in order and in short lists."""
         first, at = self._locate(start)
         for leaf in range(first, len(self._leaves)):
             keys, values = self._leaves[leaf]
@@ -69,8 +69,8 @@ class SortedMap(Generic[V]):
         return sum(len(keys) for keys, _ in self._leaves[first:last]) - skipped + taken
 
     def _locate(self, key: str) -> tuple[int, int]:
-        """The leaf and the place of the first key that is not less than `key`."""
-        leaf = bisect_left(self._lasts, key)
+        """Return the leaf and the position of the first key that is not less than `key`."""
+        leaf = bisect_left(self._last_keys, key)
         return leaf, bisect_left(self._leaves[leaf][0], key) if leaf < len(self._leaves) else 0
 
     def _replacing(self, leaf: int, keys: list[str], values: list[V]) -> "SortedMap[V]":
@@ -78,7 +78,7 @@ class SortedMap(Generic[V]):
             parts = [(keys[:_LEAF_SIZE], values[:_LEAF_SIZE]), (keys[_LEAF_SIZE:], values[_LEAF_SIZE:])]
         else:
             parts = [(keys, values)] if keys else []
-        lasts, leaves = self._lasts.copy(), self._leaves.copy()
-        lasts[leaf : leaf + 1] = [part[-1] for part, _ in parts]
+        last_keys, leaves = self._last_keys.copy(), self._leaves.copy()
+        last_keys[leaf : leaf + 1] = [part[-1] for part, _ in parts]
         leaves[leaf : leaf + 1] = parts
-        return SortedMap(lasts, leaves)
+        return SortedMap(last_keys, leaves)

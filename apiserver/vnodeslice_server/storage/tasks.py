@@ -1,7 +1,7 @@
-"""Runs jobs side by side, for callers that go on after a job has failed.
+"""Runs jobs concurrently, for callers that continue after a job has failed.
 
-asyncio.TaskGroup will not do for those. If its task is cancelled just as a job fails, it raises the failure
-instead, and before Python 3.13 the cancellation is then lost: a loop that retries could never be stopped.
+Such callers cannot use asyncio.TaskGroup. If its task is cancelled just as a job fails, it raises the job's
+error, and before Python 3.13 the cancellation is then lost, so a retry loop could never be stopped.
 """
 
 import asyncio
@@ -12,20 +12,20 @@ Job = Coroutine[Any, Any, object]
 
 
 async def all_of(jobs: Iterable[Job]) -> None:
-    """Until all have ended. The first failure cancels the others, and is raised."""
+    """Wait until all jobs have ended. The first error cancels the other jobs and is raised."""
     await _run(jobs, asyncio.FIRST_EXCEPTION)
 
 
 async def first_of(*jobs: Job) -> None:
-    """Until one has ended. The others are cancelled, and its failure, if any, is raised."""
+    """Wait until one job has ended, cancel the others, and raise its error if it failed."""
     await _run(jobs, asyncio.FIRST_COMPLETED)
 
 
-async def _run(jobs: Iterable[Job], until: str) -> None:
+async def _run(jobs: Iterable[Job], return_when: str) -> None:
     if not (tasks := [asyncio.create_task(job) for job in jobs]):
         return
     try:
-        await asyncio.wait(tasks, return_when=until)
+        await asyncio.wait(tasks, return_when=return_when)
     finally:
         for task in tasks:
             task.cancel()

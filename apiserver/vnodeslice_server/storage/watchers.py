@@ -1,9 +1,9 @@
-"""Hands each event to the watchers that want it. No watcher can delay another, or hoard memory."""
+"""Dispatches each event to the watchers that select it. A slow watcher delays no other, and is bounded."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic
 
-from vnodeslice_server.storage.entries import Event, Selection
+from vnodeslice_server.storage.entries import CacheEvent, Selection
 from vnodeslice_server.storage.records import ObjectT
 
 # A backlog holds references to events that all watchers share, so it can be long enough for any burst.
@@ -13,29 +13,29 @@ MAX_BACKLOG_BYTES = 16 << 20
 _IndexTerm = tuple[str, str] | None
 
 
-def _nothing() -> None:
+def _no_op() -> None:
     pass
 
 
 class Watcher(Generic[ObjectT]):
-    """The events that one stream still has to send."""
+    """The queue of events that one watch has yet to send."""
 
     def __init__(self, selection: Selection[ObjectT], after: int) -> None:
         self.selection = selection
         self.closed = False
-        self.on_event: Callable[[], None] = _nothing
-        """Called for the first event since the last were taken."""
-        self.on_close: Callable[[], None] = _nothing
+        self.on_event: Callable[[], None] = _no_op
+        """This is called when an event is added to an empty backlog."""
+        self.on_close: Callable[[], None] = _no_op
         self._after = after
-        self._backlog: list[tuple[str, Event[ObjectT]]] = []
+        self._backlog: list[tuple[str, CacheEvent[ObjectT]]] = []
         self._backlog_bytes = 0
 
-    def take_all(self) -> list[tuple[str, Event[ObjectT]]]:
+    def take_all(self) -> list[tuple[str, CacheEvent[ObjectT]]]:
         taken, self._backlog, self._backlog_bytes = self._backlog, [], 0
         return taken
 
-    def offer(self, change: str, event: Event[ObjectT]) -> None:
-        """Queue an event, or close the watcher if it is too far behind: an event is never skipped."""
+    def offer(self, change: str, event: CacheEvent[ObjectT]) -> None:
+        """Queue an event, or close the watcher if it is too far behind. An event is never skipped."""
         if self.closed or event.revision <= self._after:
             return
         if len(self._backlog) >= MAX_BACKLOG_EVENTS or self._backlog_bytes >= MAX_BACKLOG_BYTES:
@@ -54,7 +54,7 @@ class Watcher(Generic[ObjectT]):
 
 
 class Watchers(Generic[ObjectT]):
-    """The watchers of one kind, grouped by selection, and the groups by the indexed value they ask for."""
+    """The watchers of one kind, grouped first by the index term that they select and then by selection."""
 
     def __init__(self) -> None:
         self._groups: dict[_IndexTerm, dict[Selection[ObjectT], dict[Watcher[ObjectT], None]]] = {}
@@ -82,7 +82,7 @@ class Watchers(Generic[ObjectT]):
         for watcher in self:
             watcher.close()
 
-    def dispatch(self, event: Event[ObjectT], terms: Iterable[tuple[str, str]]) -> None:
+    def dispatch(self, event: CacheEvent[ObjectT], terms: Iterable[tuple[str, str]]) -> None:
         if not self._groups:
             return
         for term in (None, *terms):

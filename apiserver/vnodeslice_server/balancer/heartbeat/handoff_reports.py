@@ -8,11 +8,11 @@ from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, SliceEntry, is_holder
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.slices import OWNER_FIELD, SLICES
-from vnodeslice_server.storage.cache import Cache
+from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.records import Write
 
 
-def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: Cache, as_of: AsOf) -> list[Write]:
+def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: CacheView, as_of: AsOf) -> list[Write]:
     """The writes that the reports still require. The list is empty once they have all taken effect."""
     writes: dict[str, Write] = {}
     for report in spec.released:
@@ -25,7 +25,7 @@ def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: Cache, as_of: As
     return list(writes.values())
 
 
-def writes_to_stop(member: MemberEntry, cache: Cache, as_of: AsOf) -> list[Write]:
+def writes_to_stop(member: MemberEntry, cache: CacheView, as_of: AsOf) -> list[Write]:
     """The next of three steps for a stopped member: mark it Leaving, release its slices, and delete it."""
     if member.obj.status.phase == "Active":
         return [phases.mark_leaving(member, as_of)]
@@ -37,12 +37,12 @@ def writes_to_stop(member: MemberEntry, cache: Cache, as_of: AsOf) -> list[Write
     return releases or [phases.remove_member(member)]
 
 
-def reported_slice(report: Report, member: MemberEntry, cache: Cache) -> SliceEntry | None:
+def reported_slice(report: Report, member: MemberEntry, cache: CacheView) -> SliceEntry | None:
     vslice = cache[SLICES.stored].get(member.obj.metadata.namespace, report.slice)
     return vslice if vslice and phases.is_of_epoch(report, vslice) else None
 
 
-def _release(vslice: SliceEntry, cache: Cache, as_of: AsOf) -> Write:
+def _release(vslice: SliceEntry, cache: CacheView, as_of: AsOf) -> Write:
     target = vslice.obj.status.target
     member = cache[MEMBERS.stored].get(vslice.obj.metadata.namespace, target.name) if target else None
     return phases.release(vslice, member, as_of)

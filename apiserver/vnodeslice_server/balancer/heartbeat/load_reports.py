@@ -16,8 +16,8 @@ from vnodeslice._api.kinds import (
 from vnodeslice_server.balancer.heartbeat.handoff_reports import reported_slice
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, is_active, is_holder
 from vnodeslice_server.registry.rings import RINGS
-from vnodeslice_server.storage.cache import Cache
-from vnodeslice_server.storage.entries import Event
+from vnodeslice_server.storage.cache import CacheView
+from vnodeslice_server.storage.entries import CacheEvent
 from vnodeslice_server.storage.records import Write
 
 INTERVAL_SECONDS = 15
@@ -42,7 +42,7 @@ class LoadReports:
     replicas.
     """
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: CacheView) -> None:
         self._cache = cache
         self._seen_at: dict[str, float] = {}
         """When each member's last report was seen, by the Member's key."""
@@ -51,7 +51,7 @@ class LoadReports:
     def restart(self, now: float) -> None:
         self._seen_at, self._restarted_at = {}, now
 
-    def observe(self, event: Event[Any]) -> None:
+    def observe(self, event: CacheEvent[Any]) -> None:
         before, after = event.before, event.after
         if before is None or not isinstance(before.obj, Member):
             return

@@ -16,8 +16,8 @@ from vnodeslice_server.balancer.plan.phases import MemberEntry, RingEntry, Slice
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
-from vnodeslice_server.storage.cache import Cache
-from vnodeslice_server.storage.entries import Entry, Event, StoredKind
+from vnodeslice_server.storage.cache import CacheView
+from vnodeslice_server.storage.entries import CacheEvent, Entry, StoredKind
 
 FIRST_BACKOFF_SECONDS = 10.0
 MAX_BACKOFF_SECONDS = 600.0
@@ -206,12 +206,12 @@ RingKey = tuple[str, str]
 class RingViews:
     """A cache observer that keeps the views of all rings, and calls `changed` with each ring that changes."""
 
-    def __init__(self, cache: Cache, changed: Callable[[RingKey], None]) -> None:
+    def __init__(self, cache: CacheView, changed: Callable[[RingKey], None]) -> None:
         self.rings: dict[RingKey, RingView] = {}
         self._cache = cache
         self._changed = changed
         self._started_at = 0.0
-        self._backlog: list[Event[Any]] | None = None
+        self._backlog: list[CacheEvent[Any]] | None = None
         """The events that arrived during a restart. It is None when no restart is running."""
 
     def restart(self, now: float) -> None:
@@ -222,7 +222,7 @@ class RingViews:
         """Rebuild the views. The cache may change between steps, so do not plan before the last step."""
         known = list(self.rings)
         self.rings, self._started_at = {}, now
-        backlog = self._backlog = list[Event[Any]]()
+        backlog = self._backlog = list[CacheEvent[Any]]()
         # Read slices before members: how long a join takes to settle depends on whether the ring had owners.
         kinds: list[StoredKind[Any]] = [RINGS.stored, SLICES.stored, MEMBERS.stored]
         for count, entry in enumerate(chain(*(iter(self._cache[kind]) for kind in kinds)), 1):
@@ -237,7 +237,7 @@ class RingViews:
         for event in backlog:
             self.observe(event)
 
-    def observe(self, event: Event[Any]) -> None:
+    def observe(self, event: CacheEvent[Any]) -> None:
         if self._backlog is not None:
             self._backlog.append(event)
         elif entry := event.after or event.before:

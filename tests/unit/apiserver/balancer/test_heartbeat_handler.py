@@ -15,7 +15,9 @@ async def test_a_member_may_wait_for_one_renewal_without_a_seat_and_no_more():
         await answering.wait()
         return LEASE
 
-    heartbeats = HeartbeatHandler(SimpleNamespace(cache=world.cache, etcd=SimpleNamespace(renew=renew)))
+    heartbeats = HeartbeatHandler(
+        SimpleNamespace(cache=world.cache, renew=renew, add_observer=world.cache.observers.append)
+    )
     member = world.member("a").obj
     spec = HeartbeatSpec(member=MemberReference(name="a", uid=member.metadata.uid))
     heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)

@@ -1,4 +1,4 @@
-"""Sends Kubernetes Events about rings. Noting one never waits, so the cluster cannot hold up planning."""
+"""Sends Kubernetes Events about rings. Recording one never waits, so a slow cluster cannot delay planning."""
 
 import asyncio
 import logging
@@ -13,39 +13,39 @@ from vnodeslice._api.kinds import API_VERSION, GROUP
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice_server.registry.strategy import timestamp
-from vnodeslice_server.reporting.chronicle import Happening
-from vnodeslice_server.reporting.outbox import Notice, Outbox
+from vnodeslice_server.reporting.event_correlator import EventCorrelator, OutgoingEvent
+from vnodeslice_server.reporting.ring_observer import RingEvent
 
 log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.2
-"""Between any two, whatever their rings."""
+"""The pause between any two Events, even those of different rings."""
 _REQUEST_SECONDS = 5.0
 
 
-class Events:
+class EventRecorder:
     def __init__(
         self, connection: Connection, leading: Callable[[], bool], instance: str, registry: CollectorRegistry
     ) -> None:
         self._connection, self._leading, self._instance = connection, leading, instance
-        self._outbox = Outbox()
+        self._correlator = EventCorrelator()
         self._failing = False
         outcomes = Counter("vnodeslice_events", "Kubernetes Events.", ["outcome"], registry=registry)
         self._sent, self._failed, self._dropped = map(outcomes.labels, ("sent", "failed", "dropped"))
 
-    def note(self, happening: Happening) -> None:
-        """Every replica sees it happen, and the planner's tells of it."""
-        if self._leading() and not self._outbox.add(happening):
+    def record(self, event: RingEvent) -> None:
+        """Every replica observes each event, but only the planner's replica sends it."""
+        if self._leading() and not self._correlator.add(event):
             self._dropped.inc()
 
     async def run(self) -> None:
         while True:
-            if notice := self._outbox.take(time.monotonic()):
-                await self._send(notice)
+            if outgoing := self._correlator.take(time.monotonic()):
+                await self._send(outgoing)
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _send(self, notice: Notice) -> None:
-        meta, now = notice.ring.metadata, timestamp()
+    async def _send(self, outgoing: OutgoingEvent) -> None:
+        meta, now = outgoing.ring.metadata, timestamp()
         event = {
             "apiVersion": "v1",
             "kind": "Event",
@@ -57,9 +57,9 @@ class Events:
                 "name": meta.name,
                 "uid": meta.uid,
             },
-            "type": notice.type,
-            "reason": notice.reason,
-            "message": notice.message,
+            "type": outgoing.type,
+            "reason": outgoing.reason,
+            "message": outgoing.message,
             "count": 1,
             "firstTimestamp": now,
             "lastTimestamp": now,
@@ -73,7 +73,7 @@ class Events:
                 "POST", path, body=msgspec.json.encode(event), timeout=_REQUEST_SECONDS
             )
         except (ApiError, Unreachable) as error:
-            if isinstance(error, ApiError) and _namespace_is_going(error):
+            if isinstance(error, ApiError) and _namespace_is_deleted(error):
                 self._dropped.inc()
                 return
             self._failed.inc()
@@ -85,6 +85,6 @@ class Events:
             self._failing = False
 
 
-def _namespace_is_going(error: ApiError) -> bool:
+def _namespace_is_deleted(error: ApiError) -> bool:
     causes = error.details.get("causes") or ()
     return error.code == 404 or any(cause.get("reason") == "NamespaceTerminating" for cause in causes)
