@@ -17,7 +17,7 @@ from typing import Any
 
 from vnodeslice._api.kinds import resource_path
 from vnodeslice_tools.cluster import Cluster, object_path, wait_until
-from vnodeslice_tools.demo.fleet import Fleet
+from vnodeslice_tools.demo.fleet import DemoFleet
 from vnodeslice_tools.sandbox import Sandbox
 
 SLICES = 256
@@ -30,7 +30,7 @@ STRATEGIES = {
 
 class Rollout:
     def __init__(
-        self, cluster: Cluster, fleet: Fleet, members: int, strategy: str, ready_after: float
+        self, cluster: Cluster, fleet: DemoFleet, members: int, strategy: str, ready_after: float
     ) -> None:
         self._cluster, self._fleet = cluster, fleet
         self._members, self._strategy, self._ready_after = members, strategy, ready_after
@@ -126,7 +126,7 @@ def main() -> None:
         Cluster(sandbox.kubeconfig) as cluster,
     ):
         for strategy in arguments.strategy or STRATEGIES:
-            with Fleet(sandbox, strategy, objects=50, ring_spec={"slices": SLICES}) as fleet:
+            with DemoFleet(sandbox, strategy, objects=50, ring_spec={"slices": SLICES}) as fleet:
                 rollout = Rollout(cluster, fleet, arguments.members, strategy, arguments.ready_after)
                 rollout.to("1")
                 with counting_moves(sandbox, strategy) as moves:

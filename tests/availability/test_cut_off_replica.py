@@ -3,8 +3,8 @@
 import asyncio
 import json
 
-from tests.chaos.links import HOST, Link
 from tests.support import API, Api, wait_for
+from tests.support.links import HOST, Link
 from vnodeslice_tools.sandbox import _folder
 
 
@@ -32,5 +32,5 @@ async def test_kube_apiserver_leaves_it_although_it_has_connections_there(new_sa
 
     async with Link(sandbox.process("etcd-0").port, silence_seconds=60) as link:
         await asyncio.to_thread(serve_from_server_1_alone, link.port)
-        with link.spoiled("cut"):
+        with link.fault("cut"):
             await asyncio.to_thread(check)

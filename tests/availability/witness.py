@@ -3,7 +3,7 @@
 import contextlib
 
 from tests.support import API, Api
-from vnodeslice_tools.demo.fleet import Fleet
+from vnodeslice_tools.demo.fleet import DemoFleet
 
 
 class Witness:
@@ -36,7 +36,7 @@ class Witness:
 @contextlib.contextmanager
 def witnessed(sandbox, lease_seconds):
     spec = {"slices": 8, "leaseDurationSeconds": lease_seconds}
-    with Fleet(sandbox, "witness", objects=2, ring_spec=spec) as fleet, Api(sandbox) as api:
+    with DemoFleet(sandbox, "witness", objects=2, ring_spec=spec) as fleet, Api(sandbox) as api:
         fleet.start("a")
         fleet.start("b")
         fleet.settle()

@@ -1,4 +1,4 @@
-"""Faults on real processes, for as long as asked: `python -m tests.chaos --help`, or `make chaos`."""
+"""Injects faults into real processes: `python -m tests.chaos --help`, or `make chaos`."""
 
 import argparse
 import asyncio
@@ -14,21 +14,21 @@ from pathlib import Path
 import uvloop
 
 from tests.chaos import faults
-from tests.chaos.plane import SANDBOX
+from tests.chaos.control_plane import SANDBOX
 from tests.chaos.run import Run
-from vnodeslice_tools.demo.records import now
 from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.fleet.records import now
 from vnodeslice_tools.sandbox import Sandbox, _binaries
 
-_STORM_SECONDS = 120
+_ROUND_SECONDS = 120
 _ROUNDS_PER_OUTAGE = 2
-_LEAST_PER_HOUR = {"faults": 300, "handoffs": 10_000}
+_MINIMUM_PER_HOUR = {"faults": 300, "handoffs": 10_000}
 
 
-def _require_sound_etcd():
+def _require_recent_etcd():
     need = (
-        "the faults need etcd 3.5.13 or later, as an older leader revokes healthy leases when it thaws. "
-        "Set VNODESLICE_BINARIES to a folder that holds such an etcd and its etcdctl"
+        "the chaos run needs etcd 3.5.13 or later, because an older leader revokes healthy leases when it "
+        "thaws. Set VNODESLICE_BINARIES to a folder that holds such an etcd and its etcdctl"
     )
     folder = Path(os.environ.get("VNODESLICE_BINARIES", "")).expanduser()
     if "VNODESLICE_BINARIES" not in os.environ or not (folder / "etcd").is_file():
@@ -37,41 +37,46 @@ def _require_sound_etcd():
         raise ToolError(f"{need}; {folder} holds {'.'.join(map(str, version))}")
 
 
-def _deck(kinds, rng):
-    """Every kind in a random order, again and again."""
+def _shuffled_for_ever(kinds, rng):
+    """Yield every kind of fault in a random order, and repeat for ever."""
     while kinds:
         yield from rng.sample(kinds, len(kinds))
 
 
-def _until(deck, end):
-    while now() < end and (fault := next(deck, None)):
+def _until(sequence, end):
+    while now() < end and (fault := next(sequence, None)):
         yield fault
 
 
 async def _rounds(run, seconds, chosen):
-    members, surroundings, plane, outages = (
-        (_deck([fault for fault in kinds if fault in chosen], run.rng(f"deck {name}")), run.rng(name))
+    members, network, plane, outages = (
+        (
+            _shuffled_for_ever([fault for fault in kinds if fault in chosen], run.rng(f"order of {name}")),
+            run.rng(name),
+        )
         for name, kinds in [
             ("members", faults.MEMBER_FAULTS),
-            ("surroundings", faults.SURROUNDINGS_FAULTS),
-            ("plane", faults.PLANE_FAULTS),
+            ("network and clock", faults.NETWORK_AND_CLOCK_FAULTS),
+            ("plane", faults.CONTROL_PLANE_FAULTS),
             ("outages", faults.OUTAGES),
         ]
     )
     end = now() + seconds
-    run.spare_some()
+    run.spare_some_processes()
     for number in itertools.count():
-        storm_end = min(end, now() + _STORM_SECONDS)
-        await run.storm(*((_until(deck, storm_end), rng) for deck, rng in (members, surroundings, plane)))
+        round_end = min(end, now() + _ROUND_SECONDS)
+        await run.run_round(
+            *((_until(sequence, round_end), rng) for sequence, rng in (members, network, plane))
+        )
         run.measure()
         if number % _ROUNDS_PER_OUTAGE == 0 and (fault := next(outages[0], None)):
             await run.outage(fault, outages[1])
         if now() >= end or len(run.violations) > 1000:
             break
-        await run.plane.compact(await run.observers.caught_up(await run.plane.etcd_leader()))
-    run.spared = []  # so that these last faults reach every member and both servers
+        await run.plane.compact(await run.api_checker.caught_up(await run.plane.etcd_leader()))
+    run.spared = []  # The last two faults must reach every member and both servers.
     if faults.roll_members in chosen:
-        await run.storm(([faults.roll_members], members[1]))
+        await run.run_round(([faults.roll_members], members[1]))
     if faults.outage_of_both_servers in chosen:
         await run.outage(faults.outage_of_both_servers, outages[1])
 
@@ -80,13 +85,13 @@ async def _main(sandbox, options):
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
     chosen = [faults.BY_NAME[name] for name in options.only or faults.BY_NAME]
-    async with Run(sandbox, options.seed, say=functools.partial(print, flush=True)) as run:
+    async with Run(sandbox, options.seed, log=functools.partial(print, flush=True)) as run:
         await _rounds(run, 60 * options.minutes, chosen)
     return run
 
 
 def _report(run, options):
-    """Prints the figures, and returns the failures."""
+    """Print the figures, and return the failures."""
     failures = list(run.violations)
     print(f"\nSeed {options.seed}, {options.minutes:g} minutes")
     figures = {
@@ -99,9 +104,11 @@ def _report(run, options):
         print(f"{count:12,}  {name}")
     for text, flat in run.resources.trends():
         print(text)
-        failures += [] if flat else [f"it grows: {text}"]
+        failures += [] if flat else [f"resource usage keeps growing: {text}"]
     if options.minutes >= 60 and not options.only:
-        failures += [f"fewer than {n} {what}" for what, n in _LEAST_PER_HOUR.items() if run.counts[what] < n]
+        failures += [
+            f"fewer than {n} {what}" for what, n in _MINIMUM_PER_HOUR.items() if run.counts[what] < n
+        ]
     print(f"{len(failures)} violations", *failures[:50], sep="\n")
     return failures
 
@@ -110,14 +117,18 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__.partition(":")[0])
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--only", nargs="+", choices=faults.BY_NAME, metavar="FAULT", help="of: %(choices)s")
-    parser.add_argument("--keep", action="store_true", help="keep logs and records even if all went well")
+    parser.add_argument(
+        "--only", nargs="+", choices=faults.BY_NAME, metavar="FAULT", help="any of: %(choices)s"
+    )
+    parser.add_argument(
+        "--keep", action="store_true", help="keep logs and records even if there is no violation"
+    )
     options = parser.parse_args()
     if not 0 < options.minutes <= 7 * 24 * 60:
         parser.error("--minutes must be above 0, and at most a week")
     if sys.platform != "linux":
-        parser.error("this measures processes through Linux's /proc")
-    _require_sound_etcd()
+        parser.error("the chaos run needs Linux, because it measures processes through /proc")
+    _require_recent_etcd()
     directory = Path(tempfile.mkdtemp(prefix="vnodeslice-chaos-"))
     print(f"Logs and records are in {directory}", flush=True)
     try:

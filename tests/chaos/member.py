@@ -1,7 +1,8 @@
-"""A recording member that spoils itself on command: `python member.py IDENTITY FOLDER async|threaded`.
+"""A member that records its work and injects faults on command: `member.py IDENTITY FOLDER async|threaded`.
 
-Each slice has a busy key, always at work so that no overlap can slip through a gap, and a quiet key,
-reconciled only when it changes so that a lost event stays lost. Commands come as lines on standard input.
+Each slice has a busy key and a quiet key. The busy key is reconciled back to back, so that any overlap shows
+in the records. The quiet key is reconciled only when it changes, so that a lost event is never made up for.
+Commands arrive as lines on standard input.
 """
 
 import asyncio
@@ -16,15 +17,15 @@ import time
 from pathlib import Path
 
 from vnodeslice import Controller, NotOwned, Requeue
-from vnodeslice_tools.demo.records import Recorder, now
+from vnodeslice_tools.fleet.records import Recorder, now
 
 NAMESPACE = RING = "chaos"
 _WORK_SECONDS = 0.6
 _WRITE_PERIOD_SECONDS = 0.3
 
 
-class _Run:
-    """One run of the handler, on record from its beginning to its end."""
+class _Reconcile:
+    """One run of the handler, which is recorded from its start to its end."""
 
     def __init__(self, member, request):
         self._member, self._request = member, request
@@ -36,34 +37,34 @@ class _Run:
         self.hang = member.take_hang() if self.busy else None
 
     def __enter__(self):
-        self._enter_in_ledger("write")
+        self._append_to_ledger("write")
         return self
 
     def __exit__(self, kind, *_):
         self._member.recorder.ended(self._number, finished=kind is None)
 
     def finish(self):
-        """Write to the ledger, without asking the gate. Returns the patch to send, if one is due."""
-        self._enter_in_ledger("write")
-        member, overslept = self._member, now() - self._began > 5 * _WORK_SECONDS
-        if self.busy and member.writing and (overslept or now() >= member.next_write):
+        """Write to the ledger without asking the gate, and return the patch to send if one is due."""
+        self._append_to_ledger("write")
+        member, was_delayed = self._member, now() - self._began > 5 * _WORK_SECONDS
+        if self.busy and member.writing and (was_delayed or now() >= member.next_write):
             member.next_write = now() + _WRITE_PERIOD_SECONDS
             return {"data": {"writer": member.identity, "pass": str(self._number)}}
         return None
 
     @contextlib.contextmanager
     def gated(self):
-        """Yields the function to which the stored object must be given."""
+        """Record a gated write. Pass the server's answer to the function that this yields."""
         began, recorder = now(), self._member.recorder
         try:
             yield lambda stored: recorder.wrote(
                 self._number, began, int(stored["metadata"]["resourceVersion"])
             )
         except NotOwned:
-            self._enter_in_ledger("gate refused")
+            self._append_to_ledger("gate refused")
             raise
 
-    def _enter_in_ledger(self, what):
+    def _append_to_ledger(self, what):
         entry = [what, self._request.key, self._member.identity, self._request.token]
         os.write(self._member.ledger, json.dumps(entry).encode() + b"\n")
 
@@ -90,7 +91,7 @@ class _Member:
         self._informer = self._controller.member.informer("v1/configmaps")
 
     async def serve(self):
-        threading.Thread(target=self._obey, args=[asyncio.get_running_loop()], daemon=True).start()
+        threading.Thread(target=self._read_commands, args=[asyncio.get_running_loop()], daemon=True).start()
         await self._controller.serve()
 
     def take_hang(self):
@@ -100,13 +101,13 @@ class _Member:
     async def _reconcile(self, request):
         if request.object is None:
             return None
-        with _Run(self, request) as run:
+        with _Reconcile(self, request) as run:
             try:
                 await asyncio.sleep(run.seconds)
                 while run.hang and self._hanging:
-                    with contextlib.suppress(*[asyncio.CancelledError] * (run.hang == "stubborn")):
+                    with contextlib.suppress(*[asyncio.CancelledError] * (run.hang == "uncancellable")):
                         await asyncio.sleep(0.1)
-            finally:  # even if cancelled: it is for the gate to refuse
+            finally:  # A cancelled handler writes too, to test that the gate refuses the write.
                 if patch := run.finish():
                     with run.gated() as wrote:
                         wrote(await request.patch(patch))
@@ -115,10 +116,10 @@ class _Member:
     def _reconcile_on_thread(self, request):
         if request.object is None:
             return None
-        with _Run(self, request) as run:
+        with _Reconcile(self, request) as run:
             time.sleep(run.seconds)
             while run.hang and self._hanging:
-                if run.hang != "stubborn":
+                if run.hang != "uncancellable":
                     request.check()
                 time.sleep(0.1)
             if patch := run.finish():
@@ -126,7 +127,7 @@ class _Member:
                     wrote(request.patch(patch))
         return Requeue(after=0) if run.busy else None
 
-    def _obey(self, loop):
+    def _read_commands(self, loop):
         with open(0, "rb", buffering=0, closefd=False) as commands:
             for line in commands:
                 match line.decode().split():
@@ -142,27 +143,27 @@ class _Member:
                         self.writing = state == "on"
                     case ["cache"]:
                         loop.call_soon_threadsafe(self._dump_cache)
-        os._exit(1)  # the harness is gone
+        os._exit(1)  # Standard input has closed, so the chaos run is gone.
 
     def _dump_cache(self):
         versions = {
             f"{NAMESPACE}/{item['metadata']['name']}": int(item["metadata"]["resourceVersion"])
             for item in self._informer.list()
         }
-        draft = self._cache_file.with_suffix(".draft")
-        draft.write_text(json.dumps(versions))
-        draft.replace(self._cache_file)
+        temporary = self._cache_file.with_suffix(".temporary")
+        temporary.write_text(json.dumps(versions))
+        temporary.replace(self._cache_file)
 
 
 def _jump_wall_clock(seconds):
-    """To so far from the true time, for all Python code. C libraries, such as OpenSSL, do not see it."""
+    """Offset the wall clock for all Python code. C libraries, such as OpenSSL, still see the true time."""
     import time_machine
 
     time_machine.travel(_STARTED_WALL + now() - _STARTED + seconds).start()
 
 
-class _SlowLastWords(logging.Handler):
-    """Makes a member that must exit take as long over it as it may, so that handlers wake and write first."""
+class _SlowExitHandler(logging.Handler):
+    """Delays an overdue member's exit for as long as the client allows, so that handlers wake and write."""
 
     def handle(self, record):
         time.sleep(1)
@@ -172,5 +173,5 @@ _STARTED, _STARTED_WALL = now(), time.time()
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger().addHandler(_SlowLastWords(logging.CRITICAL))
+    logging.getLogger().addHandler(_SlowExitHandler(logging.CRITICAL))
     asyncio.run(_Member(sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "threaded").serve())

@@ -1,4 +1,4 @@
-"""One run: rounds of overlapping faults, each followed by a calm in which all must recover and is judged."""
+"""One chaos run: rounds of concurrent faults. After each round everything must recover, and is checked."""
 
 import asyncio
 import contextlib
@@ -6,53 +6,55 @@ import random
 from collections import Counter
 
 from tests.chaos import faults
-from tests.chaos.judge import Judge
+from tests.chaos.api_checker import ApiChecker
+from tests.chaos.control_plane import APISERVER, FAILURES, SERVERS, ControlPlane
 from tests.chaos.member import NAMESPACE
-from tests.chaos.observers import Observers
-from tests.chaos.plane import APISERVER, FAILURES, SERVERS, Plane
 from tests.chaos.pods import Pods
-from tests.chaos.resources import Resources
+from tests.chaos.resource_usage import ResourceUsage
+from tests.chaos.work_checker import WorkChecker
 from tests.chaos.workload import BUSY, SLICES, Workload
-from vnodeslice_tools.demo.records import now
+from vnodeslice_tools.fleet.records import now
+from vnodeslice_tools.fleet.replicas import Fleet
 from vnodeslice_tools.history import Settled, check
 
 _STYLES = ["async", "threaded"] * 2
 _RECOVERY_SECONDS = 150
-_SILENCE_SECONDS = 240  # longer than recovery may take, so that none can rest on a reset from the network
+# This is longer than recovery may take, so that no recovery can depend on a TCP reset.
+_SILENCE_SECONDS = 240
 
 
 class Run:
-    """An async context manager over a sandbox of the shape `plane.SANDBOX`. It ends what it has started."""
+    """An async context manager for a sandbox started with `SANDBOX`. It stops whatever it has started."""
 
-    def __init__(self, sandbox, seed, *, say=print, silence_seconds=_SILENCE_SECONDS):
+    def __init__(self, sandbox, seed, *, log=print, silence_seconds=_SILENCE_SECONDS):
         self.violations = []
         self.faults = Counter()
-        self.resources = Resources()
-        self.spared = []  # servers and members that no fault may end, so that a leak would show
+        self.resources = ResourceUsage()
+        # No fault may stop these servers and members, so that a leak in them has time to show.
+        self.spared = []
         self.slowest_recovery = 0.0
         self.largest_share = 0
-        self.plane = Plane(sandbox)
-        self._seed, self._say, self._silence_seconds = seed, say, silence_seconds
-        self._folder = sandbox.directory / "members"
+        self.plane = ControlPlane(sandbox)
+        self._seed, self._log, self._silence_seconds = seed, log, silence_seconds
         self._began = now()
         self._outage_ended_at = 0
 
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
-            self._folder.mkdir()
-            (self._folder / "ledger").touch()
-            self.judge = Judge(self._folder / "ledger")
             await self.plane.open(stack, self._silence_seconds)
-            self.observers = Observers(self.plane, self.rng("observers"))
-            self.workload = Workload(self.plane, self.observers, self.rng("workload"))
-            kubeconfig, port = await self.workload.create(), self.plane.sandbox.process(APISERVER).port
+            self.api_checker = ApiChecker(self.plane, self.rng("observers"))
+            self.workload = Workload(self.plane, self.api_checker, self.rng("workload"))
+            sandbox = self.plane.sandbox
+            fleet = stack.enter_context(Fleet(sandbox.directory / "members", await self.workload.create()))
+            (fleet.directory / "ledger").touch()
+            self.work_checker = WorkChecker(fleet.directory / "ledger")
             self.pods = await stack.enter_async_context(
-                Pods(self._folder, kubeconfig, port, self._silence_seconds)
+                Pods(fleet, sandbox.process(APISERVER).port, self._silence_seconds)
             )
-            await stack.enter_async_context(_alongside(self.observers.jobs()))
+            await stack.enter_async_context(_in_background(self.api_checker.jobs()))
             for style in _STYLES:
                 await self.pods.start(style)
-            await self.calm()
+            await self.recover_and_check()
             self._stack = stack.pop_all()
         return self
 
@@ -61,97 +63,92 @@ class Run:
 
     @property
     def counts(self):
-        return {"faults": self.faults.total(), **self.judge.counts, **self.observers.counts}
+        return {"faults": self.faults.total(), **self.work_checker.counts, **self.api_checker.counts}
 
     def rng(self, purpose):
-        """The seed decides each lane's faults. Real processes' timing it cannot."""
+        """The seed decides which faults are injected, but not the timing of the real processes."""
         return random.Random(f"{self._seed} {purpose}")
 
-    def say(self, text):
-        self._say(f"{now() - self._began:7.1f}  {text}")
+    def log(self, text):
+        self._log(f"{now() - self._began:7.1f}  {text}")
 
-    def spare_some(self):
+    def spare_some_processes(self):
         self.spared = [SERVERS[0], *self.pods.live[:2]]
 
-    def mortal(self, rng, style=None):
-        mortals = [pod for pod in self.pods.live if pod not in self.spared]
-        return rng.choice([pod for pod in mortals if style in (None, pod.style)] or mortals)
+    def choose_victim(self, rng, style=None):
+        candidates = [pod for pod in self.pods.live if pod not in self.spared]
+        return rng.choice([pod for pod in candidates if style in (None, pod.style)] or candidates)
 
     def outage_ends(self):
-        self._outage_ended_at = self.observers.truth.revision
+        self._outage_ended_at = self.api_checker.etcd_history.revision
 
-    async def storm(self, *lanes):
-        """Each lane is (faults, rng), and inflicts its faults in turn while the other lanes do too."""
-        async with _alongside(self.workload.jobs()), asyncio.TaskGroup() as tasks:
+    async def run_round(self, *lanes):
+        """Run the lanes concurrently. Each lane is (faults, rng), and injects its faults in order."""
+        async with _in_background(self.workload.jobs()), asyncio.TaskGroup() as tasks:
             for lane in lanes:
-                tasks.create_task(self._lane(*lane))
-        await self.calm()
+                tasks.create_task(self._run_lane(*lane))
+        await self.recover_and_check()
 
     async def outage(self, fault, rng):
-        """From one calm to the next, with nobody restarted."""
-        await self._inflict(fault, rng)
-        await self.calm(after_outage=True)
+        """Inject one outage into a recovered ring, and check that it recovers with no member restarted."""
+        await self._inject(fault, rng)
+        await self.recover_and_check(after_outage=True)
 
-    async def calm(self, after_outage=False):
+    async def recover_and_check(self, after_outage=False):
         since = now()
-        await self.pods.replace_dead()
-        self._tell_all("writes off")
-        settled, problem = None, "it has not been looked at"
+        await self.pods.replace_exited()
+        self._send_to_all("writes off")
+        settled, problem = None, "the ring has not been inspected yet"
         while problem and now() < since + _RECOVERY_SECONDS:
             await asyncio.sleep(1)
             try:
-                settled, problem = await self._look(since)
+                settled, problem = await self._inspect(since)
             except FAILURES as error:
                 problem = f"the API fails: {error}"
         took = now() - since
         self.slowest_recovery = max(self.slowest_recovery, took)
         found = [f"no recovery within {_RECOVERY_SECONDS} s: {problem}"] if problem else []
         if after_outage:
-            share = self.observers.truth.largest_share(self._outage_ended_at)
+            share = self.api_checker.etcd_history.largest_share(self._outage_ended_at)
             self.largest_share = max(self.largest_share, share)
-            self.say(f"since the outage, no member was brought to more than {share} of {SLICES} slices")
+            self.log(f"since the outage, no member was granted more than {share} of {SLICES} slices")
             found += ["after an outage, one member was handed the whole ring"] * (share == SLICES)
-        found += [*await self._judge_work(settled), *self.observers.judge(), *await self._judge_processes()]
+        found += [*await self._check_work(settled), *self.api_checker.check(), *await self._check_processes()]
         self.violations += found
         for violation in found[:20]:
-            self.say(f"VIOLATION: {violation}")
-        self.say(f"calm after {took:.1f} s: {len(self.violations)} violations so far, in {self.counts}")
-        self._tell_all("writes on")
+            self.log(f"VIOLATION: {violation}")
+        self.log(f"recovered after {took:.1f} s: {len(self.violations)} violations so far, in {self.counts}")
+        self._send_to_all("writes on")
 
     def measure(self):
-        pids = {
-            getattr(each, "identity", each): (
-                self.plane.sandbox.process(each) if each in SERVERS else each.process
-            )
-            for each in self.spared
-            if each in SERVERS or each.dead_by is None
-        }
-        self.say("; ".join(self.resources.sample(name, process.pid) for name, process in pids.items()))
+        pids = {name: self.plane.sandbox.process(name).pid for name in SERVERS if name in self.spared}
+        pids |= {pod.identity: pod.replica.process.pid for pod in self.pods.live if pod in self.spared}
+        self.log("; ".join(self.resources.sample(name, pid) for name, pid in pids.items()))
 
-    async def _lane(self, lane, rng):
+    async def _run_lane(self, lane, rng):
         for fault in lane:
             await asyncio.sleep(rng.uniform(0.5, 3))
             if fault in faults.MEMBER_FAULTS:
-                await self.pods.replace_dead()
-                await asyncio.gather(*(pod.gets_to_work() for pod in self.pods.live))
-            await self._inflict(fault, rng)
+                await self.pods.replace_exited()
+                await asyncio.gather(*(pod.wait_for_first_reconcile() for pod in self.pods.live))
+            await self._inject(fault, rng)
             if fault in faults.MEMBER_FAULTS:
-                await self.pods.replace_dead()
+                await self.pods.replace_exited()
 
-    async def _inflict(self, fault, rng):
-        self.say(f"{fault.__name__} ...")
+    async def _inject(self, fault, rng):
+        self.log(f"{fault.__name__} ...")
         what = await fault(self, random.Random(rng.random()))
         self.faults[fault.__name__] += 1
-        self.say(f"{fault.__name__}: {what}")
+        self.log(f"{fault.__name__}: {what}")
 
-    def _tell_all(self, command):
+    def _send_to_all(self, command):
         for pod in self.pods.live:
-            pod.tell(command)
+            pod.replica.send(command)
 
-    async def _look(self, since):
-        """How things stand, and the first reason why that is not yet recovery."""
-        await self.pods.replace_dead()
-        self._tell_all("writes off")
+    async def _inspect(self, since):
+        """Return the current state, and the first reason why the ring does not yet count as recovered."""
+        await self.pods.replace_exited()
+        self._send_to_all("writes off")
         live = {pod.identity: pod for pod in self.pods.live}
         registered = sorted(member["spec"]["identity"] for member in await self.workload.members())
         if registered != sorted(live):
@@ -159,51 +156,51 @@ class Run:
         versions = await self.workload.versions()
         owners = {key: owner for key, owner in (await self.workload.owners()).items() if owner in live}
         caches = {identity: await pod.cache() for identity, pod in live.items()}
-        if mute := [identity for identity, cache in caches.items() if cache is None]:
-            return None, f"{mute} do not answer"
+        if silent := [identity for identity, cache in caches.items() if cache is None]:
+            return None, f"{silent} do not answer"
         settled = Settled(versions, owners, caches)
         for pod in live.values():
-            pod.reader.catch_up()
-        last = {key: live[owner].reader.last_finished.get(key) for key, owner in owners.items()}
+            pod.replica.records.catch_up()
+        last = {key: live[owner].replica.records.last_finished.get(key) for key, owner in owners.items()}
         if findings := check(filter(None, last.values()), settled=settled).findings:
             return settled, str(findings[0])
         if idle := [name for name in BUSY if last[f"{NAMESPACE}/{name}"].start < since]:
-            return settled, f"{len(idle)} keys are not at work, such as {idle[0]}"
-        return settled, self.observers.lag()
+            return settled, f"{len(idle)} keys have not been reconciled again, such as {idle[0]}"
+        return settled, self.api_checker.lag()
 
-    async def _judge_work(self, settled):
-        """On a thread, since the links run on this loop."""
-        dead = [pod for pod in self.pods.all if pod.dead_by is not None]
+    async def _check_work(self, settled):
+        """The check runs on a thread, because it would otherwise stall the links on this event loop."""
+        exited = self.pods.exited
 
-        def judge():
-            refusals, until, ended, running = self.judge.read_ledger(), now(), [], []
+        def check_records():
+            refusals, until, ended, running = self.work_checker.read_ledger(), now(), [], []
             for pod in self.pods.all:
-                over, unended = pod.reader.take(pod.dead_by or until)
-                ended += over
-                (ended if pod in dead else running).extend(unended)
-            return self.judge.judge(ended, running, self.pods.freezes, refusals, settled)
+                finished, unfinished = pod.replica.records.take(pod.replica.exited_at or until)
+                ended += finished
+                (ended if pod in exited else running).extend(unfinished)
+            return self.work_checker.check(ended, running, self.pods.freezes, refusals, settled)
 
-        found = await asyncio.to_thread(judge)
+        found = await asyncio.to_thread(check_records)
         found += [
-            f"{pod.identity} ended by itself with the status {pod.process.returncode}"
-            for pod in dead
-            if pod.process.returncode not in pod.allowed_statuses
+            f"{pod.identity} exited unexpectedly with status {pod.replica.process.returncode}"
+            for pod in exited
+            if pod.replica.process.returncode not in pod.allowed_statuses
         ]
-        await self.pods.replace_dead()
-        await self.pods.forget(dead)
+        await self.pods.replace_exited()
+        await self.pods.remove(exited)
         self.pods.freezes.clear()
         return found
 
-    async def _judge_processes(self):
+    async def _check_processes(self):
         sandbox = self.plane.sandbox
-        if dead := [process.name for process in sandbox.processes() if not sandbox.running(process.name)]:
-            await self.plane.restart(*dead)
-        return [f"{name} ended by itself" for name in dead]
+        if exited := [process.name for process in sandbox.processes() if not sandbox.running(process.name)]:
+            await self.plane.restart(*exited)
+        return [f"{name} exited unexpectedly" for name in exited]
 
 
 @contextlib.asynccontextmanager
-async def _alongside(jobs):
-    """Run the jobs for as long as the block. If one fails, so does the block."""
+async def _in_background(jobs):
+    """Run the jobs in the background while the block runs. If a job fails, so does the block."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(job) for job in jobs]
         yield

@@ -13,11 +13,11 @@ from tests.operations import runbook
 from tests.operations.examining import finds
 from tests.support import API, Api, wait_for
 from tests.support.commands import run
-from vnodeslice_tools.demo.fleet import Fleet
-from vnodeslice_tools.demo.records import now
+from vnodeslice_tools.demo.fleet import DemoFleet
 from vnodeslice_tools.demo.replica import RING
 from vnodeslice_tools.doctor import rings
 from vnodeslice_tools.doctor.gathering import gather
+from vnodeslice_tools.fleet.records import now
 
 LEASE_SECONDS = 6
 OURS = f"{API}/namespaces/operated"
@@ -31,7 +31,7 @@ def sandbox(new_module_sandbox):
 @pytest.fixture(scope="module")
 def fleet(sandbox):
     spec = {"slices": 12, "leaseDurationSeconds": LEASE_SECONDS, "settleSeconds": 0}
-    with Fleet(sandbox, "operated", objects=24, ring_spec=spec) as fleet:
+    with DemoFleet(sandbox, "operated", objects=24, ring_spec=spec) as fleet:
         fleet.start("a")
         fleet.start("b")
         fleet.settle()

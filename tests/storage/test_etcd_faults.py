@@ -7,9 +7,9 @@ import signal
 
 import pytest
 
-from tests.chaos.links import BOTH, DOWN, HOST, UP, Link
 from tests.storage.widgets import WIDGETS, connect, following, loaded, names, put, remove, select, taken
 from tests.support import wait_for_async
+from tests.support.links import BOTH, DOWN, HOST, UP, Link
 from vnodeslice_server.storage import etcd as etcd_module
 from vnodeslice_server.storage import reflector
 from vnodeslice_server.storage.errors import OutOfSync, TooOld, Unavailable
@@ -119,7 +119,7 @@ async def test_the_watch_leaves_a_silent_member_as_soon_as_the_calls_do(sandbox,
         try:
             async with following(await loaded(linked)) as store:
                 await reach(store, await put(linked, "before"))
-                with link.spoiled("drop", BOTH):
+                with link.fault("drop", BOTH):
                     await until_it_answers(linked)
                     await reach(store, await put(linked, "after"))
         finally:
@@ -135,7 +135,7 @@ async def test_a_connection_that_died_without_a_word_is_replaced(sandbox, etcd, 
         try:
             async with following(await loaded(linked)) as store:
                 lease = await linked.grant(600)
-                with link.spoiled("drop", directions), pytest.raises(Unavailable):
+                with link.fault("drop", directions), pytest.raises(Unavailable):
                     await linked.revision()
                 await until_it_answers(linked)
                 assert await linked.renew(lease.id)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support import API, wait_for
-from vnodeslice_tools.demo.fleet import Fleet
+from vnodeslice_tools.demo.fleet import DemoFleet
 from vnodeslice_tools.demo.replica import RING
 
 SLICES = 32
@@ -32,7 +32,7 @@ def test_heartbeats_write_to_neither_etcd(sandbox, api, namespace):
     """A real member outlives its lease, on heartbeats alone, and meanwhile nothing is stored."""
     ring = {"slices": 4, "leaseDurationSeconds": LEASE_SECONDS}
     members = f"{API}/namespaces/{namespace}/members"
-    with Fleet(sandbox, namespace, objects=0, ring_spec=ring) as fleet:
+    with DemoFleet(sandbox, namespace, objects=0, ring_spec=ring) as fleet:
         fleet.start("a")
         fleet.settle()
         wait_for(
@@ -76,7 +76,7 @@ def owned_by(fleet, identity):
 
 def test_join_leave_and_kill(sandbox, api, namespace):
     ring = {"slices": SLICES, "leaseDurationSeconds": LEASE_SECONDS}
-    with Fleet(sandbox, namespace, objects=200, ring_spec=ring) as fleet:
+    with DemoFleet(sandbox, namespace, objects=200, ring_spec=ring) as fleet:
         fleet.start("a")
         fleet.settle()
 

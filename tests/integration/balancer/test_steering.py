@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.support import API, wait_for
-from vnodeslice_tools.demo.fleet import Fleet
+from vnodeslice_tools.demo.fleet import DemoFleet
 from vnodeslice_tools.demo.replica import RING
 
 PAGE = (Path(__file__).parents[3] / "docs" / "guides" / "steering.md").read_text()
@@ -60,7 +60,7 @@ class Operator:
 
 @pytest.fixture
 def operator(sandbox, api, namespace, tmp_path):
-    with Fleet(sandbox, namespace, objects=60, ring_spec={"slices": 100, "settleSeconds": 0}) as fleet:
+    with DemoFleet(sandbox, namespace, objects=60, ring_spec={"slices": 100, "settleSeconds": 0}) as fleet:
         fleet.start("web-0")
         fleet.start("web-1")
         fleet.settle()

@@ -36,13 +36,13 @@ def demo(
 
     It fails if any key was worked on by two replicas at once, or forgotten.
     """
-    from vnodeslice_tools.demo import story
+    from vnodeslice_tools.demo import walkthrough
 
     with (
         clean_up_on_signals(),
         contextlib.redirect_stdout(sys.stderr if output is Output.JSON else sys.stdout),
     ):
-        figures = story.run(
+        figures = walkthrough.run(
             objects=objects, keep=keep, binaries=binaries, kubernetes_version=kubernetes_version
         )
     if output is Output.JSON:

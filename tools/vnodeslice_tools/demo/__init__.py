@@ -1,1 +1,1 @@
-"""The demo: a sharded controller on a real control plane, judged by its replicas' own records."""
+"""The demo: a sharded controller on a real control plane, checked against its replicas' own records."""

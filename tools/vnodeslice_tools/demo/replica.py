@@ -1,7 +1,7 @@
 """One replica of the demo's controller: `python -m vnodeslice_tools.demo.replica IDENTITY RECORD_FILE`.
 
-It keeps every ConfigMap that it owns at work all the time, so that an overlap with another replica could not
-slip through a gap, and the pause at a handoff is the real one.
+It reconciles every ConfigMap that it owns back to back. With no idle time between reconciles, any overlap
+with another replica shows in the records, and a gap in the records is the pause of a handoff.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 from vnodeslice import Controller, Request, Requeue
-from vnodeslice_tools.demo.records import Recorder, now
+from vnodeslice_tools.fleet.records import Recorder, now
 
 RING = "demo"
 WORK_SECONDS = 0.25
@@ -40,7 +40,7 @@ class _Reconciler:
         return Requeue(after=0)
 
     async def _sometimes_write(self, request: Request, number: int) -> None:
-        """Write as the last thing before a possible handoff, when a new owner is likeliest to miss it."""
+        """Write at the end of a reconcile, because a new owner is most likely to miss such a late write."""
         began = now()
         if began < self._next_write:
             return
@@ -49,7 +49,7 @@ class _Reconciler:
         self._recorder.wrote(number, began, int(written["metadata"]["resourceVersion"]))
 
 
-def _end_with_stdin() -> None:
+def _exit_when_stdin_closes() -> None:
     os.read(0, 1)
     os._exit(1)
 
@@ -59,11 +59,11 @@ def main() -> None:
     parser.add_argument("identity")
     parser.add_argument("record_file", type=Path)
     parser.add_argument("--namespace", default="demo")
-    parser.add_argument("--workers", type=int, default=1000, help="as many as there are ConfigMaps")
-    parser.add_argument("--end-with-stdin", action="store_true", help="so as not to outlive a killed parent")
+    parser.add_argument("--workers", type=int, default=1000, help="use as many as there are ConfigMaps")
+    parser.add_argument("--end-with-stdin", action="store_true", help="exit when standard input closes")
     arguments = parser.parse_args()
     if arguments.end_with_stdin:
-        threading.Thread(target=_end_with_stdin, daemon=True).start()
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     Controller(
         ring=RING,

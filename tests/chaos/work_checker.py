@@ -1,4 +1,4 @@
-"""Judges the members' work one round at a time, so that a run of any length takes bounded memory."""
+"""Checks the members' work one round at a time, so that a run of any length takes bounded memory."""
 
 import json
 from collections import Counter, defaultdict
@@ -9,19 +9,19 @@ from vnodeslice_tools.history import check
 _WAKING_SECONDS = 1
 
 
-class Judge:
+class WorkChecker:
     def __init__(self, ledger):
         self.counts = Counter()
         self._ledger, self._offset = ledger, 0
-        self._fences = {}  # the highest token in the ledger, for each key
-        self._counted = {}  # the token of the last handoff that was counted, for each key
+        self._fences = {}  # Each key maps to its highest token in the ledger.
+        self._counted = {}  # Each key maps to the token of the last handoff that was counted.
         self._carried = []
 
     def read_ledger(self):
-        """The ledger stands for an outside store: in order of arrival, it refuses a token below its highest.
+        """The ledger models an external store, which refuses a write with a lower token than it has seen.
 
-        Returns the writes that it, and that the gate, refused, as (key, member, token). Call it before the
-        members' records are read, so that those include the work that made each entry.
+        Returns the writes that the ledger refused and those that the gate refused, as (key, member, token).
+        Call this before reading the members' records, so that they include the work behind each entry.
         """
         refused = {"write": Counter(), "gate refused": Counter()}
         with self._ledger.open("rb") as file:
@@ -35,10 +35,10 @@ class Judge:
                     refused[what][key, member, token] += 1
         return refused["write"], refused["gate refused"]
 
-    def judge(self, ended, running, freezes, refusals, settled):
-        """`ended` is the work that has ended since the last call. Returns the violations."""
+    def check(self, ended, running, freezes, refusals, settled):
+        """Return the violations. `ended` is the work that has ended since the last call."""
         works = [*self._carried, *ended, *running]
-        verdict = check(works, freezes=[_with_waking(freeze, works) for freeze in freezes], settled=settled)
+        verdict = check(works, freezes=[_extended(freeze, works) for freeze in freezes], settled=settled)
         late = {(work.key, work.member, work.token) for work in verdict.woke_late}
         by_ledger, by_gate = refusals
         self.counts.update(
@@ -52,15 +52,15 @@ class Judge:
             }
         )
         woke_late = set(verdict.woke_late)
-        self._carried = _context([work for work in [*self._carried, *ended] if work not in woke_late])
-        # This needs no clock: only a member that was frozen may reach the ledger after its successor.
+        self._carried = _carry_over([work for work in [*self._carried, *ended] if work not in woke_late])
+        # This check needs no clock: only a member that was frozen may reach the ledger after its successor.
         return [str(finding) for finding in verdict.findings] + [
-            f"a former owner was still at work: {key!r}: the ledger refused {member!r} (token {token})"
+            f"a former owner was still working: {key!r}: the ledger refused {member!r} (token {token})"
             for key, member, token in sorted(by_ledger.keys() - late)
         ]
 
     def _is_new_handoff(self, handoff):
-        """A slice has one busy key, so this counts slices that went from work under one token to the next."""
+        """Each slice has one busy key, so the handoffs of busy keys are the handoffs of slices."""
         key, token = handoff.after.key, handoff.after.token
         if "/busy-" not in key or token <= self._counted.get(key, 0):
             return False
@@ -68,8 +68,8 @@ class Judge:
         return True
 
 
-def _with_waking(freeze, works):
-    """One handler may be frozen after the gate has let it through, and before it has noted its start."""
+def _extended(freeze, works):
+    """Extend a freeze to cover a handler that had passed the gate, but not yet recorded its start."""
     waking = [
         work.start
         for work in works
@@ -78,8 +78,8 @@ def _with_waking(freeze, works):
     return replace(freeze, end=min(waking, default=freeze.end))
 
 
-def _context(works):
-    """All that later work is held against: each key's last work, highest token, newest write and read."""
+def _carry_over(works):
+    """Keep what later work is compared with: each key's last work, highest token, newest write and read."""
     by_key = defaultdict(list)
     for work in works:
         by_key[work.key].append(work)

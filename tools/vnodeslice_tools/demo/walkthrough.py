@@ -1,4 +1,4 @@
-"""The demo's steps, and the figures that it closes with."""
+"""The demo's steps, and the summary that it prints at the end."""
 
 import math
 import shlex
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from vnodeslice_tools._text import printable
 from vnodeslice_tools.cluster import TimedOut
-from vnodeslice_tools.demo.fleet import Fleet
+from vnodeslice_tools.demo.fleet import DemoFleet
 from vnodeslice_tools.demo.replica import WORK_SECONDS
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.history import Kind, Verdict, Work
@@ -33,7 +33,7 @@ class Kill:
 
 
 def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_version: str | None) -> Figures:
-    """Raises ToolError if the promise was broken. Only a sandbox that is to be kept is left running."""
+    """Run the demo, and raise ToolError on a violation. The sandbox is left running only with `keep`."""
     directory = keep or Path(tempfile.mkdtemp(prefix="vnodeslice-demo-"))
     sandbox = None
     kept = keep_logs = False
@@ -44,13 +44,13 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
             binaries=binaries,
             kubernetes_version=kubernetes_version,
             end_with_caller=keep is None,
-            progress=_say,
+            progress=_print,
         )
         _heading(f"A Ring and {objects:,} ConfigMaps")
-        with Fleet(
+        with DemoFleet(
             sandbox, _NAMESPACE, objects=objects, ring_spec={"leaseDurationSeconds": _LEASE_SECONDS}
         ) as fleet:
-            figures = _tell(sandbox, fleet)
+            figures = _run_steps(sandbox, fleet)
         kept = keep is not None
     except ToolError as error:
         keep_logs = (directory / "logs").is_dir()
@@ -62,26 +62,26 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
             sandbox.down()
         if keep is None:
             shutil.rmtree(directory / "data" if keep_logs else directory, ignore_errors=True)
-    _say(_how_to_explore(sandbox, fleet) if kept else _how_to_keep())
+    _print(_how_to_explore(sandbox, fleet) if kept else _how_to_keep())
     return figures
 
 
-def _tell(sandbox: Sandbox, fleet: Fleet) -> Figures:
+def _run_steps(sandbox: Sandbox, fleet: DemoFleet) -> Figures:
     def step(title: str, action: Callable[[], object]) -> None:
         _heading(title)
         action()
         fleet.settle()
-        _show(sandbox)
+        _show_ring(sandbox)
 
-    def grow() -> None:
+    def scale_up() -> None:
         fleet.start("demo-1")
         fleet.start("demo-2")
 
     kills: list[Kill] = []
-    unsettled = None
+    timed_out = None
     try:
         step("One replica takes every slice", lambda: fleet.start("demo-0"))
-        step("Two more join, and each is handed its share", grow)
+        step("Two more join, and each is handed its share", scale_up)
         step(
             "demo-0 gets SIGTERM, and hands its slices over before it exits",
             lambda: fleet.terminate("demo-0"),
@@ -91,17 +91,17 @@ def _tell(sandbox: Sandbox, fleet: Fleet) -> Figures:
             lambda: kills.append(Kill("demo-1", fleet.kill("demo-1"))),
         )
     except TimedOut as error:
-        unsettled = error
+        timed_out = error
     verdict = fleet.verdict()
     _heading("From the replicas' own records")
-    figures = conclude(fleet.keys, fleet.history(), verdict, kills)
-    if unsettled:
-        raise unsettled
+    figures = summarize(fleet.keys, fleet.history(), verdict, kills)
+    if timed_out:
+        raise timed_out
     return figures
 
 
-def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: Sequence[Kill]) -> Figures:
-    """Print the figures, and raise ToolError if there is any finding."""
+def summarize(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: Sequence[Kill]) -> Figures:
+    """Print the summary, and raise ToolError if the history checker found a violation."""
     forgotten = {finding.key for finding in verdict.of(Kind.UNOWNED, Kind.UNRECONCILED)}
     writes = sum(len(work.writes) for work in history)
     figures: Figures = {
@@ -135,29 +135,29 @@ def conclude(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: 
     if failovers:
         figures["failoverSeconds"] = max(failovers)
         rows["failover time"] = (
-            f"{max(failovers):.1f} s from the kill until all its {len(failovers):,} keys were at work "
+            f"{max(failovers):.1f} s from the kill until all its {len(failovers):,} keys were reconciled "
             f"(lease: {_LEASE_SECONDS} s)"
         )
     for name, value in rows.items():
-        _say(f"{name:<15}{value}")
+        _print(f"{name:<15}{value}")
     if verdict.findings:
         shown = "\n".join(f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN])
-        raise ToolError(f"the promise was broken {len(verdict.findings):,} times, first:\n{shown}")
+        raise ToolError(f"the history has {len(verdict.findings):,} violations, starting with:\n{shown}")
     return figures
 
 
-def _show(sandbox: Sandbox) -> None:
-    _say("$ kubectl get rings,members")
-    _say(sandbox.kubectl("get", "rings,members", "-n", _NAMESPACE).stdout)
-    _say("$ kubectl get virtualnodeslices")
+def _show_ring(sandbox: Sandbox) -> None:
+    _print("$ kubectl get rings,members")
+    _print(sandbox.kubectl("get", "rings,members", "-n", _NAMESPACE).stdout)
+    _print("$ kubectl get virtualnodeslices")
     header, *rows = sandbox.kubectl("get", "virtualnodeslices", "-n", _NAMESPACE).stdout.splitlines()
-    # From all over the ring, since neighbours often have the same owner.
+    # The sample is spread over the ring, because neighbouring slices often have the same owner.
     sample = rows[:: max(1, len(rows) // _SLICE_ROWS)][:_SLICE_ROWS]
-    _say("\n".join([header, *sample, f"({len(sample)} of {len(rows)} rows)"]))
+    _print("\n".join([header, *sample, f"({len(sample)} of {len(rows)} rows)"]))
 
 
 def _command() -> str:
-    """How to call us, also from a virtual environment that is not on the PATH."""
+    """Return the `vnodeslice` command in a form that works even if its folder is not on the PATH."""
     script = Path(sys.executable).with_name("vnodeslice")
     if shutil.which("vnodeslice") == str(script):
         return "vnodeslice"
@@ -174,13 +174,13 @@ def _how_to_keep() -> str:
     )
 
 
-def _how_to_explore(sandbox: Sandbox, fleet: Fleet) -> str:
+def _how_to_explore(sandbox: Sandbox, fleet: DemoFleet) -> str:
     directory = shlex.quote(str(sandbox.directory))
     replica = (
         f"{shlex.quote(sys.executable)} -m vnodeslice_tools.demo.replica mine {directory}/run/mine.jsonl"
     )
     return (
-        "\nThe replicas have ended, and the sandbox is still up. To start a replica, look, and end it all:\n"
+        "\nThe replicas have stopped, and the sandbox is still up. To start a replica, look, and clean up:\n"
         f"  KUBECONFIG={shlex.quote(str(fleet.kubeconfig))} {replica} &\n"
         f"  {directory}/bin/kubectl --kubeconfig {directory}/kubeconfig -n {_NAMESPACE} get rings,members\n"
         f"  kill $!; wait; {_command()} sandbox down --dir {directory}"
@@ -191,5 +191,5 @@ def _heading(title: str) -> None:
     print(f"\n\033[1m== {title}\033[0m" if sys.stdout.isatty() else f"\n== {title}", flush=True)
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     print(printable(text), flush=True)

@@ -1,4 +1,4 @@
-"""Watchers and readers of our API, on every route, held against etcd's history as etcdctl reports it."""
+"""Watches and reads our API on every route, and compares the results with etcd's history from etcdctl."""
 
 import asyncio
 import base64
@@ -8,9 +8,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from tests.chaos.control_plane import APISERVER, ETCDS, FAILURES, PREFIX, ROUTES, SERVERS
+from tests.chaos.etcd_history import EtcdHistory, Selection, Stored
 from tests.chaos.member import NAMESPACE
-from tests.chaos.plane import APISERVER, ETCDS, FAILURES, PREFIX, ROUTES, SERVERS
-from tests.chaos.truth import Selection, Stored, Truth
 from tests.support import API, wait_for_async
 from vnodeslice._kube.errors import ApiError, parse_error
 from vnodeslice_tools.sandbox._processes import environment
@@ -24,7 +24,7 @@ _SILENCE_MARGIN_SECONDS = 3
 
 @dataclass(eq=False)
 class _Stream:
-    """The events that followed one list, over any number of resumptions, and that are yet to be judged."""
+    """The unchecked events of a watch that began with one list, over any number of resumptions."""
 
     selection: Selection
     after: int
@@ -41,18 +41,18 @@ def _params(selection):
     return {"fieldSelector": f"status.phase={selection.phase}"} if selection.phase else {}
 
 
-class Observers:
+class ApiChecker:
     def __init__(self, plane, rng):
-        self.truth = Truth()
+        self.etcd_history = EtcdHistory()
         self.counts = Counter()
         self._plane, self._rng = plane, rng
         self._acknowledged = 0
         self._streams = []
         self._reads = []
-        self._floors = []  # of the reads in flight
+        self._floors = []  # For each read in flight, this holds the oldest revision that it may return.
 
     def jobs(self):
-        return [self._witness(), self._read(), *(self._watch(*watcher) for watcher in _WATCHERS)]
+        return [self._record_etcd_history(), self._read(), *(self._watch(*watcher) for watcher in _WATCHERS)]
 
     async def read_after(self, member):
         """Note an acknowledged write to a Member, and read it back from each replica."""
@@ -61,39 +61,43 @@ class Observers:
             await self.read(_MEMBERS, route)
 
     async def caught_up(self, etcd):
-        """A revision as new as this call, up to which etcd may be compacted since it has been witnessed."""
+        """Return etcd's current revision, once the history up to it is recorded and so may be compacted."""
         revision = int((await self._plane.etcd(etcd, "kv/range", timeout=30, key=b"/"))["header"]["revision"])
-        await wait_for_async(lambda: self.truth.revision >= revision, "etcdctl to catch up", timeout=60)
+        await wait_for_async(
+            lambda: self.etcd_history.revision >= revision, "etcdctl to catch up", timeout=60
+        )
         return revision
 
     def lag(self):
-        """What is still to arrive, now that nothing is written any more."""
-        if self.truth.revision < self._acknowledged:
+        """Once writes have stopped, name something that has yet to arrive, or return None."""
+        if self.etcd_history.revision < self._acknowledged:
             return f"etcd's history lacks the acknowledged revision {self._acknowledged}"
         live = [stream for stream in self._streams if not stream.over]
         for stream in live:
-            if missing := self.truth.events(stream.selection, stream.cursor, math.inf):
+            if missing := self.etcd_history.events(stream.selection, stream.cursor, math.inf):
                 return f"a watch of {stream.selection} has yet to send {missing[0]}"
         return None if len(live) == len(_WATCHERS) else "a watcher cannot list"
 
-    def judge(self):
-        """The problems in all that etcd's history covers so far, which is then forgotten."""
-        truth, problems = self.truth, []
-        reads = [read for read in self._reads if read[2] <= truth.revision]
-        self._reads = [read for read in self._reads if read[2] > truth.revision]
-        problems += [truth.read_problem(*read) for read in reads]
+    def check(self):
+        """Return the problems in the reads and events that the recorded history covers, and forget those."""
+        etcd_history, problems = self.etcd_history, []
+        reads = [read for read in self._reads if read[2] <= etcd_history.revision]
+        self._reads = [read for read in self._reads if read[2] > etcd_history.revision]
+        problems += [etcd_history.read_problem(*read) for read in reads]
         self.counts["consistent reads"] += len(reads)
         for stream in self._streams:
-            up_to = max(stream.after, min(stream.cursor, truth.revision))
+            up_to = max(stream.after, min(stream.cursor, etcd_history.revision))
             seen = [event for event in stream.events if event[0] <= up_to]
-            problems.append(truth.stream_problem(stream.selection, stream.after, up_to, seen))
+            problems.append(etcd_history.stream_problem(stream.selection, stream.after, up_to, seen))
             self.counts["watch events"] += len(seen)
             stream.after, stream.events = up_to, [event for event in stream.events if event[0] > up_to]
         self._streams = [stream for stream in self._streams if stream.events or not stream.over]
-        truth.forget(min([truth.revision, *self._floors, *(stream.after for stream in self._streams)]))
+        etcd_history.forget(
+            min([etcd_history.revision, *self._floors, *(stream.after for stream in self._streams)])
+        )
         return [problem for problem in problems if problem]
 
-    async def _witness(self):
+    async def _record_etcd_history(self):
         sandbox = self._plane.sandbox
         process = await asyncio.create_subprocess_exec(
             sandbox.directory / "bin" / "etcdctl",
@@ -101,7 +105,8 @@ class Observers:
             f"--cacert={sandbox.pki.etcd_ca.certificate}",
             f"--cert={sandbox.pki.etcd_client.certificate}",
             f"--key={sandbox.pki.etcd_client.key}",
-            *["watch", "--interactive", "--write-out=json"],  # interactive, so that it ends with our pipe
+            # In interactive mode, etcdctl exits when our pipe to it closes.
+            *["watch", "--interactive", "--write-out=json"],
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,
@@ -113,31 +118,30 @@ class Observers:
             process.stdin.write(b"watch --rev=1 --prefix /\n")
             async for line in process.stdout:
                 reply = json.loads(line)
-                assert not reply["CompactRevision"], "etcd's history was compacted before it was witnessed"
-                if reply["Canceled"]:  # for want of a leader
+                assert not reply["CompactRevision"], "etcd's history was compacted before it was recorded"
+                if reply["Canceled"]:  # etcd cancels the watch when it has no leader.
                     await asyncio.sleep(0.5)
-                    process.stdin.write(b"watch --rev=%d --prefix /\n" % (self.truth.revision + 1))
+                    process.stdin.write(b"watch --rev=%d --prefix /\n" % (self.etcd_history.revision + 1))
                 for event in reply["Events"] or ():
-                    self._witnessed(event["kv"], deleted=event.get("type") == 1)
-            raise AssertionError("etcdctl has ended")
+                    self._record_change(event["kv"], deleted=event.get("type") == 1)
+            raise AssertionError("etcdctl has exited")
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
 
-    def _witnessed(self, record, deleted):
-        plural, *_, name = ["", *base64.b64decode(record["key"]).decode().removeprefix(PREFIX).split("/")][
-            -3:
-        ]
+    def _record_change(self, record, deleted):
+        key = base64.b64decode(record["key"]).decode().removeprefix(PREFIX)
+        plural, *_, name = ["", *key.split("/")][-3:]
         stored = None if deleted else Stored(record["mod_revision"])
         if stored and plural == _SLICES.plural:
             status = json.loads(base64.b64decode(record["value"]))["status"]
             stored = stored._replace(phase=status.get("phase"), owner=status.get("owner", {}).get("uid"))
-        self.truth.add(plural, name, record["mod_revision"], stored)
+        self.etcd_history.add(plural, name, record["mod_revision"], stored)
 
     async def read(self, selection, route):
-        """A consistent read of one of three kinds. Returns its revision."""
-        floor = max(self._acknowledged, self.truth.revision)
+        """Make a consistent read as a list, a paged list or a WatchList, and return its revision."""
+        floor = max(self._acknowledged, self.etcd_history.revision)
         how = self._rng.choice([self._list, self._list_in_pages, self._list_by_watch])
         self._floors.append(floor)
         try:

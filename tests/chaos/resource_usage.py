@@ -1,20 +1,20 @@
-"""Memory and open files of the processes that live through a whole run, sampled in each calm. Linux only."""
+"""Samples the memory and open files of long-lived processes after each round, to find leaks. Linux only."""
 
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
-_LEAST_SAMPLES = 12
+_MIN_SAMPLES = 12
 _MEMORY_GROWTH = 1.10
 _MORE_FILES = 10
 
 
-class Resources:
+class ResourceUsage:
     def __init__(self):
         self._samples = defaultdict(list)
 
     def sample(self, name, pid):
-        """Returns it as text."""
+        """Take one sample, and return it as text."""
         process = Path("/proc", str(pid))
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
         mebibytes, files = int(status["VmRSS"].split()[0]) / 1024, len(list((process / "fd").iterdir()))
@@ -22,12 +22,12 @@ class Resources:
         return f"{name} {mebibytes:.1f} MiB, {files} files"
 
     def trends(self):
-        """Each process's (text, whether it is flat): the last quarter's medians against the second's.
+        """Yield (text, whether usage is flat) for each process, from its second and last quarter of samples.
 
         The first quarter is left out, since the watch cache's history and the allocator are still filling.
         """
         for name, samples in self._samples.items():
-            if len(samples) >= _LEAST_SAMPLES:
+            if len(samples) >= _MIN_SAMPLES:
                 quarter = len(samples) // 4
                 (memory, files), (last_memory, last_files) = (
                     map(statistics.median, zip(*part, strict=True))

@@ -1,4 +1,4 @@
-"""What etcd really held at each revision, and whether a stream or a read agrees with it. No I/O."""
+"""What etcd held at each revision, and whether a watch or a read agrees with that. This does no I/O."""
 
 import bisect
 import itertools
@@ -27,25 +27,25 @@ class Selection(NamedTuple):
         return stored is not None and self.phase in (None, stored.phase)
 
 
-class Truth:
+class EtcdHistory:
     def __init__(self):
         self.revision = 0
-        self._now = defaultdict(dict)
+        self._current = defaultdict(dict)
         self._changes = defaultdict(list)
 
     def add(self, plural, name, revision, after):
         assert revision >= self.revision, f"etcd's own watch went back from {self.revision} to {revision}"
         self.revision = revision
-        self._changes[plural].append(Change(revision, name, self._now[plural].pop(name, None), after))
+        self._changes[plural].append(Change(revision, name, self._current[plural].pop(name, None), after))
         if after is not None:
-            self._now[plural][name] = after
+            self._current[plural][name] = after
 
     def forget(self, up_to):
         for plural in self._changes:
             self._changes[plural] = self._since(plural, up_to)
 
     def events(self, selection, after, up_to):
-        """What a watch must send, as (revision, type, name)."""
+        """Return the events that a watch must send, as (revision, type, name)."""
         kinds = {(False, True): "ADDED", (True, True): "MODIFIED", (True, False): "DELETED"}
         return [
             (change.revision, kind, change.name)
@@ -55,9 +55,9 @@ class Truth:
         ]
 
     def stream_problem(self, selection, after, up_to, seen):
-        for due, got in itertools.zip_longest(self.events(selection, after, up_to), seen):
-            if due != got:
-                return f"a watch of {selection} from {after} sent {got}, where etcd has {due}"
+        for expected, got in itertools.zip_longest(self.events(selection, after, up_to), seen):
+            if expected != got:
+                return f"a watch of {selection} from {after} sent {got}, where etcd has {expected}"
         return None
 
     def read_problem(self, selection, floor, revision, seen):
@@ -65,13 +65,13 @@ class Truth:
         if revision < floor:
             return f"a consistent read of {selection} was at {revision}, after {floor} had been committed"
         state = self._at(selection.plural, revision)
-        due = {name: stored.revision for name, stored in state.items() if selection.matches(stored)}
-        if wrong := due.items() ^ seen.items():
+        expected = {name: stored.revision for name, stored in state.items() if selection.matches(stored)}
+        if wrong := expected.items() ^ seen.items():
             return f"a read of {selection} at {revision} and etcd differ in {sorted(wrong)[:4]}"
         return None
 
     def largest_share(self, after):
-        """The most slices that any one member was brought to by a grant since that revision."""
+        """Return the most slices that any member owned right after a grant, since the revision `after`."""
         counts = Counter(stored.owner for stored in self._at("virtualnodeslices", after).values() if stored)
         largest = 0
         for change in self._since("virtualnodeslices", after):
@@ -88,4 +88,4 @@ class Truth:
 
     def _at(self, plural, revision):
         undone = {change.name: change.before for change in reversed(self._since(plural, revision))}
-        return self._now[plural] | undone
+        return self._current[plural] | undone

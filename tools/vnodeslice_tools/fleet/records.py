@@ -1,4 +1,4 @@
-"""A replica's record of its work: a file of JSON lines that is complete up to the instant of a kill -9."""
+"""Writes and reads a replica's record of its work: JSON lines, unbuffered so that a kill -9 loses none."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from vnodeslice_tools.history import AckedWrite, Work
 
 
 def now() -> float:
-    """A clock that all processes on one machine share."""
+    """Read a clock that all processes on one machine share."""
     return time.clock_gettime(time.CLOCK_MONOTONIC)
 
 
@@ -43,7 +43,7 @@ class Recorder:
         self._numbers = itertools.count()
 
     def began(self, key: str, token: int, read: int) -> int:
-        """Returns the number by which to report on this work."""
+        """Record the start of a reconcile, and return the number to pass to `wrote` and `ended`."""
         number = next(self._numbers)
         self._append(_Began(number, now(), key, token, read))
         return number
@@ -58,11 +58,11 @@ class Recorder:
         self._file.write(msgspec.json.encode(record) + b"\n")
 
 
-class Reader:
-    """Follows one replica's file as it grows."""
+class RecordReader:
+    """Follows one replica's record file as it grows."""
 
     def __init__(self, path: Path, member: str) -> None:
-        self._path = path
+        self.path = path
         self._member = member
         self._offset = 0
         self._decoder = msgspec.json.Decoder(_Began | _Wrote | _Ended)
@@ -71,12 +71,12 @@ class Reader:
         self.last_finished: dict[str, Work] = {}
 
     def catch_up(self) -> None:
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             file.seek(self._offset)
             text = file.read()
-        whole = text[: text.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        for record in self._decoder.decode_lines(whole):
+        complete_lines = text[: text.rfind(b"\n") + 1]
+        self._offset += len(complete_lines)
+        for record in self._decoder.decode_lines(complete_lines):
             if isinstance(record, _Began):
                 self._running[record.number] = Work(
                     record.key, self._member, record.token, record.time, math.inf, record.read, finished=False
@@ -92,15 +92,15 @@ class Reader:
                     self.last_finished[work.key] = work
 
     def history(self, until: float) -> list[Work]:
-        """All work so far. What has not ended is taken to last `until` then."""
+        """Return all work so far. Work that is still running is given the end time `until`."""
         self.catch_up()
-        return self._ended + self._unended(until)
+        return self._ended + self._still_running(until)
 
     def take(self, until: float) -> tuple[list[Work], list[Work]]:
-        """The history in two parts: what has ended, which is then forgotten, and what has not."""
+        """Return the work that has ended, which is then forgotten, and the work that is still running."""
         self.catch_up()
         ended, self._ended = self._ended, []
-        return ended, self._unended(until)
+        return ended, self._still_running(until)
 
-    def _unended(self, until: float) -> list[Work]:
+    def _still_running(self, until: float) -> list[Work]:
         return [replace(work, end=max(until, work.start)) for work in self._running.values()]

@@ -1,4 +1,4 @@
-"""A loopback TCP proxy that cuts, stalls or silently drops what passes through it."""
+"""A loopback TCP proxy that cuts, stalls or silently drops the traffic that passes through it."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,8 @@ class _Flow:
         self.open = asyncio.Event()
         self.open.set()
         self.dropping = False
-        self.dead = False  # it has lost bytes, so nothing more may pass, not even its end
+        # Once a flow has lost bytes, nothing more passes through it, not even the end of the stream.
+        self.dead = False
 
 
 class _Pipe:
@@ -22,7 +23,7 @@ class _Pipe:
         self.flows = {"up": _Flow(), "down": _Flow()}
         self.writers = [client]
 
-    def spoil(self, how, directions):
+    def inject(self, how, directions):
         if how == "cut":
             self.abort()
         for direction in directions:
@@ -31,28 +32,28 @@ class _Pipe:
             elif how == "drop":
                 self.flows[direction].dropping = True
 
-    def heal(self):
+    def restore(self):
         for flow in self.flows.values():
             flow.open.set()
             flow.dropping = False
 
     def abort(self):
-        self.heal()
+        self.restore()
         for writer in self.writers:
             writer.transport.abort()
 
 
 class Link:
-    """Forwards a port of its own to `target`.
+    """Forwards its own `port` to the port `target`.
 
-    A connection that has lost bytes stays silent even once the link has healed, as when a NAT has forgotten
-    it. It is reset after `silence_seconds`, as TCP would at last give up.
+    A connection that has lost bytes stays silent even after the fault has ended, as when a NAT has forgotten
+    it. It is reset after `silence_seconds`, which stands for TCP's retransmission timeout.
     """
 
     def __init__(self, target, silence_seconds):
         self._target = target
         self._silence_seconds = silence_seconds
-        self._pipes = {}  # in order of arrival, each with its task
+        self._pipes = {}  # Each connection maps to its task, in order of arrival.
         self._fault = None
 
     async def __aenter__(self):
@@ -68,25 +69,28 @@ class Link:
         await asyncio.gather(*tasks)
 
     @contextlib.contextmanager
-    def spoiled(self, how, directions=BOTH, only=None):
-        """`how` is cut, stall or drop. `only()` picks among the open connections, and spares new ones."""
+    def fault(self, how, directions=BOTH, only=None):
+        """Cut, stall or drop the traffic, as `how` says, for the length of the block.
+
+        With `only`, the fault hits just those open connections for which `only()` is true, and no new ones.
+        """
         self._fault = None if only else (how, directions)
         for pipe in list(self._pipes):
             if only is None or only():
-                pipe.spoil(how, directions)
+                pipe.inject(how, directions)
         try:
             yield
         finally:
             self._fault = None
             for pipe in self._pipes:
-                pipe.heal()
+                pipe.restore()
 
     async def _serve(self, from_client, to_client):
         pipe = _Pipe(to_client)
         self._pipes[pipe] = asyncio.current_task()
         try:
             if self._fault:
-                pipe.spoil(*self._fault)
+                pipe.inject(*self._fault)
             if not to_client.is_closing():
                 from_server, to_server = await asyncio.open_connection(HOST, self._target)
                 pipe.writers.append(to_server)

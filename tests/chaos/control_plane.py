@@ -1,4 +1,4 @@
-"""The control plane under test: a sandbox whose replicas are reached, and reach etcd, through links."""
+"""The control plane under test: a sandbox in which each replica has links from the Service and to etcd."""
 
 import asyncio
 import base64
@@ -9,8 +9,8 @@ import signal
 
 import yaml
 
-from tests.chaos.links import Link
 from tests.support import wait_for_async
+from tests.support.links import Link
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, Unreachable
@@ -30,12 +30,12 @@ def _base64(data):
     return base64.b64encode(data).decode()
 
 
-class Plane:
+class ControlPlane:
     def __init__(self, sandbox):
         self.sandbox = sandbox
-        self.front = {}  # for each replica, the link from the Service
-        self.back = {}  # and its links to etcd's members
-        self.routes = {}  # the administrator's connections, which pass through no link of their own
+        self.service_links = {}  # Each replica maps to its link from the Service.
+        self.etcd_links = {}  # Each replica maps to its links to etcd's members.
+        self.routes = {}  # These are the administrator's connections, which have no link of their own.
 
     async def open(self, stack, silence_seconds):
         sandbox = self.sandbox
@@ -47,11 +47,15 @@ class Plane:
             return await stack.enter_async_context(Link(sandbox.process(name).port, silence_seconds))
 
         for name in SERVERS:
-            self.front[name], self.back[name] = await link(name), [await link(etcd) for etcd in ETCDS]
-            commands[name].append(
-                "--etcd-servers=" + ",".join(f"https://127.0.0.1:{each.port}" for each in self.back[name])
+            self.service_links[name], self.etcd_links[name] = (
+                await link(name),
+                [await link(etcd) for etcd in ETCDS],
             )
-        commands["balancer"][-len(SERVERS) :] = [str(self.front[name].port) for name in SERVERS]
+            commands[name].append(
+                "--etcd-servers="
+                + ",".join(f"https://127.0.0.1:{each.port}" for each in self.etcd_links[name])
+            )
+        commands["balancer"][-len(SERVERS) :] = [str(self.service_links[name].port) for name in SERVERS]
         file.write_text(json.dumps(launches))
         await asyncio.to_thread(sandbox.restart, "balancer", wait=False)
         await asyncio.gather(*(asyncio.to_thread(sandbox.stop, name) for name in SERVERS))
@@ -75,7 +79,7 @@ class Plane:
         await asyncio.to_thread(self.sandbox.stop, name, grace_seconds=30 if gently else 0)
 
     async def restart(self, *names):
-        """Start them all, then wait for the last, and for the API."""
+        """Start all these processes, then wait for the last one and for the API to be ready."""
         for name in names[:-1]:
             await asyncio.to_thread(self.sandbox.restart, name, wait=False)
         await asyncio.to_thread(self.sandbox.restart, names[-1])
@@ -83,7 +87,7 @@ class Plane:
     @contextlib.contextmanager
     def frozen(self, name):
         pid = self.sandbox.process(name).pid
-        assert self.sandbox.running(name), f"{name} has ended by itself"
+        assert self.sandbox.running(name), f"{name} exited unexpectedly"
         os.kill(pid, signal.SIGSTOP)
         try:
             yield
@@ -91,7 +95,7 @@ class Plane:
             os.kill(pid, signal.SIGCONT)
 
     async def etcd(self, name, path, timeout=3, **body):
-        """One call to a member's JSON gateway. A failure's answer is {"error": why}."""
+        """Call the JSON gateway of one etcd member. A failed call returns {"error": message}."""
         pki = self.sandbox.pki
         status, text = await asyncio.to_thread(
             _https.request,
@@ -116,7 +120,7 @@ class Plane:
         return await wait_for_async(leader, "etcd to have a leader", timeout=60, interval=0.5)
 
     async def planner(self):
-        """By the replicas' own metrics. None unless exactly one says that it is."""
+        """Return the replica whose metrics say that it is the planner, or None unless exactly one does."""
         planning = []
         for name in SERVERS:
             with contextlib.suppress(*FAILURES):

@@ -1,0 +1,1 @@
+"""Runs the replicas of a controller as local processes, for the demo, the tests and the benchmarks."""
