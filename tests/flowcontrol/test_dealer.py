@@ -4,7 +4,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vnodeslice_server.flowcontrol.dealer import deal, flow_hash
+from vnodeslice_server.flowcontrol.shuffle_sharding import deal, flow_hash
 
 
 @given(st.integers(0, 2**64 - 1), st.integers(1, 512), st.integers(1, 8))

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from tests.flowcontrol import objects
 from vnodeslice_server.flowcontrol import work
-from vnodeslice_server.flowcontrol.dealer import flow_hash
 from vnodeslice_server.flowcontrol.levels import EXEMPT, LevelConfiguration
 from vnodeslice_server.flowcontrol.queues import Level, Refusal, Ticket
 from vnodeslice_server.flowcontrol.retry_after import RetryAfter
+from vnodeslice_server.flowcontrol.shuffle_sharding import flow_hash
 from vnodeslice_server.flowcontrol.work import ONE_SEAT, Work
 
 

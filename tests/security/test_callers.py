@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from tests.support import API, Api, wait_for
 from tests.support.scrape import Scrape
 from vnodeslice_certs import PairFiles, issue, new_authority
-from vnodeslice_server.filters.trust import Peer, Trust
+from vnodeslice_server.filters.client_certificates import Peer, Trust
 
 RINGS = f"{API}/namespaces/default/rings"
 AS_ADMIN = {"X-Remote-User": "root", "X-Remote-Group": "system:masters"}

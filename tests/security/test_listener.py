@@ -21,11 +21,11 @@ from vnodeslice_server.endpoints.call import Call, User
 from vnodeslice_server.filters.recording import Recording
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.shutdown import ShutdownGate
-from vnodeslice_server.serving import listener
-from vnodeslice_server.serving.connections import PATIENCE_TICKS, Connections
-from vnodeslice_server.serving.http import IDLE_SECONDS
-from vnodeslice_server.serving.tls import Tls
-from vnodeslice_server.serving.turnstile import Turnstile
+from vnodeslice_server.transport import listener
+from vnodeslice_server.transport.connection_limits import PATIENCE_TICKS, Connections
+from vnodeslice_server.transport.http import IDLE_SECONDS
+from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.tls import Tls
 
 LIMIT = 4
 CHUNK = b"x" * 65_536
@@ -143,7 +143,7 @@ def test_a_slow_connection_is_dropped(served, reason, sent):
 
 
 def test_a_client_that_waits_long_for_its_handshake_is_sent_away_and_takes_no_turn(served):
-    hellos = served.listener._hellos = Turnstile(1)
+    hellos = served.listener._hellos = LoopRateLimiter(1)
     hellos._admitted = 1  # as in a turn of the loop that never ends
     with socket.create_connection(served.address, 30) as sock:
         sock.sendall(b"\x16\x03\x01")
@@ -155,7 +155,7 @@ def test_a_client_that_waits_long_for_its_handshake_is_sent_away_and_takes_no_tu
 
 
 def test_heartbeats_and_probes_do_not_queue_behind_other_requests(served, monkeypatch):
-    monkeypatch.setattr("vnodeslice_server.serving.http._GATHER_FROM_CONNECTIONS", 2)
+    monkeypatch.setattr("vnodeslice_server.transport.http._GATHER_FROM_CONNECTIONS", 2)
     served.listener._site._others._admitted = 1_000
     with contextlib.closing(served.connect()) as other, contextlib.closing(served.connect()) as member:
         other.request("GET", "/apis/any/heartbeats")
@@ -278,7 +278,7 @@ def test_more_than_the_sockets_hold_arrives_whole_in_both_directions(served, hea
 
 
 def test_the_server_ends_tls_in_order_and_does_not_wait_for_ever_for_the_client(served, monkeypatch):
-    monkeypatch.setattr("vnodeslice_server.serving.channel._CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr("vnodeslice_server.transport.tls_socket._CLOSE_SECONDS", 0.1)
     plain = socket.create_connection(served.address, 30)
     with served.tls.wrap_socket(plain, server_hostname="127.0.0.1", suppress_ragged_eofs=False) as sock:
         sock.sendall(b"GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")

@@ -6,7 +6,7 @@ import pytest
 
 from vnodeslice_server.endpoints.call import RequestInfo, User
 from vnodeslice_server.filters.authorization import ROUTINE_SECONDS, Authorizer
-from vnodeslice_server.filters.verdicts import VERDICT_SECONDS, Verdicts
+from vnodeslice_server.filters.review_cache import VERDICT_SECONDS, Verdicts
 from vnodeslice_server.machinery import errors
 
 

@@ -7,7 +7,7 @@ import runpy
 import signal
 from collections import Counter
 
-from vnodeslice_server.serving import garbage
+from vnodeslice_server.transport import python_gc
 
 
 def count():
@@ -25,5 +25,5 @@ async def never(load):
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, count)
 
 
-garbage.collect = never
+python_gc.collect = never
 runpy.run_module("vnodeslice_server", run_name="__main__")

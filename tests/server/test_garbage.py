@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support import API, Api, wait_for
 from tests.support.scrape import Scrape
 from tests.support.waiting import wait_for_async
-from vnodeslice_server.serving.garbage import Growth, collect
+from vnodeslice_server.transport.python_gc import Growth, collect
 
 ROUNDS = 30
 RINGS, MEMBERS, HEARTBEATS = (
@@ -60,7 +60,7 @@ async def test_young_cycles_go_at_once_and_old_ones_when_memory_has_grown():
 
 
 async def test_a_small_replica_collects_old_cycles_routinely(monkeypatch):
-    monkeypatch.setattr("vnodeslice_server.serving.garbage._YOUNG_SECONDS", 0.001)
+    monkeypatch.setattr("vnodeslice_server.transport.python_gc._YOUNG_SECONDS", 0.001)
     old = Cycle()
     collecting = asyncio.create_task(collect(lambda: 1, lambda: 100))
     gc.collect()

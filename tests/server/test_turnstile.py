@@ -1,6 +1,6 @@
 import asyncio
 
-from vnodeslice_server.serving.turnstile import Gathering, Turnstile
+from vnodeslice_server.transport.rate_limiter import Gathering, LoopRateLimiter
 
 
 async def turns(passed, count):
@@ -14,10 +14,10 @@ async def turns(passed, count):
 
 
 async def test_so_many_pass_in_a_turn_in_their_order_and_one_that_gave_up_takes_no_place():
-    turnstile, passed = Turnstile(2), []
+    turnstile, passed = LoopRateLimiter(2), []
 
     async def enter(number):
-        await turnstile.enter()
+        await turnstile.acquire()
         passed.append(number)
 
     tasks = [asyncio.create_task(enter(number)) for number in range(8)]
@@ -30,11 +30,11 @@ async def test_so_many_pass_in_a_turn_in_their_order_and_one_that_gave_up_takes_
 
 
 async def test_one_that_yields_admits_few_but_never_none_while_the_other_has_a_queue():
-    first, passed = Turnstile(1), []
-    second = Turnstile(8, yields_to=first)
+    first, passed = LoopRateLimiter(1), []
+    second = LoopRateLimiter(8, yields_to=first)
 
     async def enter(turnstile, name):
-        await turnstile.enter()
+        await turnstile.acquire()
         passed.append(name)
 
     comers = [(first, "a")] * 4 + [(second, "b")] * 12

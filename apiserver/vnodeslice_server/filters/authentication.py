@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_certs import CertificateError
 from vnodeslice_server.endpoints.call import ANONYMOUS, Call, User
+from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY, Peer, Trust
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.trust import PEER_STATE_KEY, Peer, Trust
-from vnodeslice_server.filters.verdicts import Verdicts
+from vnodeslice_server.filters.review_cache import Verdicts
 from vnodeslice_server.machinery import errors
 
 log = logging.getLogger(__name__)

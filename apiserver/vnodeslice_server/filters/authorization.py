@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.verdicts import MAX_VERDICTS, Verdicts
+from vnodeslice_server.filters.review_cache import MAX_VERDICTS, Verdicts
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import Subject, show
 

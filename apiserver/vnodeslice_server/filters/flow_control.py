@@ -10,12 +10,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_server.endpoints.call import HUNG_UP_STATE_KEY, MAX_SECONDS, Call
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.estimator import Estimator
 from vnodeslice_server.filters.flow_metrics import FlowMetrics, Meter
+from vnodeslice_server.filters.work_estimator import Estimator
 from vnodeslice_server.flowcontrol.borrowing import PERIOD_SECONDS
-from vnodeslice_server.flowcontrol.dealer import flow_hash
 from vnodeslice_server.flowcontrol.policy import Policy
 from vnodeslice_server.flowcontrol.queues import Level, Refusal, Ticket
+from vnodeslice_server.flowcontrol.shuffle_sharding import flow_hash
 
 _API = "/apis/flowcontrol.apiserver.k8s.io/v1"
 _KINDS = ("flowschemas", "prioritylevelconfigurations")

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from vnodeslice_server.flowcontrol.borrowing import Demand
-from vnodeslice_server.flowcontrol.dealer import deal
 from vnodeslice_server.flowcontrol.levels import Bounds, LevelConfiguration
 from vnodeslice_server.flowcontrol.retry_after import RetryAfter
+from vnodeslice_server.flowcontrol.shuffle_sharding import deal
 from vnodeslice_server.flowcontrol.work import MAX_SEATS, Work
 
 GUESS_SECONDS = 0.003

@@ -1,1 +1,1 @@
-"""The process: its TLS listener, its health, its start and its shutdown."""
+"""The process: its options, its wiring, its health checks, its start and its shutdown."""

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from vnodeslice_certs import PairFiles, encode_certificates, parse_certificates, read_file
 from vnodeslice_server.serving.options import Options
-from vnodeslice_server.serving.tls import expiries_in, follow_files, read_chain
 from vnodeslice_server.storage.options import EtcdOptions
+from vnodeslice_server.transport.tls import expiries_in, follow_files, read_chain
 
 
 class EtcdCredentials:

@@ -26,13 +26,13 @@ from vnodeslice_server.endpoints.router import router
 from vnodeslice_server.filters.authentication import Authentication, Authenticator
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
 from vnodeslice_server.filters.cluster import Cluster
-from vnodeslice_server.filters.deadline import Deadline
-from vnodeslice_server.filters.estimator import Estimator
 from vnodeslice_server.filters.flow_control import FlowControl, Governor
 from vnodeslice_server.filters.recording import Recording
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.request_info import RequestInfoFilter
+from vnodeslice_server.filters.request_timeout import Deadline
 from vnodeslice_server.filters.shutdown import ShutdownGate
+from vnodeslice_server.filters.work_estimator import Estimator
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.rings import RINGS
@@ -43,14 +43,14 @@ from vnodeslice_server.reporting.etcd_metrics import EtcdMetrics
 from vnodeslice_server.reporting.event_recorder import EventRecorder
 from vnodeslice_server.reporting.ring_metrics import RingMetrics
 from vnodeslice_server.reporting.ring_observer import RingObserver
-from vnodeslice_server.serving import garbage
 from vnodeslice_server.serving.etcd_credentials import EtcdCredentials
 from vnodeslice_server.serving.health import health_routes
-from vnodeslice_server.serving.listener import Listener
 from vnodeslice_server.serving.monitoring import Monitoring
 from vnodeslice_server.serving.options import Options
-from vnodeslice_server.serving.tls import Tls
 from vnodeslice_server.storage.store import Store
+from vnodeslice_server.transport import python_gc
+from vnodeslice_server.transport.listener import Listener
+from vnodeslice_server.transport.tls import Tls
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class Server:
             self._chores.append(self._governor.run)
         connections = _room_for(options.max_connections)
         self._listener: Listener = Listener(self._app(), self._ready, connections, self._monitoring.registry)
-        self._chores += [self._listener.run, partial(garbage.collect, self._load)]
+        self._chores += [self._listener.run, partial(python_gc.collect, self._load)]
 
     def _load(self) -> int:
         """Without the history, which comes and goes, and whose peak would hide later connections."""

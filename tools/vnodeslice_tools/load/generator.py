@@ -18,7 +18,7 @@ from vnodeslice._core.pacing import Pace
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.discovery import Discovery
-from vnodeslice_server.serving import garbage
+from vnodeslice_server.transport import python_gc
 from vnodeslice_tools.load import messages
 from vnodeslice_tools.load.calls import RNG, Caller, Watch, schedule, stamped
 from vnodeslice_tools.load.member import OBJECT_LABEL, LightMember, Surroundings
@@ -297,7 +297,7 @@ async def _main() -> None:
             await part.start()
             # A full collection over thousands of connections would stall them all, and count as latency.
             gc.freeze()
-            part.spawn(garbage.collect(part.load))
+            part.spawn(python_gc.collect(part.load))
         answer = _follow(part, order) if part else Reply(error="no setup")
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()

@@ -18,7 +18,7 @@ import httptools
 
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, Unreachable, parse_error
-from vnodeslice_server.serving.turnstile import Turnstile
+from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
 
 Sink = Callable[[bytes], None]
 
@@ -72,7 +72,7 @@ class Server:
         self._ports = list(ports) or [url.port or (443 if self._secure else 80)]
         self._common = f"Host: {url.netloc}\r\nUser-Agent: vnodeslice-load\r\nAccept: application/json\r\n"
         self._idle: list[Wire] = []
-        self._connects = Turnstile(_CONNECTS_PER_TURN)
+        self._connects = LoopRateLimiter(_CONNECTS_PER_TURN)
         self._login: tuple[tuple[str, str], ...] = ()
 
     def with_token(self, token: str) -> "Server":
@@ -107,7 +107,7 @@ class Server:
     async def connect(self) -> "_Link":
         access, failure = self._credentials.access(), OSError()
         for port in random.sample(self._ports, len(self._ports)):
-            await self._connects.enter()
+            await self._connects.acquire()
             try:
                 place: dict[str, Any] = {"host": self._host, "port": port}
                 if self._host == _LOOPBACK and sys.platform == "linux":

@@ -18,7 +18,7 @@ from vnodeslice_certs import (
     parse_certificates,
     read_file,
 )
-from vnodeslice_server.filters.trust import Peer, Trust
+from vnodeslice_server.filters.client_certificates import Peer, Trust
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

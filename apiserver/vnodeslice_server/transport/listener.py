@@ -11,12 +11,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vnodeslice_server.endpoints.call import ANONYMOUS, HUNG_UP_STATE_KEY, Call
-from vnodeslice_server.filters.trust import PEER_STATE_KEY
-from vnodeslice_server.serving.channel import Channel
-from vnodeslice_server.serving.connections import CROWDED, PATIENCE_TICKS, TICK_SECONDS, Connections
-from vnodeslice_server.serving.http import Http, Site
-from vnodeslice_server.serving.tls import peer_of
-from vnodeslice_server.serving.turnstile import Turnstile
+from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY
+from vnodeslice_server.transport.connection_limits import CROWDED, PATIENCE_TICKS, TICK_SECONDS, Connections
+from vnodeslice_server.transport.http import Http, Site
+from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.tls import peer_of
+from vnodeslice_server.transport.tls_socket import Channel
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,10 @@ class Listener:
         self._app = app
         self._site = Site(self._serve, lambda: self.connections)
         self._limits: Connections[_Link] = Connections(max_connections, self._drop)
-        self._hellos, self._handshakes = Turnstile(_HELLOS_PER_TURN), Turnstile(_HANDSHAKE_STEPS_PER_TURN)
+        self._hellos, self._handshakes = (
+            LoopRateLimiter(_HELLOS_PER_TURN),
+            LoopRateLimiter(_HANDSHAKE_STEPS_PER_TURN),
+        )
         self._tasks: set[asyncio.Task[None]] = set()
         self._socket: socket.socket | None = None
         Gauge("vnodeslice_connections", "Open connections.", registry=registry).set_function(
@@ -178,7 +181,7 @@ class Listener:
         link.queued = asyncio.current_task()
         self._limits.expect(link, "busy")
         try:
-            await self._hellos.enter()
+            await self._hellos.acquire()
         finally:
             link.queued = None
         self._limits.met(link, "busy")

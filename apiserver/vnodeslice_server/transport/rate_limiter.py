@@ -11,18 +11,18 @@ from collections import deque
 _SHARE_WHILE_YIELDING = 8
 
 
-class Turnstile:
+class LoopRateLimiter:
     """A connection waits here once at a time, so the limit on connections bounds the queue.
 
     While any wait at the one that it `yields_to`, it admits an eighth as many.
     """
 
-    def __init__(self, per_turn: int, *, yields_to: "Turnstile | None" = None) -> None:
+    def __init__(self, per_turn: int, *, yields_to: "LoopRateLimiter | None" = None) -> None:
         self._per_turn, self._yields_to = per_turn, yields_to
         self._admitted = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
 
-    async def enter(self) -> None:
+    async def acquire(self) -> None:
         """At once if this turn has room, and otherwise in the order of arrival."""
         loop = asyncio.get_running_loop()
         if not self._admitted:

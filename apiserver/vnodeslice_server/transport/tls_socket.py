@@ -9,7 +9,7 @@ import socket
 import ssl
 import sys
 
-from vnodeslice_server.serving.turnstile import Turnstile
+from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
 
 _RECORD_BYTES = 16 << 10
 """The most that a TLS record holds. OpenSSL keeps nothing back from a read of this size."""
@@ -38,7 +38,7 @@ class Channel:
         """Wait for the client's first bytes. Raises OSError."""
         await self._ready(writing=False)
 
-    async def shake_hands(self, context: ssl.SSLContext, turnstile: Turnstile) -> ssl.SSLSocket:
+    async def shake_hands(self, context: ssl.SSLContext, turnstile: LoopRateLimiter) -> ssl.SSLSocket:
         """Raises OSError."""
         self._require_client()
         secure = self._socket = context.wrap_socket(
@@ -53,7 +53,7 @@ class Channel:
                 self._loop.add_reader(self._file, self._receive)
                 return secure
             await self._ready(writing=writing)
-            await turnstile.enter()
+            await turnstile.acquire()
             self._require_client()
 
     async def read(self, most: int) -> bytes:

@@ -24,8 +24,8 @@ from hypercorn.protocol.h11 import STREAM_ID, H2CProtocolRequiredError, H2Protoc
 from hypercorn.protocol.http_stream import HTTPStream
 from starlette.types import ASGIApp, Message, Scope, Send
 
-from vnodeslice_server.serving.channel import Channel
-from vnodeslice_server.serving.turnstile import Gathering, Turnstile
+from vnodeslice_server.transport.rate_limiter import Gathering, LoopRateLimiter
+from vnodeslice_server.transport.tls_socket import Channel
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,11 @@ class Site:
     def __init__(self, app: ASGIApp, connections: Callable[[], int]) -> None:
         self.app, self._connections = app, connections
         self._gathering = Gathering(_GATHER_SECONDS)
-        self._heartbeats, self._probes = Turnstile(_HEARTBEATS_PER_TURN), Turnstile(_PROBES_PER_TURN)
-        self._others = Turnstile(_OTHER_REQUESTS_PER_TURN, yields_to=self._heartbeats)
+        self._heartbeats, self._probes = (
+            LoopRateLimiter(_HEARTBEATS_PER_TURN),
+            LoopRateLimiter(_PROBES_PER_TURN),
+        )
+        self._others = LoopRateLimiter(_OTHER_REQUESTS_PER_TURN, yields_to=self._heartbeats)
         self.context = WorkerContext(max_requests=None)
         self.config = Config()
         self.config.keep_alive_timeout = IDLE_SECONDS
@@ -64,11 +67,11 @@ class Site:
     async def admit(self, start: bytes) -> None:
         """By a request's first bytes. Flow control could put heartbeats first only after this queue."""
         if not _HEARTBEAT.match(start):
-            await (self._probes if _PROBE.match(start) else self._others).enter()
+            await (self._probes if _PROBE.match(start) else self._others).acquire()
             return
         if self._connections() >= _GATHER_FROM_CONNECTIONS:
             await self._gathering.join()
-        await self._heartbeats.enter()
+        await self._heartbeats.acquire()
 
 
 class _Inbox:

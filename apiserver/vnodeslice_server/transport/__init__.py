@@ -1,0 +1,1 @@
+"""Connections: the listener, TLS, HTTP, admission under overload, and Python's garbage collector."""
