@@ -1,60 +1,70 @@
-/* One slice, its handoff barrier and its members' leases (rules: protocol.md). `make model` checks it.
+/* A model of one slice, its handoffs and its members' leases. protocol.md has the rules, and `make model` checks them.
  *
  * Watches may lag or replay old states, and reports may be lost, delayed or repeated.
- * `spin -DBREAK=n -a` removes one rule, and each of the four then yields a counterexample:
+ * `spin -DBREAK=n -a` removes one rule, and each of these four variants has a counterexample:
  * 1 takes a slice from an owner whose key still exists, 2 ignores a release's epoch,
  * 3 reopens a closed epoch, 4 skips the freshness barrier.
  */
 #ifndef BREAK
 #define BREAK 0
 #endif
-#define WRITES 11           /* slice revisions explored */
+/* How many writes to the slice are explored. */
+#define WRITES 11
 #define MEMBERS 2
 #define NOBODY MEMBERS
 
 mtype = { Pending, Active, Warming, Draining };
 typedef Slice { mtype phase = Pending; byte owner = NOBODY; byte target = NOBODY; byte epoch };
 
-Slice history[WRITES + 1];  /* what etcd held at each revision */
+/* The slice as etcd stored it at each revision. */
+Slice history[WRITES + 1];
 byte revision;
 #define stored history[revision]
 
-bool leased[MEMBERS] = true;    /* the Member key exists in etcd */
-bool in_time[MEMBERS] = true;   /* the member's own deadline has not passed */
+/* The Member's key exists in etcd. */
+bool registered[MEMBERS] = true;
+/* The member's deadline has not passed. */
+bool before_deadline[MEMBERS] = true;
 bool working[MEMBERS];
-bool fresh[MEMBERS] = true;     /* its cache holds every other member's writes */
-byte gate[MEMBERS];             /* the epoch it may work under, or 0 */
-byte ended[MEMBERS];            /* the highest epoch it has closed */
-short released[MEMBERS];        /* bit e: a release of epoch e is on the network, for ever */
+/* The member's cache holds the other member's writes. */
+bool fresh[MEMBERS] = true;
+/* The epoch in which the member may work, or 0. */
+byte open_epoch[MEMBERS];
+/* The highest epoch that the member has closed. */
+byte closed_epoch[MEMBERS];
+/* Bit e is set once a release of epoch e was sent. It can arrive at any later time. */
+short released[MEMBERS];
 byte last_token;
 
 #define store(p, o, t, e) \
     history[revision + 1].phase = p;  history[revision + 1].owner = o; \
     history[revision + 1].target = t; history[revision + 1].epoch = e; revision++
-#define room (revision < WRITES)
+#define can_write (revision < WRITES)
 #define next_epoch (revision + 1)
 
 /* Every branch is one etcd transaction, so any number of replicas behave as this one does. */
 active proctype server() {
     byte m;
 end: do
-    :: atomic { room -> select(m : 0 .. MEMBERS - 1);
+    :: atomic { can_write -> select(m : 0 .. MEMBERS - 1);
         if
-        :: stored.phase == Pending && leased[m] -> store(Active, m, NOBODY, next_epoch)
-        :: stored.phase == Active && stored.owner != m && leased[m] ->
+        :: stored.phase == Pending && registered[m] -> store(Active, m, NOBODY, next_epoch)
+        :: stored.phase == Active && stored.owner != m && registered[m] ->
             store(Warming, stored.owner, m, stored.epoch)
         :: stored.phase == Warming -> store(Active, stored.owner, NOBODY, stored.epoch)
         :: stored.phase == Warming && stored.target == m -> store(Draining, stored.owner, m, stored.epoch)
         :: stored.phase == Active -> store(Draining, stored.owner, NOBODY, stored.epoch)
         :: stored.owner == m && (released[m] & (1 << stored.epoch) || (BREAK == 2 && released[m])) ->
             if
-            :: stored.target != NOBODY && leased[stored.target] -> store(Active, stored.target, NOBODY, next_epoch)
+            :: stored.target != NOBODY && registered[stored.target] -> store(Active, stored.target, NOBODY, next_epoch)
             :: else -> store(Pending, NOBODY, NOBODY, stored.epoch)
             fi
-        :: stored.owner != m -> leased[m] = false       /* a leaving member that owns nothing is removed */
-        :: stored.owner == m && (!leased[m] || BREAK == 1) ->
+        /* A leaving member that owns nothing is removed. */
+        :: stored.owner != m -> registered[m] = false
+        :: stored.owner == m && (!registered[m] || BREAK == 1) ->
             if
-            :: leased[1 - m] -> store(Active, 1 - m, NOBODY, next_epoch)    /* a failover in one write */
+            /* A failover takes one write. */
+            :: registered[1 - m] -> store(Active, 1 - m, NOBODY, next_epoch)
             :: store(Pending, NOBODY, NOBODY, stored.epoch)
             fi
         :: else
@@ -65,28 +75,38 @@ end: do
 active [MEMBERS] proctype member() {
     byte me = _pid - 1, seen;
 end: do
-    :: atomic { select(seen : 0 .. revision);           /* any state the slice ever had */
+    /* The watch shows any state that the slice ever had. */
+    :: atomic { select(seen : 0 .. revision);
         if
-        :: history[seen].owner == me && history[seen].phase != Draining && gate[me] == 0 && !working[me] &&
-           (history[seen].epoch > ended[me] || BREAK == 3) ->
-            if :: BREAK != 4 -> fresh[me] = true :: else fi;    /* the freshness barrier */
-            gate[me] = history[seen].epoch
-        :: history[seen].owner == me && history[seen].phase == Draining && history[seen].epoch > ended[me] &&
-           gate[me] <= history[seen].epoch ->
-            gate[me] = 0; ended[me] = history[seen].epoch
+        :: history[seen].owner == me && history[seen].phase != Draining && open_epoch[me] == 0 && !working[me] &&
+           (history[seen].epoch > closed_epoch[me] || BREAK == 3) ->
+            /* The member passes the freshness barrier. */
+            if :: BREAK != 4 -> fresh[me] = true :: else fi;
+            open_epoch[me] = history[seen].epoch
+        :: history[seen].owner == me && history[seen].phase == Draining && history[seen].epoch > closed_epoch[me] &&
+           open_epoch[me] <= history[seen].epoch ->
+            open_epoch[me] = 0; closed_epoch[me] = history[seen].epoch
         :: else
         fi; seen = 0 }
-    :: atomic { gate[me] -> ended[me] = gate[me]; gate[me] = 0 }    /* it shuts down unasked */
-    :: atomic { ended[me] && gate[me] == 0 && !working[me] -> released[me] = released[me] | (1 << ended[me]) }
-    :: atomic { gate[me] && in_time[me] && !working[me] ->
-        assert(!working[1 - me]);                       /* never two at once */
-        assert(gate[me] >= last_token);                 /* tokens never go back */
-        assert(fresh[me]);                              /* the predecessor's writes are visible */
-        last_token = gate[me]; working[me] = true }
+    /* The member starts to shut down. */
+    :: atomic { open_epoch[me] -> closed_epoch[me] = open_epoch[me]; open_epoch[me] = 0 }
+    :: atomic { closed_epoch[me] && open_epoch[me] == 0 && !working[me] -> released[me] = released[me] | (1 << closed_epoch[me]) }
+    :: atomic { open_epoch[me] && before_deadline[me] && !working[me] ->
+        /* Two members never work at once. */
+        assert(!working[1 - me]);
+        /* Fencing tokens never decrease. */
+        assert(open_epoch[me] >= last_token);
+        /* The previous owner's writes are visible. */
+        assert(fresh[me]);
+        last_token = open_epoch[me]; working[me] = true }
     :: atomic { working[me] -> fresh[1 - me] = false; working[me] = false }
-    :: fresh[me] = true                                 /* its informer catches up */
-    :: atomic { !working[me] -> in_time[me] = false }   /* work stops before the deadline */
-    :: atomic { leased[me] -> in_time[me] = true }      /* a renewal succeeds */
-    :: atomic { !in_time[me] -> leased[me] = false }    /* etcd expires the lease after it */
+    /* The member's informer catches up. */
+    :: fresh[me] = true
+    /* The deadline passes only after work has stopped. */
+    :: atomic { !working[me] -> before_deadline[me] = false }
+    /* A heartbeat succeeds. */
+    :: atomic { registered[me] -> before_deadline[me] = true }
+    /* etcd expires the lease only after the deadline. */
+    :: atomic { !before_deadline[me] -> registered[me] = false }
     od
 }

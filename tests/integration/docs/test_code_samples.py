@@ -1,5 +1,6 @@
 """The Python programs in the README and the docs run against a real control plane."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -15,7 +16,8 @@ def code_in(page):
 
 def test_the_code_in_the_docs_works_in_a_users_own_folder(tmp_path):
     """The programs act on a whole cluster, so they get their own, from the `vnodeslice_sandbox` fixture."""
-    for code in code_in("docs/guides/controller.md") + code_in("docs/guides/migrating.md"):
+    pages = ("docs/start.md", "docs/guides/controller.md", "docs/guides/migrating.md")
+    for code in itertools.chain.from_iterable(map(code_in, pages)):
         compile(code, "a block of the docs", "exec")
         if name := re.match(r"# (\w+\.py)\n", code):
             (tmp_path / name[1]).write_text(code)
