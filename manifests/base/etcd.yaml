@@ -88,7 +88,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
           envFrom:
-            # Exists only while a lost member is being replaced; see docs/operations.md.
+            # Exists only while a lost member is being replaced; see docs/operations/runbooks.md.
             - configMapRef: {name: vnodeslice-etcd-rejoin, optional: true}
           ports:
             - {name: client, containerPort: 2379}

@@ -93,13 +93,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: etcd at {{ $labels.member }} has used {{ $value | humanizePercentage }} of its quota.
-            description: Follow "etcd is out of space" in docs/operations.md.
+            description: Follow "etcd is out of space" in docs/operations/runbooks.md.
         - alert: VnodesliceEtcdAlarm
           expr: max by (alarm) (vnodeslice_etcd_alarm and on (instance, member) vnodeslice_etcd_up == 1) == 1
           labels: {severity: critical}
           annotations:
             summary: etcd has raised {{ $labels.alarm }}, and takes no writes.
-            description: In docs/operations.md, follow "etcd is out of space", or for CORRUPT, "Restore".
+            description: In docs/operations/runbooks.md, follow "etcd is out of space", or for CORRUPT, "Restore".
         - alert: VnodesliceEtcdMemberDown
           expr: min by (member) (vnodeslice_etcd_up) == 0
           for: 5m

@@ -33,7 +33,7 @@ def prepare_restore(
 ) -> None:
     """Copy a snapshot of vnodeslice's etcd, with its revision raised above every token, and no Members.
 
-    Use each prepared file for one restore only. The runbook is in docs/operations.md.
+    Use each prepared file for one restore only. The runbook is in docs/operations/runbooks.md.
     """
     from vnodeslice_certs import write_file
     from vnodeslice_tools.restore.snapshot import prepare

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vnodeslice._kube.errors import printable
 
-RUNBOOKS = "docs/operations.md"
+RUNBOOKS = "docs/operations/runbooks.md"
 
 
 class Status(enum.StrEnum):
