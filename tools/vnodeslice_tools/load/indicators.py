@@ -1,4 +1,4 @@
-"""From observations to indicators. docs/operations/load-testing.md defines each. It does no I/O and reads no clock."""
+"""Computes the indicators that docs/operations/load-testing.md defines. It does no I/O and reads no clock."""
 
 import math
 from collections import defaultdict
