@@ -1,1 +1,1 @@
-"""HTTP: verbs, content negotiation, tables, discovery and OpenAPI."""
+"""The HTTP handlers of the API: verbs, content negotiation, tables, discovery and OpenAPI."""

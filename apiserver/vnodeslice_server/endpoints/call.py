@@ -1,4 +1,4 @@
-"""What the filters find out about a request, for one another and for the endpoints."""
+"""The request context: what the filters learn about a request, and pass to each other and the endpoints."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,8 +8,9 @@ from starlette.types import Scope
 
 _SCOPE_KEY = "vnodeslice.call"
 HUNG_UP_STATE_KEY = "vnodeslice.hung-up"
-"""In a connection's state: a future that is done once the client has gone."""
+"""The key, in a connection's state, of a future that completes when the client disconnects."""
 MAX_SECONDS = 60.0
+"""The longest that any request except a watch may take."""
 
 
 class User(NamedTuple):
@@ -18,14 +19,14 @@ class User(NamedTuple):
     uid: str = ""
     extra: tuple[tuple[str, tuple[str, ...]], ...] = ()
     proxied: bool = False
-    """Whether the front proxy speaks for it."""
+    """Whether this identity came from the front proxy's request headers."""
 
 
 ANONYMOUS = User("system:anonymous", ("system:unauthenticated",))
 
 
 class RequestInfo(NamedTuple):
-    """What is asked for, in the terms of authorization. Without a `resource` it is only a path."""
+    """The attributes of a request, as authorization sees them. A non-resource request has no `resource`."""
 
     verb: str
     path: str
@@ -38,7 +39,7 @@ class RequestInfo(NamedTuple):
 
 
 Authorize = Callable[[User, RequestInfo], Awaitable[None]]
-"""Returns if the user may, and raises a StatusError if not."""
+"""Raises a StatusError unless the user is allowed to make the request."""
 
 
 def _nothing() -> None:
@@ -53,9 +54,9 @@ class Call:
     user: User = ANONYMOUS
     timeout_seconds: float = MAX_SECONDS
     response_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
-    """Added to the response, whether it serves or refuses."""
+    """These headers are added to the response, even if it is an error."""
     release_seats: Callable[[], None] = _nothing
-    """For an endpoint that has done its work and will now mostly wait. It may be called more than once."""
+    """Frees the request's flow control seats before a long wait. It may be called more than once."""
 
     def attach(self, scope: Scope) -> None:
         scope[_SCOPE_KEY] = self
@@ -67,5 +68,5 @@ class Call:
 
 
 def is_true(value: str | None) -> bool:
-    """A boolean parameter as Kubernetes reads it: even an empty one is true."""
+    """Parse a boolean query parameter as Kubernetes does, which treats an empty value as true."""
     return value is not None and value.lower() not in ("0", "false")

@@ -1,4 +1,4 @@
-"""Continue tokens. One names a revision and a key, so it works on any replica."""
+"""Continue tokens for paged lists. A token holds a revision and a key, so it works on any replica."""
 
 import base64
 import binascii
@@ -9,7 +9,7 @@ import msgspec
 from vnodeslice_server.machinery.errors import StatusError, bad_request
 
 LATEST = -1
-"""As a token's revision: carry on at the newest one, inconsistently."""
+"""A token with this revision continues at the newest revision, so the whole list is not consistent."""
 _MAX_TOKEN_LENGTH = 2048
 
 
@@ -35,11 +35,11 @@ class Continuation(NamedTuple):
             data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
             token = msgspec.json.decode(data, type=_Token)
         except (binascii.Error, ValueError, msgspec.DecodeError, RecursionError):
-            raise _invalid("it is not one that this server made") from None
+            raise _invalid("it was not issued by this server") from None
         if token.rv == 0:
             raise _invalid("incorrect encoded start resourceVersion")
         start = token.start.removeprefix("/")
-        # Not normpath, which before Python 3.11.5 cuts a path at the NUL that ends every start key.
+        # normpath is avoided: before Python 3.11.5 it cuts a path at the NUL that ends every start key.
         if {"", ".", ".."} & set(start.split("/")):
             raise _invalid("its start key is empty or not a clean path")
         return cls(max(token.rv, LATEST), start)

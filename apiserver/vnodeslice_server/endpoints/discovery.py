@@ -1,4 +1,4 @@
-"""Discovery and OpenAPI: documents that are made once, and served with an ETag."""
+"""Serves the discovery and OpenAPI documents, which are built once and have an ETag."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from vnodeslice_server.machinery import discovery, openapi
 from vnodeslice_server.machinery.resources import ResourceInfo
 
 _AGGREGATED = {"g": "apidiscovery.k8s.io", "v": "v2", "as": "APIGroupDiscoveryList"}
-# The aggregator falls back to the legacy form unless the answer repeats these parameters.
+# The aggregator falls back to the legacy form unless the response repeats these parameters.
 _AGGREGATED_TYPE = ";".join([JSON, *(f"{name}={value}" for name, value in _AGGREGATED.items())])
 
 
-class _Document:
+class _StaticDocument:
     def __init__(self, document: dict[str, Any], media_type: str = JSON) -> None:
         self._body = msgspec.json.encode(document)
         self._media_type = media_type
@@ -34,9 +34,9 @@ class _Document:
 
 def discovery_routes(resources: Sequence[ResourceInfo]) -> list[Route]:
     group_path, version_path = f"/apis/{resources[0].group}", f"/apis/{resources[0].api_version}"
-    legacy = _Document(discovery.group_list(resources))
-    aggregated = _Document(discovery.aggregated(resources), _AGGREGATED_TYPE)
-    v3 = _Document(openapi.openapi_v3(resources))
+    legacy = _StaticDocument(discovery.group_list(resources))
+    aggregated = _StaticDocument(discovery.aggregated(resources), _AGGREGATED_TYPE)
+    v3 = _StaticDocument(openapi.openapi_v3(resources))
     v3_path = f"/openapi/v3{version_path}"
     v3_url = f"{v3_path}?hash={v3.digest}"
 
@@ -63,5 +63,5 @@ def discovery_routes(resources: Sequence[ResourceInfo]) -> list[Route]:
         "/version": {"gitVersion": f"v{metadata.version('vnodeslice')}"},
     }
     endpoints = {"/apis": groups, v3_path: openapi_v3}
-    endpoints |= {path: _Document(document).serve for path, document in documents.items()}
+    endpoints |= {path: _StaticDocument(document).serve for path, document in documents.items()}
     return [Route(path + slash, endpoint) for path, endpoint in endpoints.items() for slash in ("", "/")]

@@ -1,4 +1,4 @@
-"""Picks what to answer with from an Accept header."""
+"""Content negotiation: chooses the format of a response from the Accept header."""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -19,13 +19,13 @@ _METADATA_FORMS = {
 
 
 class Format(NamedTuple):
-    """Everything that decides the bytes of an object, so equal formats share an encoding."""
+    """Everything that decides how an object is encoded. Responses with equal formats can share the bytes."""
 
     media_type: str = JSON
     form: Literal["object", "metadata", "table"] = "object"
     meta_version: str = ""
     include: str = ""
-    """What a table's row carries of its object: None, Metadata or Object."""
+    """How much of the object a table row includes: None, Metadata or Object."""
 
 
 def negotiate(accept: str, shape: Shape, query: Mapping[str, str]) -> Format:
@@ -39,7 +39,7 @@ def negotiate(accept: str, shape: Shape, query: Mapping[str, str]) -> Format:
 
 
 def preferences(accept: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each acceptable media type with its parameters, best first."""
+    """Yield each acceptable media type with its parameters, the most preferred first."""
     clauses = []
     for clause in (accept.strip() or "*/*").split(","):
         media_type, *rest = (part.strip() for part in clause.split(";"))

@@ -1,4 +1,4 @@
-"""The query of a get, list or watch, and the version that it asks for."""
+"""Parses and validates the query parameters of a get, list or watch."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class ListOptions:
 @dataclass(frozen=True)
 class WatchOptions:
     version: Version
-    """With state: how fresh that must be. Without: the events after it are sent."""
+    """With initial events, how fresh they must be. Without them, the version after which events are sent."""
     with_state: bool
     bookmarks: bool
     timeout_seconds: int
@@ -51,7 +51,7 @@ def selection(kind: StoredKind[ObjectT], namespace: str, query: Query) -> Select
 
 
 def get_version(query: Query) -> Version:
-    """Unset: the most recent. 0: any. N: not older than N."""
+    """Parse resourceVersion: unset means the most recent, 0 means any, and N means not older than N."""
     text = query.get("resourceVersion", "")
     if not text:
         return LATEST
@@ -64,7 +64,7 @@ def list_options(query: Query) -> ListOptions:
     match, token, limit = query.get(_MATCH, ""), query.get("continue", ""), max(0, integer(query, "limit"))
     integer(query, "timeoutSeconds")
     sent = query.get("resourceVersion", "")
-    _refuse(
+    _raise_if_invalid(
         _match_problems(query, ("Exact", _NOT_OLDER)),
         match and not sent and _forbid(_MATCH, f"{_MATCH} is forbidden unless resourceVersion is provided"),
         match == "Exact"
@@ -82,7 +82,7 @@ def list_options(query: Query) -> ListOptions:
             LATEST if revision == continuation.LATEST else Version(Match.EXACT, revision), limit, start
         )
     if version.match is Match.ANY:
-        return ListOptions(version)  # as from any watch cache, the limit is ignored
+        return ListOptions(version)  # Like kube-apiserver's watch cache, ignore the limit.
     if version.revision and (match == "Exact" or (limit and not match)):
         version = Version(Match.EXACT, version.revision)
     return ListOptions(version, limit)
@@ -94,14 +94,14 @@ def watch_options(query: Query) -> WatchOptions:
         query.get(_MATCH) or "sendInitialEvents" in query
     ):
         query = {**query, "sendInitialEvents": "true", _MATCH: _NOT_OLDER}
-    match, asked = query.get(_MATCH, ""), "sendInitialEvents" in query
-    _refuse(
+    match, has_initial_events = query.get(_MATCH, ""), "sendInitialEvents" in query
+    _raise_if_invalid(
         _match_problems(query, (_NOT_OLDER,)),
-        asked
+        has_initial_events
         and match != _NOT_OLDER
         and _forbid(_MATCH, f"sendInitialEvents requires setting {_MATCH} to {_NOT_OLDER}"),
         match
-        and not asked
+        and not has_initial_events
         and _forbid(_MATCH, f"{_MATCH} is forbidden for watch unless sendInitialEvents is provided"),
     )
     version, with_state = get_version(query), is_true(query.get("sendInitialEvents"))
@@ -131,7 +131,7 @@ def _forbid(field: str, why: str) -> list[FieldError]:
     return [FieldError.forbidden(field, why)]
 
 
-def _refuse(*findings: list[FieldError] | str | bool) -> None:
-    """Each finding is a rule's errors, or else the condition that did not hold."""
-    if problems := [problem for found in findings if isinstance(found, list) for problem in found]:
+def _raise_if_invalid(*results: list[FieldError] | str | bool) -> None:
+    """Raise a 422 if any rule failed. Each argument is a rule's errors, or falsy if the rule passed."""
+    if problems := [problem for found in results if isinstance(found, list) for problem in found]:
         raise errors.invalid(Subject("meta.k8s.io", "ListOptions"), "", problems)

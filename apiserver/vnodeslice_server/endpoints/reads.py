@@ -1,4 +1,4 @@
-"""get, list and watch."""
+"""The handlers of get, list and watch."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from vnodeslice_server.endpoints.call import Call
 from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.endpoints.negotiation import Shape, negotiate
 from vnodeslice_server.endpoints.rendering import Renderer
-from vnodeslice_server.endpoints.responses import Streamed
-from vnodeslice_server.endpoints.watching import Watch
+from vnodeslice_server.endpoints.responses import ChunkedResponse
+from vnodeslice_server.endpoints.watching import WatchResponse
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.storage.errors import TooOld
@@ -42,19 +42,19 @@ async def get(registry: Registry[ObjectT], request: Request) -> Response:
 
 async def list_(registry: Registry[ObjectT], request: Request) -> Response:
     renderer = renderer_for(registry, request, "list")
-    metadata, listing = await find(registry, Call.of(request.scope))
-    return Streamed(renderer.listing(metadata, listing.batches), renderer.format.media_type)
+    metadata, listing = await list_objects(registry, Call.of(request.scope))
+    return ChunkedResponse(renderer.listing(metadata, listing.batches), renderer.format.media_type)
 
 
 async def watch(registry: Registry[ObjectT], request: Request) -> Response:
     call = Call.of(request.scope)
     selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
     options = read_options.watch_options(call.query)
-    return Watch(registry.store, selection, options, renderer_for(registry, request, "watch"))
+    return WatchResponse(registry.store, selection, options, renderer_for(registry, request, "watch"))
 
 
-async def find(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], ListResult[ObjectT]]:
-    """The objects that a request's list options select, and the metadata of their list."""
+async def list_objects(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], ListResult[ObjectT]]:
+    """Return the list's metadata, and the objects that the request's list options select."""
     selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
     options = read_options.list_options(call.query)
     try:
@@ -64,9 +64,9 @@ async def find(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any],
     except TooOld:
         if not options.start:
             raise
-        refusal = errors.expired(_TOKEN_EXPIRED)
-        refusal.metadata["continue"] = Continuation(continuation.LATEST, options.start).encode()
-        raise refusal from None
+        error = errors.expired(_TOKEN_EXPIRED)
+        error.metadata["continue"] = Continuation(continuation.LATEST, options.start).encode()
+        raise error from None
     metadata: dict[str, Any] = {"resourceVersion": str(listing.revision)}
     if selection.shards:
         metadata["shardInfo"] = {"selector": selection.shards.text}

@@ -1,4 +1,4 @@
-"""The bytes of objects, lists and watch events in a negotiated format."""
+"""Encodes objects, lists and watch events in the negotiated format."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -23,14 +23,14 @@ _MAX_JOINED_BYTES = 256 << 10
 
 
 class Renderer(Generic[ObjectT]):
-    """For one response: a watch's first table carries the column definitions, and no later one does."""
+    """Encodes one response. It has state: only the first table of a watch has the column definitions."""
 
     def __init__(self, strategy: Strategy[ObjectT], cache: CacheView, chosen: Format) -> None:
         self.format = chosen
         self._strategy = strategy
         self._cache = cache
         self._meta_api_version = f"meta.k8s.io/{chosen.meta_version}"
-        self._columns_owed = chosen.form == "table"
+        self._columns_pending = chosen.form == "table"
 
     def one(self, entry: Entry[ObjectT]) -> bytes:
         return transcode(self._single(entry), self.format)
@@ -38,38 +38,38 @@ class Renderer(Generic[ObjectT]):
     async def listing(
         self, metadata: dict[str, Any], batches: AsyncIterator[list[Entry[ObjectT]]]
     ) -> AsyncIterator[bytes]:
-        """In small pieces, so that little is ever held in its final form."""
-        head, member = self._list_head(metadata), "rows" if self.format.form == "table" else "items"
+        """Encode a list in small parts, so that the whole encoded list is never held in memory."""
+        head, field = self._list_head(metadata), "rows" if self.format.form == "table" else "items"
         if self.format.media_type == JSON:
-            yield encode(head)[:-1] + f',"{member}":['.encode()
+            yield encode(head)[:-1] + f',"{field}":['.encode()
             separator = b""
             async for batch in batches:
-                whole = self._as_stored(batch)
-                for piece in [b",".join(whole)] if whole else map(self._item, batch):
-                    yield separator + piece
+                stored = self._as_stored(batch)
+                for part in [b",".join(stored)] if stored else map(self._item, batch):
+                    yield separator + part
                     separator = b","
             yield b"]}\n"
             return
-        yield encode_yaml(head) + f"{member}:".encode()
+        yield encode_yaml(head) + f"{field}:".encode()
         separator = b"\n"
         async for batch in batches:
             for entry in batch:
                 yield separator + encode_yaml([msgspec.json.decode(self._item(entry))])
                 separator = b""
-                await asyncio.sleep(0)  # one item in YAML costs as much as a whole chunk of JSON
+                await asyncio.sleep(0)  # Encoding one item as YAML costs as much as a whole chunk of JSON.
         yield b" []\n" if separator else b""
 
     def added(self, batch: list[Entry[ObjectT]]) -> Iterable[bytes]:
-        if whole := self._as_stored(batch):
-            return [_line("ADDED", b'}\n{"type":"ADDED","object":'.join(whole))]
+        if stored := self._as_stored(batch):
+            return [_line("ADDED", b'}\n{"type":"ADDED","object":'.join(stored))]
         return (_line("ADDED", self._single(entry)) for entry in batch)
 
     def event(self, change: str, event: CacheEvent[ObjectT]) -> bytes:
-        if self._columns_owed:
+        if self._columns_pending:
             return _line(change, self._single(event.shown(change)))
-        signature = (change, self.format)
-        if (line := event.encodings.get(signature)) is None:
-            line = event.encodings[signature] = _line(change, self._single(event.shown(change)))
+        cache_key = (change, self.format)
+        if (line := event.encodings.get(cache_key)) is None:
+            line = event.encodings[cache_key] = _line(change, self._single(event.shown(change)))
         return line
 
     def bookmark(self, revision: int, *, ends_initial_events: bool = False) -> bytes:
@@ -86,9 +86,9 @@ class Renderer(Generic[ObjectT]):
         return _line("BOOKMARK", self._partial(metadata) if self.format.form == "metadata" else empty)
 
     def _as_stored(self, batch: list[Entry[ObjectT]]) -> list[bytes]:
-        """The objects' bytes, if they can be sent as they are and are few enough to be joined. Else none."""
-        whole = [entry.encoded for entry in batch] if self.format.form == "object" else []
-        return whole if sum(map(len, whole)) <= _MAX_JOINED_BYTES else []
+        """The objects' stored bytes if they need no conversion and are small enough to join, or else []."""
+        stored = [entry.encoded for entry in batch] if self.format.form == "object" else []
+        return stored if sum(map(len, stored)) <= _MAX_JOINED_BYTES else []
 
     def _single(self, entry: Entry[ObjectT]) -> bytes:
         item = self._item(entry)
@@ -107,9 +107,9 @@ class Renderer(Generic[ObjectT]):
             {"kind": "PartialObjectMetadata", "apiVersion": self._meta_api_version, "metadata": metadata}
         )
 
-    def _row(self, cells: list[Any], metadata: ObjectMeta, whole: bytes, include: str) -> bytes:
-        carried = b"null" if include == "None" else whole if include == "Object" else self._partial(metadata)
-        return encode({"cells": cells, "object": Raw(carried)})
+    def _row(self, cells: list[Any], metadata: ObjectMeta, obj: bytes, include: str) -> bytes:
+        included = b"null" if include == "None" else obj if include == "Object" else self._partial(metadata)
+        return encode({"cells": cells, "object": Raw(included)})
 
     def _table(self, metadata: ObjectMeta, row: bytes) -> bytes:
         return encode({**self._list_head({"resourceVersion": metadata.resource_version}), "rows": [Raw(row)]})
@@ -125,8 +125,8 @@ class Renderer(Generic[ObjectT]):
         }
         if self.format.form == "metadata":
             return head
-        columns = tables.column_definitions(self._strategy) if self._columns_owed else None
-        self._columns_owed = False
+        columns = tables.column_definitions(self._strategy) if self._columns_pending else None
+        self._columns_pending = False
         return {**head, "kind": "Table", "columnDefinitions": columns}
 
 
@@ -135,7 +135,7 @@ def error_event(error: StatusError) -> bytes:
 
 
 def transcode(document: bytes, chosen: Format) -> bytes:
-    """JSON in the format's media type."""
+    """Convert a JSON document to the chosen media type."""
     return document + b"\n" if chosen.media_type == JSON else encode_yaml(msgspec.json.decode(document))
 
 

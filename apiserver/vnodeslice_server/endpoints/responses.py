@@ -1,4 +1,4 @@
-"""Responses: a Status, and a body that is sent as it is made."""
+"""Response helpers: Status responses, Warning headers, and bodies that are streamed in chunks."""
 
 import asyncio
 import zlib
@@ -24,24 +24,24 @@ def status_response(error: StatusError) -> Response:
 
 
 def with_warnings(response: Response, warnings: Iterable[str]) -> Response:
-    room = _MAX_WARNING_BYTES
+    remaining = _MAX_WARNING_BYTES
     for warning in warnings:
         text = warning.encode("ascii", "backslashreplace").replace(b"\\", b"\\\\").replace(b'"', b'\\"')
-        if (room := room - len(text)) < 0:
+        if (remaining := remaining - len(text)) < 0:
             break
         response.raw_headers.append((b"warning", b'299 - "%s"' % bytes(b for b in text if 32 <= b < 127)))
     return response
 
 
-class Streamed(Response):
-    """Sends pieces in chunks, letting other requests run between them. A long body is compressed."""
+class ChunkedResponse(Response):
+    """Streams a body in chunks, and lets other requests run between them. A long body is compressed."""
 
-    def __init__(self, pieces: AsyncIterator[bytes], media_type: str) -> None:
-        self._pieces = pieces
+    def __init__(self, parts: AsyncIterator[bytes], media_type: str) -> None:
+        self._parts = parts
         self.raw_headers = [(b"content-type", media_type.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chunk, more = await self._gather(_GZIP_ABOVE_BYTES)
+        chunk, more = await self._next_chunk(_GZIP_ABOVE_BYTES)
         compressor = None
         if not more:
             self.raw_headers.append((b"content-length", b"%d" % len(chunk)))
@@ -49,26 +49,26 @@ class Streamed(Response):
             compressor = zlib.compressobj(1, wbits=31)
             self.raw_headers += [(b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding")]
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        hung_up = asyncio.create_task(disconnected(receive))
+        disconnect = asyncio.create_task(disconnected(receive))
         try:
-            while not hung_up.done():
+            while not disconnect.done():
                 if compressor:
                     chunk = compressor.compress(chunk) + (b"" if more else compressor.flush())
                 await send({"type": "http.response.body", "body": chunk, "more_body": more})
                 if not more:
                     return
                 await asyncio.sleep(0)
-                chunk, more = await self._gather(CHUNK_BYTES)
+                chunk, more = await self._next_chunk(CHUNK_BYTES)
         finally:
-            hung_up.cancel()
+            disconnect.cancel()
 
-    async def _gather(self, size: int) -> tuple[bytes, bool]:
-        pieces = []
-        async for piece in self._pieces:
-            pieces.append(piece)
-            if (size := size - len(piece)) < 0:
-                return b"".join(pieces), True
-        return b"".join(pieces), False
+    async def _next_chunk(self, size: int) -> tuple[bytes, bool]:
+        parts = []
+        async for part in self._parts:
+            parts.append(part)
+            if (size := size - len(part)) < 0:
+                return b"".join(parts), True
+        return b"".join(parts), False
 
 
 async def disconnected(receive: Receive) -> None:

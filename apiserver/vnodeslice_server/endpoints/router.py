@@ -1,4 +1,4 @@
-"""Which endpoint serves which request."""
+"""Routes each request to its handler."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -21,12 +21,12 @@ from vnodeslice_server.registry.registry import Registry
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-_ON_AN_OBJECT = ("get", "update", "patch", "delete")
-_ACROSS_NAMESPACES = ("list", "watch")
+_OBJECT_VERBS = ("get", "update", "patch", "delete")
+_CLUSTER_WIDE_VERBS = ("list", "watch")
 
 
-class _Resources:
-    """Goes by the request info and not by the path, so that what is served is what was authorized."""
+class _ResourceDispatcher:
+    """Dispatches on the RequestInfo instead of the path, so that it serves exactly what was authorized."""
 
     def __init__(
         self, registries: Sequence[Registry[Any]], heartbeats: HeartbeatHandler, authorize: Authorize
@@ -52,13 +52,13 @@ class _Resources:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         info = Call.of(scope).info
         endpoints = self._endpoints.get(info.resource)
-        if endpoints is None or info.subresource or (info.verb in _ON_AN_OBJECT and not info.namespace):
+        if endpoints is None or info.subresource or (info.verb in _OBJECT_VERBS and not info.namespace):
             raise _no_such_path()
-        if info.verb in _ACROSS_NAMESPACES:
-            fits = True
+        if info.verb in _CLUSTER_WIDE_VERBS:
+            path_fits_verb = True
         else:
-            fits = bool(info.namespace) and bool(info.name) == (info.verb in _ON_AN_OBJECT)
-        if not fits or info.verb not in endpoints:
+            path_fits_verb = bool(info.namespace) and bool(info.name) == (info.verb in _OBJECT_VERBS)
+        if not path_fits_verb or info.verb not in endpoints:
             raise errors.method_not_allowed(Subject(info.group, info.resource), info.verb)
         response = await endpoints[info.verb](Request(scope, receive))
         await response(scope, receive, send)
@@ -71,12 +71,15 @@ def router(
     others: Sequence[Route],
 ) -> Router:
     resources = [HEARTBEATS, *(registry.strategy.info for registry in registries)]
-    shadowed = [route for route in others if route.path.startswith(f"/apis/{API_VERSION}/")]
+    overlapping = [route for route in others if route.path.startswith(f"/apis/{API_VERSION}/")]
     routes = [
-        *shadowed,
-        Route(f"/apis/{API_VERSION}/{{first}}{{rest:path}}", _Resources(registries, heartbeats, authorize)),
+        *overlapping,
+        Route(
+            f"/apis/{API_VERSION}/{{first}}{{rest:path}}",
+            _ResourceDispatcher(registries, heartbeats, authorize),
+        ),
         *discovery_routes(sorted(resources, key=lambda info: info.plural)),
-        *(route for route in others if route not in shadowed),
+        *(route for route in others if route not in overlapping),
     ]
     return Router(routes, redirect_slashes=False, default=_not_found)
 

@@ -1,4 +1,4 @@
-"""The Table form, which is what `kubectl get` prints."""
+"""Builds the columns and cells of the Table form, which `kubectl get` prints."""
 
 import time
 from datetime import datetime
@@ -13,7 +13,7 @@ _AGE = Column("Age", "The time since it was created.")
 
 _MINUTE, _HOUR, _DAY, _YEAR = 60, 3_600, 86_400, 365 * 86_400
 _UNITS = {1: "s", _MINUTE: "m", _HOUR: "h", _DAY: "d", _YEAR: "y"}
-# Up to which age, the unit and the finer unit, if one is shown. These are kubectl's own steps.
+# Each row has an age limit, the unit below that limit, and a finer unit or 0. These are kubectl's steps.
 _STEPS = (
     (2 * _MINUTE, 1, 0),
     (10 * _MINUTE, _MINUTE, 1),

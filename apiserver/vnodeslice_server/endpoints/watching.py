@@ -1,4 +1,4 @@
-"""A watch: its initial state or past events, then live events and bookmarks, until its time is up."""
+"""Streams a watch: initial or past events first, then live events and bookmarks until it times out."""
 
 import asyncio
 import contextlib
@@ -24,20 +24,20 @@ _DEFAULT_TIMEOUT_SECONDS = (1_800, 3_600)
 _MAX_TIMEOUT_SECONDS = 7 * 86_400
 _BOOKMARK_SECONDS = 60.0
 _LAST_BOOKMARK_SECONDS = 2.0
-"""Before the end, so that the next watch starts from a recent version."""
+"""The last bookmark is sent this long before the end, so that the next watch starts from a recent version."""
 _GRACE_SECONDS = 2.0
-"""How long a client that has stopped reading can hold a watch that is over."""
+"""How long a client that has stopped reading can keep a finished watch open."""
 _EVENTS_BETWEEN_YIELDS = 500
 _TIMER_SLACK_SECONDS = 0.005
-"""uvloop's timers have whole milliseconds, and so can fire early."""
-_CROWD = 20
-_GATHER_SECONDS_EACH = 0.000_3
-_MAX_GATHER_SECONDS = 0.3
-"""After an event for a crowd, the next ones gather for a while. Otherwise each event of a burst would cost
-every watcher a write of its own. An event that comes alone never waits."""
+"""uvloop rounds its timers to whole milliseconds, so they can fire early."""
+_BATCH_FROM_WATCHERS = 20
+_BATCH_SECONDS_PER_WATCHER = 0.000_3
+_MAX_BATCH_SECONDS = 0.3
+"""After an event that went to many watchers, the following events are batched for a while. Otherwise each
+event of a burst would cost every watcher one socket write. A single event is never delayed."""
 
 
-class Watch(Response, Generic[ObjectT]):
+class WatchResponse(Response, Generic[ObjectT]):
     def __init__(
         self, store: Store, selection: Selection[ObjectT], options: WatchOptions, renderer: Renderer[ObjectT]
     ) -> None:
@@ -68,73 +68,72 @@ class Watch(Response, Generic[ObjectT]):
 
     @contextlib.asynccontextmanager
     async def _supervised(self, subscription: Subscription[ObjectT], receive: Receive) -> AsyncIterator[None]:
-        """Wake the stream for whatever concerns it, and cut it off if it is over and cannot be sent."""
+        """Wake the stream on events and on close, and cancel it if it has ended but is stuck in a write."""
         watcher = subscription.watcher
-        hung_up = asyncio.create_task(disconnected(receive))
-        hung_up.add_done_callback(lambda _: watcher.close())
+        disconnect = asyncio.create_task(disconnected(receive))
+        disconnect.add_done_callback(lambda _: watcher.close())
         try:
-            async with asyncio.timeout_at(self._ends_at + _GRACE_SECONDS) as cut_off:
+            async with asyncio.timeout_at(self._ends_at + _GRACE_SECONDS) as timeout:
 
-                def closing() -> None:
+                def on_close() -> None:
                     self._wake()
-                    if not cut_off.expired():
-                        cut_off.reschedule(self._loop.time() + _GRACE_SECONDS)
+                    if not timeout.expired():
+                        timeout.reschedule(self._loop.time() + _GRACE_SECONDS)
 
-                watcher.on_event, watcher.on_close = self._wake, closing
+                watcher.on_event, watcher.on_close = self._wake, on_close
                 try:
                     yield
                 finally:
-                    watcher.close()  # now, as the timeout cannot be moved once it has been left
+                    watcher.close()  # Closing reschedules the timeout, which fails outside its block.
         except TimeoutError:
             pass
         finally:
-            hung_up.cancel()
+            disconnect.cancel()
 
     async def _stream(self, subscription: Subscription[ObjectT]) -> None:
         watcher, renderer, bookmarks = subscription.watcher, self._renderer, self._options.bookmarks
         if not await self._catch_up(subscription):
             return
         self._call.release_seats()
-        told = subscription.past[-1].revision if subscription.past else subscription.revision
+        sent_revision = subscription.past[-1].revision if subscription.past else subscription.revision
         bookmark_at = self._next_bookmark()
-        alarm = self._loop.call_at(bookmark_at, self._wake)
+        timer = self._loop.call_at(bookmark_at, self._wake)
         try:
-            while not self._over(subscription):
-                if taken := watcher.take_all():
-                    told, audience = taken[-1][1].revision, taken[-1][1].audience
-                    if not await self._put_all(starmap(renderer.event, taken), subscription):
+            while not self._has_ended(subscription):
+                if events := watcher.take_all():
+                    sent_revision, watchers = events[-1][1].revision, events[-1][1].audience
+                    if not await self._buffer(starmap(renderer.event, events), subscription):
                         return
-                    del taken
+                    del events
                     await self._flush()
-                    if audience >= _CROWD:
-                        await asyncio.sleep(min(_MAX_GATHER_SECONDS, audience * _GATHER_SECONDS_EACH))
+                    if watchers >= _BATCH_FROM_WATCHERS:
+                        await asyncio.sleep(min(_MAX_BATCH_SECONDS, watchers * _BATCH_SECONDS_PER_WATCHER))
                 elif self._unsent:
                     await self._flush()
                 elif self._loop.time() >= bookmark_at - _TIMER_SLACK_SECONDS:
-                    # Nothing is waiting, so this watcher has been sent all up to the cache's revision.
-                    if bookmarks and self._store.cache.revision > told:
-                        told = self._store.cache.revision
-                        self._unsent.append(renderer.bookmark(told))
-                    alarm.cancel()
+                    # No event is queued, so the client has every event up to the cache's revision.
+                    if bookmarks and self._store.cache.revision > sent_revision:
+                        sent_revision = self._store.cache.revision
+                        self._unsent.append(renderer.bookmark(sent_revision))
+                    timer.cancel()
                     bookmark_at = self._next_bookmark()
-                    alarm = self._loop.call_at(bookmark_at, self._wake)
+                    timer = self._loop.call_at(bookmark_at, self._wake)
                 else:
                     self._woken = self._loop.create_future()
                     await self._woken
         finally:
-            alarm.cancel()
+            timer.cancel()
 
     def _wake(self) -> None:
         if self._woken is not None and not self._woken.done():
             self._woken.set_result(None)
 
     async def _catch_up(self, subscription: Subscription[ObjectT]) -> bool:
-        """Send what came before the subscription. False if the watch ended first."""
+        """Send the initial events or the past events. Return False if the watch ended first."""
         if subscription.state is not None:
             async for batch in subscription.state:
-                if not await self._put_all(self._renderer.added(batch), subscription) or self._over(
-                    subscription
-                ):
+                added = self._renderer.added(batch)
+                if not await self._buffer(added, subscription) or self._has_ended(subscription):
                     return False
             if self._options.bookmarks:
                 self._unsent.append(self._renderer.bookmark(subscription.revision, ends_initial_events=True))
@@ -146,12 +145,12 @@ class Watch(Response, Generic[ObjectT]):
                 for event in subscription.past[at : at + _EVENTS_BETWEEN_YIELDS]
                 if (change := event.change_for(self._selection))
             )
-            if self._over(subscription) or not await self._put_all(lines, subscription):
+            if self._has_ended(subscription) or not await self._buffer(lines, subscription):
                 return False
-        del subscription.past[:-1]  # or a long watch would keep them all alive
+        del subscription.past[:-1]  # Otherwise a long watch would keep all past events in memory.
         return True
 
-    def _over(self, subscription: Subscription[ObjectT]) -> bool:
+    def _has_ended(self, subscription: Subscription[ObjectT]) -> bool:
         return subscription.watcher.closed or self._loop.time() >= self._ends_at - _TIMER_SLACK_SECONDS
 
     def _next_bookmark(self) -> float:
@@ -161,15 +160,15 @@ class Watch(Response, Generic[ObjectT]):
     async def _start(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
 
-    async def _put_all(self, lines: Iterable[bytes], subscription: Subscription[ObjectT]) -> bool:
-        """Lines share a write, which is most of what one costs. False if the watch ended before the last."""
+    async def _buffer(self, lines: Iterable[bytes], subscription: Subscription[ObjectT]) -> bool:
+        """Buffer lines, since a socket write costs more than a line. Return False if the watch ended."""
         for line in lines:
             self._unsent.append(line)
             self._unsent_bytes += len(line)
             if self._unsent_bytes >= CHUNK_BYTES:
                 await self._flush()
                 await asyncio.sleep(0)
-                if self._over(subscription):
+                if self._has_ended(subscription):
                     return False
         return True
 

@@ -1,4 +1,4 @@
-"""The body and the options of a write."""
+"""Reads the body of a write request, and parses and validates its options."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
@@ -61,7 +61,7 @@ def decode_object(request: Request, body: bytes) -> Decoded:
 
 
 def write_options(request: Request) -> tuple[Caller, FieldCheck]:
-    """The options of a create, update or patch."""
+    """Parse the options of a create, update or patch."""
     call = Call.of(request.scope)
     query, applying = call.query, call.info.verb == "patch" and media_type(request) == APPLY
     manager, mode = query.get("fieldManager", ""), query.get("fieldValidation") or "Warn"
@@ -81,7 +81,10 @@ def write_options(request: Request) -> tuple[Caller, FieldCheck]:
 
 
 async def delete_options(request: Request) -> tuple[Caller, DeleteOptions, bool]:
-    """From the body or, only if that is empty, the query. The last is whether `orphanDependents` is false."""
+    """Parse DeleteOptions from the body, or from the query if the body is empty.
+
+    The last item of the result is whether `orphanDependents` is false.
+    """
     call, body = Call.of(request.scope), await read_body(request)
     sent = _delete_body(decode_object(request, body).value) if body else _delete_query(call.query)
     policy, problems = sent.propagation_policy, _dry_run_problems(sent.dry_run or [])

@@ -1,4 +1,4 @@
-"""create, update, patch, delete and deletecollection, and the heartbeat."""
+"""The handlers of create, update, patch, delete and deletecollection, and of heartbeats."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,9 +16,9 @@ from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints.call import Authorize, Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, negotiate
-from vnodeslice_server.endpoints.reads import find, renderer_for
+from vnodeslice_server.endpoints.reads import list_objects, renderer_for
 from vnodeslice_server.endpoints.rendering import Renderer, transcode
-from vnodeslice_server.endpoints.responses import Streamed, with_warnings
+from vnodeslice_server.endpoints.responses import ChunkedResponse, with_warnings
 from vnodeslice_server.endpoints.write_options import (
     APPLY,
     decode_object,
@@ -44,18 +44,18 @@ _decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode
 
 async def create(registry: Registry[ObjectT], request: Request) -> Response:
     renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
-    value, caller, check = await _sent_object(request)
+    value, caller, check = await _read_object(request)
     with check:
         entry = await registry.create(info.namespace, value, caller, check)
-    return _answer(renderer, entry, 201, check)
+    return _object_response(renderer, entry, 201, check)
 
 
 async def update(registry: Registry[ObjectT], request: Request) -> Response:
     renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
-    value, caller, check = await _sent_object(request)
+    value, caller, check = await _read_object(request)
     with check:
         entry = await registry.update(info.namespace, info.name, value, caller, check)
-    return _answer(renderer, entry, 200, check)
+    return _object_response(renderer, entry, 200, check)
 
 
 async def patch(registry: Registry[ObjectT], request: Request, authorize: Authorize) -> Response:
@@ -77,7 +77,7 @@ async def patch(registry: Registry[ObjectT], request: Request, authorize: Author
                 force=is_true(call.query.get("force")),
                 authorize_create=partial(authorize, call.user, info._replace(verb="create")),
             )
-        return _answer(renderer, entry, 201 if created else 200, check)
+        return _object_response(renderer, entry, 201 if created else 200, check)
 
     def patched(document: dict[str, Any]) -> Any:
         if sent_as == "application/json-patch+json":
@@ -88,7 +88,7 @@ async def patch(registry: Registry[ObjectT], request: Request, authorize: Author
 
     with check:
         entry = await registry.patch(info.namespace, info.name, patched, caller, check)
-    return _answer(renderer, entry, 200, check)
+    return _object_response(renderer, entry, 200, check)
 
 
 async def delete(registry: Registry[ObjectT], request: Request) -> Response:
@@ -96,7 +96,7 @@ async def delete(registry: Registry[ObjectT], request: Request) -> Response:
     caller, options, awaits_dependents = await delete_options(request)
     entry, gone = await registry.delete(info.namespace, info.name, options, caller)
     if not gone:
-        return _answer(renderer, entry, 202 if awaits_dependents else 200, FieldCheck())
+        return _object_response(renderer, entry, 202 if awaits_dependents else 200, FieldCheck())
     details = {**registry.strategy.resource.details(info.name), "uid": entry.obj.metadata.uid}
     status = {"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success", "details": details}
     return Response(
@@ -107,12 +107,12 @@ async def delete(registry: Registry[ObjectT], request: Request) -> Response:
 async def delete_collection(registry: Registry[ObjectT], request: Request) -> Response:
     renderer = renderer_for(registry, request, "list")
     caller, options, _ = await delete_options(request)
-    metadata, listing = await find(registry, Call.of(request.scope))
+    metadata, listing = await list_objects(registry, Call.of(request.scope))
     listed = [entry async for batch in listing.batches for entry in batch]
-    left = iter(listed)
+    remaining = iter(listed)
 
-    async def delete_some() -> None:
-        for entry in left:
+    async def worker() -> None:
+        for entry in remaining:
             try:
                 await registry.delete(entry.obj.metadata.namespace, entry.obj.metadata.name, options, caller)
             except StatusError as error:
@@ -122,14 +122,14 @@ async def delete_collection(registry: Registry[ObjectT], request: Request) -> Re
     try:
         async with asyncio.TaskGroup() as tasks:
             for _ in range(_CONCURRENT_DELETES):
-                tasks.create_task(delete_some())
+                tasks.create_task(worker())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 
     async def as_listed() -> AsyncIterator[list[Entry[ObjectT]]]:
         yield listed
 
-    return Streamed(renderer.listing(metadata, as_listed()), renderer.format.media_type)
+    return ChunkedResponse(renderer.listing(metadata, as_listed()), renderer.format.media_type)
 
 
 async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:
@@ -150,7 +150,10 @@ async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:
 
 
 def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat | None:
-    """Most requests are this, byte for byte as the client library writes it. Any other is checked in full."""
+    """The fast path for most requests: a renewal without reports, exactly as the client library encodes it.
+
+    Returns None for any other body, which then gets full validation.
+    """
     if len(body) > _MAX_PLAIN_RENEWAL_BYTES or media_type(request) != JSON:
         return None
     try:
@@ -163,14 +166,16 @@ def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat |
     return msgspec.structs.replace(plain, metadata=ObjectMeta(namespace=namespace))
 
 
-async def _sent_object(request: Request) -> tuple[Any, Caller, FieldCheck]:
+async def _read_object(request: Request) -> tuple[Any, Caller, FieldCheck]:
     caller, check = write_options(request)
     decoded = decode_object(request, await read_body(request))
     check.duplicates = decoded.duplicates
     return decoded.value, caller, check
 
 
-def _answer(renderer: Renderer[ObjectT], entry: Entry[ObjectT], code: int, check: FieldCheck) -> Response:
+def _object_response(
+    renderer: Renderer[ObjectT], entry: Entry[ObjectT], code: int, check: FieldCheck
+) -> Response:
     return with_warnings(
         Response(renderer.one(entry), code, media_type=renderer.format.media_type), check.warnings
     )

@@ -1,1 +1,1 @@
-"""Pure Kubernetes API machinery that knows no kind of ours and does no I/O."""
+"""Generic Kubernetes API machinery. It does no I/O, and knows none of this server's kinds."""

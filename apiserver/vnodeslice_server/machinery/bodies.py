@@ -1,4 +1,4 @@
-"""Request bodies to plain documents, within fixed limits, and documents to YAML."""
+"""Decodes JSON and YAML request bodies within fixed limits, and encodes documents as YAML."""
 
 import json
 import math
@@ -20,8 +20,6 @@ from vnodeslice_server.machinery.limits import (
     too_deep,
     too_many_values,
 )
-
-__all__ = ["MAX_BODY_BYTES", "MAX_DEPTH", "Decoded", "decode_json", "decode_yaml", "encode_yaml"]
 
 _MAX_DUPLICATES = 100
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -98,7 +96,7 @@ def _parse_json(text: str) -> Decoded:
 
 
 def _refuse_too_many_values(text: str) -> None:
-    """Count by the punctuation outside strings, before anything is built."""
+    """Count the values by the punctuation outside strings, so that a huge document is never built."""
     text = text.replace("\\\\", "").replace('\\"', "")
     if text.count('"') > 4 * MAX_VALUES:
         raise too_many_values(MAX_VALUES)
@@ -122,17 +120,17 @@ def _bad_number(text: str) -> NoReturn:
 
 
 def _duplicate_paths(document: Any, repeated: list[tuple[dict[str, Any], str]]) -> list[str]:
-    """Find where the objects that had a key repeated have ended up."""
+    """Find the path in the document of each key that was repeated."""
     keys: dict[int, dict[str, None]] = {}
-    for holder, key in repeated[:_MAX_DUPLICATES]:
-        keys.setdefault(id(holder), {})[key] = None
+    for mapping, key in repeated[:_MAX_DUPLICATES]:
+        keys.setdefault(id(mapping), {})[key] = None
     return list(_paths_to(keys, document, ())) if keys else []
 
 
-def _paths_to(keys: dict[int, dict[str, None]], value: Any, trail: tuple[str | int, ...]) -> Iterator[str]:
+def _paths_to(keys: dict[int, dict[str, None]], value: Any, path: tuple[str | int, ...]) -> Iterator[str]:
     for key in keys.pop(id(value), ()):
-        steps = (f"[{step}]" if isinstance(step, int) else f".{bare(step)}" for step in (*trail, key))
+        steps = (f"[{step}]" if isinstance(step, int) else f".{bare(step)}" for step in (*path, key))
         yield "".join(steps).removeprefix(".")
     for step, member in value.items() if type(value) is dict else enumerate(value):
         if keys and type(member) in (dict, list):
-            yield from _paths_to(keys, member, (*trail, step))
+            yield from _paths_to(keys, member, (*path, step))

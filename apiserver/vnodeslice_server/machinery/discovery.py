@@ -7,17 +7,17 @@ from vnodeslice_server.machinery.resources import ResourceInfo
 
 
 def group_list(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
-    """For /apis."""
+    """The document at /apis."""
     return {"kind": "APIGroupList", "apiVersion": "v1", "groups": [_group(resources[0])]}
 
 
 def group(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
-    """For /apis/GROUP."""
+    """The document at /apis/GROUP."""
     return {"kind": "APIGroup", "apiVersion": "v1", **_group(resources[0])}
 
 
 def resource_list(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
-    """For /apis/GROUP/VERSION."""
+    """The document at /apis/GROUP/VERSION."""
     return {
         "kind": "APIResourceList",
         "apiVersion": "v1",
@@ -36,7 +36,7 @@ def resource_list(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
 
 
 def aggregated(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
-    """For /apis, when asked for as apidiscovery.k8s.io/v2."""
+    """The document at /apis, for a client that asks for apidiscovery.k8s.io/v2."""
     listed = [
         {
             "resource": resource.plural,

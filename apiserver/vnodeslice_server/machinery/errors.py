@@ -1,4 +1,4 @@
-"""Failures as Kubernetes reports them: a Status, with one cause for each bad field."""
+"""API errors in Kubernetes' form: a Status, with one cause for each invalid field."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -37,13 +37,13 @@ class StatusError(Exception):
 
 
 def show(value: object) -> str:
-    """A user's value as it may stand in a message: quoted, escaped and short."""
+    """Quote, escape and truncate a user's value, so that it is safe in a message."""
     text = json.dumps(value, default=str)
     return text if len(text) <= _MAX_SHOWN_VALUE else text[:_MAX_SHOWN_VALUE] + "..."
 
 
 def bare(text: str) -> str:
-    """Like `show`, for a user's key in a field path: escaped and short, but not quoted."""
+    """Escape and truncate a user's text without quoting it, as for a key in a field path."""
     return show(text)[1:].removesuffix('"')
 
 

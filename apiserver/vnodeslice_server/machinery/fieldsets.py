@@ -1,4 +1,4 @@
-"""Sets of fields, as managedFields records them, and a document seen as such a set.
+"""Sets of field paths, as managedFields records them, and the conversion of a document to such a set.
 
 A path is a tuple of steps in their FieldsV1 spelling: `f:name` for a member of an object, `k:{"uid":"u"}` for
 an item of a list that merges by key, and `v:"x"` for an item of a set.
@@ -13,7 +13,7 @@ from vnodeslice_server.machinery.schema import ANY, Schema
 
 Path = tuple[str, ...]
 
-# What `flatten` gives for an object or list whose members are owned one by one.
+# `flatten` gives this value to an object or list whose members are owned one by one.
 CONTAINER = object()
 
 _canonical = json.JSONEncoder(separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode
@@ -56,7 +56,7 @@ def _flatten_into(fields: dict[Path, Any], schema: Schema, value: Any, path: Pat
 
 
 def same(first: Any, second: Any) -> bool:
-    """Equality that tells true from 1."""
+    """Compare two values. Unlike ==, this treats true and 1 as different."""
     return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
 
 
@@ -71,7 +71,7 @@ def ancestors(paths: Iterable[Path]) -> set[Path]:
 
 
 def encode(paths: Iterable[Path]) -> dict[str, Any]:
-    """The FieldsV1 trie. A member of the set that also has children is marked by `.`."""
+    """Encode the paths as a FieldsV1 trie. A member of the set that also has children is marked by `.`."""
     owned = set(paths)
     parents = ancestors(owned)
     trie: dict[str, Any] = {}
@@ -109,7 +109,7 @@ def _canonical_step(step: str) -> str:
 
 
 def describe(path: Path) -> str:
-    """A path as conflicts name it, such as `.metadata.ownerReferences[uid="u"]`."""
+    """Format a path for a conflict message, such as `.metadata.ownerReferences[uid="u"]`."""
     return "".join(map(_describe_step, path))
 
 

@@ -1,4 +1,4 @@
-"""How big a document or selector may be. Both are handled on the event loop that also serves heartbeats."""
+"""Size limits of documents and selectors, which are processed on the event loop that serves heartbeats."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,11 +7,11 @@ from vnodeslice_server.machinery.errors import StatusError, bad_request, too_lar
 
 MAX_BODY_BYTES = 3 * 1024 * 1024
 MAX_DEPTH = 64
-# Objects, arrays and scalars, not counting keys. A JSON patch of 10,000 operations has 40,001.
+# A value is an object, an array or a scalar, but not a key. A JSON patch of 10,000 operations has 40,001.
 MAX_VALUES = 50_000
 # Reading YAML costs about ten times as much as reading JSON.
 MAX_YAML_VALUES = 10_000
-# A stored object is walked several times by each write. Its managedFields count only towards the second.
+# Each write walks a stored object several times. Its managedFields count only toward the second limit.
 MAX_OBJECT_VALUES = 5_000
 MAX_TRACKED_OBJECT_VALUES = 20_000
 MAX_NUMBER_LENGTH = 64

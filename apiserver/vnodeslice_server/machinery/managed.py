@@ -1,6 +1,6 @@
 """Field management: recording who set what on each write, and server-side apply.
 
-Documents come pruned. `status` is the server's: nobody owns it, and an apply leaves it as it was.
+Documents must already be pruned. No manager owns `status`, and an apply leaves it unchanged.
 """
 
 import json
@@ -12,7 +12,7 @@ from vnodeslice_server.machinery.bodies import decode_json
 from vnodeslice_server.machinery.errors import StatusError, bad_request
 from vnodeslice_server.machinery.fieldsets import CONTAINER, Path, is_granular, members
 from vnodeslice_server.machinery.metadata import annotations_fit
-from vnodeslice_server.machinery.ownership import Manager, Ownership, is_ownable
+from vnodeslice_server.machinery.ownership import ManagedFields, Manager, is_ownable
 from vnodeslice_server.machinery.schema import Schema
 
 Document = dict[str, Any]
@@ -25,27 +25,27 @@ _MAX_CONFLICTS_SHOWN = 100
 def record_update(
     schema: Schema, live: Document | None, new: Document, *, manager: str, now: str
 ) -> Document:
-    """`new`, with managedFields brought up to date for a create, an update or a patch other than apply."""
+    """Return `new` with its managedFields updated for a create, an update, or a patch other than apply."""
     api_version = _api_version(live, new)
     sent, stored = _entries(new), _entries(live)
     if sent in ([], [{}]):
-        ownership = Ownership(api_version)
+        managed = ManagedFields(api_version)
     else:
-        ownership = Ownership.decode(api_version, sent)
-        if not ownership.fields:
-            ownership = Ownership.decode(api_version, stored)
-    if live is not None and not ownership.fields:
-        return _with_entries(new, [])  # Once untracked, an object stays so until its first apply.
+        managed = ManagedFields.decode(api_version, sent)
+        if not managed.fields:
+            managed = ManagedFields.decode(api_version, stored)
+    if live is not None and not managed.fields:
+        return _with_entries(new, [])  # An untracked object stays untracked until its first apply.
 
     changed, removed = fieldsets.compare(_fields(schema, live), _fields(schema, new))
     if (
         stored
         and not (changed or removed)
-        and ownership.fields == Ownership.decode(api_version, stored).fields
+        and managed.fields == ManagedFields.decode(api_version, stored).fields
     ):
         return _with_entries(new, stored)
-    ownership.record_update(manager, changed, removed, now)
-    return _with_entries(new, ownership.encode())
+    managed.record_update(manager, changed, removed, now)
+    return _with_entries(new, managed.encode())
 
 
 def apply(
@@ -56,14 +56,14 @@ def apply(
         raise bad_request("metadata.managedFields must be nil")
     api_version = _api_version(live, config)
     before = _fields(schema, live)
-    ownership = Ownership.decode(api_version, _entries(live))
-    if not ownership.fields:
-        ownership.record_update("before-first-apply", set(before), set(), now)
+    managed = ManagedFields.decode(api_version, _entries(live))
+    if not managed.fields:
+        managed.record_update("before-first-apply", set(before), set(), now)
 
     applier = Manager(manager, "Apply")
-    previous = ownership.fields.get(applier, set())
-    ownership.fields[applier] = _intent(schema, config)
-    owned: set[Path] = set().union(*ownership.fields.values())
+    previous = managed.fields.get(applier, set())
+    managed.fields[applier] = _intent(schema, config)
+    owned: set[Path] = set().union(*managed.fields.values())
     claimed = owned | fieldsets.ancestors(owned)
     merged = _merge(schema, live or {}, {key: value for key, value in config.items() if key != "status"}, ())
     if abandoned := previous - claimed:
@@ -72,13 +72,13 @@ def apply(
     changed, removed = fieldsets.compare(before, _fields(schema, merged))
     if not force:
         contested = changed - _set_by_client_side_apply(schema, live) if manager == _KUBECTL else changed
-        _refuse_conflicts(ownership, applier, contested)
-    ownership.disown(changed | removed, but=applier)
+        _refuse_conflicts(managed, applier, contested)
+    managed.disown(changed | removed, keep=applier)
     if changed or removed:
-        ownership.times[applier] = now
+        managed.times[applier] = now
     if manager == _KUBECTL:
         merged = _refresh_last_applied(merged, config)
-    return _with_entries(merged, ownership.encode())
+    return _with_entries(merged, managed.encode())
 
 
 def _api_version(live: Document | None, new: Document) -> str:
@@ -107,7 +107,7 @@ def _fields(schema: Schema, document: Document | None) -> dict[Path, Any]:
 
 
 def _intent(schema: Schema, config: Document) -> set[Path]:
-    """An applier owns values, list items and objects that it gives empty, but not what merely holds them."""
+    """The paths that an applier owns: values, list items and empty objects, but not their parents."""
     fields = _fields(schema, config)
     parents = fieldsets.ancestors(fields)
     return {
@@ -130,22 +130,22 @@ def _merge(schema: Schema, live: Any, config: Any, path: Path) -> Any:
         return config
     if type(live) is not type(config):
         live = type(config)()
-    had = {step: value for step, _, value in members(schema, live)}
+    existing = {step: value for step, _, value in members(schema, live)}
     given = {}
     for step, child, value in members(schema, config):
         if step in given:
             raise bad_request(
                 f"the applied object has duplicate entries: {fieldsets.describe((*path, step))}"
             )
-        given[step] = _merge(child, had.get(step), value, (*path, step))
-    merged = had | given
+        given[step] = _merge(child, existing.get(step), value, (*path, step))
+    merged = existing | given
     if isinstance(config, dict):
         return {step[2:]: value for step, value in merged.items()}
-    return [merged[step] for step in _interleave(list(had), list(given))]
+    return [merged[step] for step in _interleave(list(existing), list(given))]
 
 
 def _interleave(live: list[str], config: list[str]) -> list[str]:
-    """The config's order, with each other item still before the next applied item that it was before."""
+    """Order a merged list as in the config. Any other item stays before the applied item that followed it."""
     place = {step: index for index, step in enumerate(live)}
     applied = set(config)
     stops = iter([place[step] for step in config if step in place])
@@ -165,7 +165,7 @@ def _interleave(live: list[str], config: list[str]) -> list[str]:
 def _remove(schema: Schema, value: Any, path: Path, abandoned: set[Path], claimed: set[Path]) -> Any:
     """Drop abandoned fields, and unclaimed objects and lists that this leaves empty.
 
-    What nobody ever owned stays, even beside abandoned fields: the server set it.
+    A field that no manager ever owned stays, even beside abandoned fields, because the server set it.
     """
     kept = []
     for step, child, member in members(schema, value):
@@ -181,17 +181,17 @@ def _remove(schema: Schema, value: Any, path: Path, abandoned: set[Path], claime
     return [member for _, member in kept]
 
 
-def _refuse_conflicts(ownership: Ownership, applier: Manager, changed: set[Path]) -> None:
+def _refuse_conflicts(managed: ManagedFields, applier: Manager, changed: set[Path]) -> None:
     found = sorted(
         (manager, path)
-        for manager, owned in ownership.fields.items()
+        for manager, owned in managed.fields.items()
         if manager != applier
         for path in owned & changed
     )
     if not found:
         return
     shown = [
-        (manager.describe(ownership.api_version), fieldsets.describe(path))
+        (manager.describe(managed.api_version), fieldsets.describe(path))
         for manager, path in found[:_MAX_CONFLICTS_SHOWN]
     ]
     if len(found) == 1:
@@ -214,7 +214,7 @@ def _annotations(document: Document | None) -> Document:
 
 
 def _set_by_client_side_apply(schema: Schema, live: Document | None) -> set[Path]:
-    """Fields that still hold what `kubectl apply` last gave them. Its server-side mode may take them over."""
+    """The fields unchanged since a client-side `kubectl apply`, which a server-side one may take over."""
     try:
         last_applied = decode_json(str(_annotations(live).get(_LAST_APPLIED, "")).encode()).value
     except StatusError:
@@ -227,7 +227,7 @@ def _set_by_client_side_apply(schema: Schema, live: Document | None) -> set[Path
 
 
 def _refresh_last_applied(merged: Document, config: Document) -> Document:
-    """Keep kubectl's annotation true where there is one, so that users can go back to client-side apply."""
+    """Update kubectl's last-applied annotation, if present, so that users can return to client-side apply."""
     if not _annotations(merged).get(_LAST_APPLIED):
         return merged
     if _LAST_APPLIED in _annotations(config):

@@ -1,4 +1,4 @@
-"""The rules that every object's metadata obeys, whatever its kind."""
+"""Validates the metadata of an object of any kind."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
@@ -14,7 +14,7 @@ _MAX_ERRORS = 100
 
 
 def validate_metadata(meta: ObjectMeta) -> list[FieldError]:
-    """Check all but the name and the namespace, whose rules differ by kind."""
+    """Validate everything except the name and the namespace, whose rules differ by kind."""
     errors = chain(_labels(meta), _annotations(meta), _owners(meta), _finalizers(meta))
     return list(islice(errors, _MAX_ERRORS))
 

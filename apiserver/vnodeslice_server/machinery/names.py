@@ -1,4 +1,4 @@
-"""The syntax of Kubernetes names. Each function lists what is wrong: an empty list means valid."""
+"""Validates Kubernetes names. Each function returns a list of problems, which is empty for a valid name."""
 
 import re
 
@@ -46,7 +46,7 @@ def label_value_problems(text: str) -> list[str]:
 
 
 def qualified_name_problems(text: str) -> list[str]:
-    """For the keys of labels and annotations, and for finalizers: `name` or `example.com/name`."""
+    """Validate a label key, an annotation key or a finalizer: `name` or `example.com/name`."""
     prefix, slash, name = text.rpartition("/")
     if "/" in prefix:
         suffix = "with an optional DNS subdomain prefix and '/' (e.g. 'example.com/MyName')"

@@ -21,7 +21,7 @@ _META_PREFIX = "io.k8s.apimachinery.pkg.apis.meta.v1"
 _GVK = "x-kubernetes-group-version-kind"
 
 
-def _described(description: str, **properties: str) -> Json:
+def _object_schema(description: str, **properties: str) -> Json:
     schemas: Json = {name: {"type": kind} for name, kind in properties.items()}
     for schema in schemas.values():
         if schema["type"] == "array":
@@ -29,9 +29,9 @@ def _described(description: str, **properties: str) -> Json:
     return {"description": description, "type": "object", **({"properties": schemas} if schemas else {})}
 
 
-# The types of meta.k8s.io that travel in requests and answers, but in none of our objects.
-_ENVELOPES = {
-    "DeleteOptions": _described(
+# These types of meta.k8s.io appear in requests and responses, but are not part of any stored object.
+_META_TYPES = {
+    "DeleteOptions": _object_schema(
         "How to delete.",
         apiVersion="string",
         kind="string",
@@ -41,15 +41,15 @@ _ENVELOPES = {
         preconditions="object",
         propagationPolicy="string",
     ),
-    "ListMeta": _described(
+    "ListMeta": _object_schema(
         "The version of a list, and how to get its next page.",
         resourceVersion="string",
         remainingItemCount="integer",
         shardInfo="object",
         **{"continue": "string"},
     ),
-    "Patch": _described("A patch, in the format that its content type names."),
-    "Status": _described(
+    "Patch": _object_schema("A patch, in the format that its content type names."),
+    "Status": _object_schema(
         "The outcome of a request that returns no object.",
         apiVersion="string",
         kind="string",
@@ -88,20 +88,20 @@ def _info(resources: Sequence[ResourceInfo]) -> Json:
 
 
 class _Definitions:
-    """Named schemas, each added when it is first referred to."""
+    """The document's named schemas. Each is added when it is first referenced."""
 
     def __init__(self, resources: Sequence[ResourceInfo], *, v3: bool) -> None:
         self.schemas: Json = {}
         self.v3 = v3
         self._prefix = ".".join([*reversed(resources[0].group.split(".")), resources[0].version])
-        # kube-apiserver merges every server's v2 into one document: leave its meta.v1 names to it.
+        # kube-apiserver merges every server's v2 into one document, so avoid its own meta.v1 names.
         self._meta_prefix = _META_PREFIX if v3 else f"{self._prefix}.meta"
         for resource in resources:
             self._add_resource(resource)
 
     def reference(self, name: str) -> Json:
-        if name in _ENVELOPES:
-            self.schemas[f"{self._meta_prefix}.{name}"] = _ENVELOPES[name]
+        if name in _META_TYPES:
+            self.schemas[f"{self._meta_prefix}.{name}"] = _META_TYPES[name]
             return self._pointer(f"{self._meta_prefix}.{name}")
         return self._pointer(f"{self._prefix}.{name}")
 
@@ -131,7 +131,7 @@ class _Definitions:
             }
 
     def _struct(self, schema: Schema) -> Json:
-        return _present(
+        return _omit_empty(
             {
                 "description": schema.description,
                 "type": "object",
@@ -146,14 +146,14 @@ class _Definitions:
             prefix = self._meta_prefix if schema.struct.__module__ == ObjectMeta.__module__ else self._prefix
             name = f"{prefix}.{schema.struct.__name__}"
             self.schemas[name] = {**self._struct(schema), "description": schema_of(schema.struct).description}
-            # In v3, whatever stands beside a $ref is ignored.
+            # OpenAPI v3 ignores the siblings of a $ref, so the $ref is wrapped in allOf.
             pointer = {"allOf": [self._pointer(name)]} if self.v3 else self._pointer(name)
             return {"description": schema.description, **pointer}
         if schema.type == "any":
             return {"x-kubernetes-preserve-unknown-fields": True}
         length = "Items" if schema.items else "Length"
         rendered = {
-            "description": _explained(schema),
+            "description": _full_description(schema),
             "type": schema.type,
             "format": schema.format,
             "default": schema.default,
@@ -175,10 +175,10 @@ class _Definitions:
                 "x-kubernetes-patch-strategy": "merge" if schema.list_type != "atomic" else None,
                 "x-kubernetes-patch-merge-key": schema.list_keys[0] if schema.list_keys else None,
             }
-        return _present(rendered)
+        return _omit_empty(rendered)
 
 
-def _explained(schema: Schema) -> str:
+def _full_description(schema: Schema) -> str:
     """`kubectl explain` prints neither bounds nor defaults, so the description has to."""
     sentences = [schema.description]
     if schema.minimum is not None and schema.maximum is not None:
@@ -189,7 +189,7 @@ def _explained(schema: Schema) -> str:
     return " ".join(sentences).strip()
 
 
-def _present(fields: Json) -> Json:
+def _omit_empty(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value not in (None, "", [])}
 
 
@@ -206,11 +206,11 @@ def _paths(
     for resource in resources:
         for operation in operations(resource):
             in_path = [
-                {**_parameter(name, "path", "string", about, v3=definitions.v3), "required": True}
-                for name, about in PATH_PARAMETERS.items()
+                {**_parameter(name, "path", "string", description, v3=definitions.v3), "required": True}
+                for name, description in PATH_PARAMETERS.items()
                 if f"{{{name}}}" in operation.path
             ]
-            paths.setdefault(operation.path, _present({"parameters": in_path}))[operation.method] = {
+            paths.setdefault(operation.path, _omit_empty({"parameters": in_path}))[operation.method] = {
                 "operationId": operation.identifier,
                 "description": operation.description,
                 "tags": [f"{resource.group.removesuffix('.k8s.io')}_{resource.version}"],
@@ -234,11 +234,12 @@ def _v3_operation(operation: Operation, definitions: _Definitions) -> Json:
     def content(name: str, media_types: Sequence[str]) -> Json:
         return {media_type: {"schema": definitions.reference(name)} for media_type in media_types}
 
-    answer = content(operation.response, OBJECT_TYPES)
+    response = content(operation.response, OBJECT_TYPES)
     rendered: Json = {
         "parameters": _query(operation, v3=True),
         "responses": {
-            str(code): {"description": HTTPStatus(code).phrase, "content": answer} for code in operation.codes
+            str(code): {"description": HTTPStatus(code).phrase, "content": response}
+            for code in operation.codes
         },
     }
     if operation.body:
@@ -252,13 +253,14 @@ def _v2_operation(operation: Operation, definitions: _Definitions) -> Json:
     if operation.body:
         schema, required = definitions.reference(operation.body), operation.method != "delete"
         parameters.append({"name": "body", "in": "body", "required": required, "schema": schema})
-    answer = definitions.reference(operation.response)
+    response = definitions.reference(operation.response)
     return {
         "consumes": list(operation.body_types),
         "produces": list(OBJECT_TYPES),
         "schemes": ["https"],
         "parameters": parameters,
         "responses": {
-            str(code): {"description": HTTPStatus(code).phrase, "schema": answer} for code in operation.codes
+            str(code): {"description": HTTPStatus(code).phrase, "schema": response}
+            for code in operation.codes
         },
     }

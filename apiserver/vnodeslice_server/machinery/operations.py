@@ -1,4 +1,4 @@
-"""The HTTP operations that a resource's verbs give it, described apart from any version of OpenAPI."""
+"""Lists the HTTP operations of a resource, in a form that both OpenAPI v2 and v3 are built from."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Operation:
     identifier: str
     description: str
     query: tuple[str, ...]
-    # The names of schemas: the kind's, its list's, or one of meta.k8s.io.
+    # `response` and `body` each name a schema: the kind, its list, or a type of meta.k8s.io.
     response: str
     body: str = ""
     codes: tuple[int, ...] = (200,)

@@ -1,4 +1,4 @@
-"""Who owns which fields of one object: metadata.managedFields, decoded."""
+"""The decoded form of metadata.managedFields: which manager owns which fields of one object."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -47,21 +47,21 @@ _ANCIENT = Manager("ancient-changes", "Update")
 
 
 @dataclass(slots=True)
-class Ownership:
+class ManagedFields:
     api_version: str
     fields: dict[Manager, set[Path]] = field(default_factory=dict)
     times: dict[Manager, str] = field(default_factory=dict)
 
     @classmethod
-    def decode(cls, api_version: str, entries: Any) -> "Ownership":
-        """Empty if any entry is malformed: a client that mangles managedFields may still write."""
-        ownership = cls(api_version)
+    def decode(cls, api_version: str, entries: Any) -> "ManagedFields":
+        """The result is empty if any entry is malformed, so a client that corrupts them can still write."""
+        managed = cls(api_version)
         try:
             for entry in entries or ():
-                ownership._add(entry)
+                managed._add(entry)
         except (ValueError, TypeError, AttributeError):
             return cls(api_version)
-        return ownership
+        return managed
 
     def _add(self, entry: dict[str, Any]) -> None:
         manager = Manager(entry.get("manager", ""), entry.get("operation", ""), entry.get("subresource", ""))
@@ -94,9 +94,9 @@ class Ownership:
             for manager in self._oldest_first()
         ]
 
-    def disown(self, paths: set[Path], *, but: Manager | None = None) -> None:
+    def disown(self, paths: set[Path], *, keep: Manager | None = None) -> None:
         for manager, owned in self.fields.items():
-            if manager != but:
+            if manager != keep:
                 owned.difference_update(owned & paths)
 
     def record_update(self, name: str, changed: set[Path], removed: set[Path], now: str) -> None:
@@ -114,7 +114,7 @@ class Ownership:
                     self.times[_ANCIENT] = self.times.pop(manager)
 
     def _oldest_first(self) -> list[Manager]:
-        """Those that own anything; appliers come before updaters."""
+        """The managers that own any field, oldest first, with all appliers before all updaters."""
 
         def order(manager: Manager) -> tuple[str, float, Manager]:
             time = self.times.get(manager)

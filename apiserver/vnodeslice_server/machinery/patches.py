@@ -1,6 +1,6 @@
 """JSON patch (RFC 6902), merge patch (RFC 7386) and Kubernetes' strategic merge patch.
 
-No argument is changed, but a result may share parts with them.
+These functions never modify their arguments, but a result may share parts with them.
 """
 
 import copy
@@ -33,7 +33,7 @@ def json_patch(document: Any, patch: Any) -> Any:
     for index, operation in enumerate(patch):
         try:
             patcher.apply(operation)
-        except _Refused as error:
+        except _InvalidOperation as error:
             raise _failed(index, operation, str(error)) from None
         except (jsonpatch.JsonPatchTestFailed, RecursionError):
             raise _failed(index, operation, "the value differs or is missing") from None
@@ -52,7 +52,7 @@ def json_patch(document: Any, patch: Any) -> Any:
     return patcher.document
 
 
-class _Refused(Exception):
+class _InvalidOperation(Exception):
     pass
 
 
@@ -70,15 +70,15 @@ class _JsonPatcher:
     def apply(self, operation: dict[str, Any]) -> None:
         kind = operation.get("op")
         if kind not in _OPERATIONS:
-            raise _Refused(f"op must be one of {', '.join(_OPERATIONS)}")
+            raise _InvalidOperation(f"op must be one of {', '.join(_OPERATIONS)}")
         for member in ("path", "from") if kind in ("move", "copy") else ("path",):
             pointer = operation.get(member)
             if not isinstance(pointer, str) or pointer.count("/") > MAX_DEPTH:
-                raise _Refused(f"{member} must be a JSON pointer of at most {MAX_DEPTH} steps")
+                raise _InvalidOperation(f"{member} must be a JSON pointer of at most {MAX_DEPTH} steps")
         if kind == "copy":
             self._charge(jsonpointer.resolve_pointer(self.document, operation["from"]))
         elif kind in ("replace", "test") and "value" in operation and self._is_absent(operation["path"]):
-            # Unlike the RFC, Kubernetes takes an absent member for null, and its users rely on that.
+            # Unlike the RFC, Kubernetes treats an absent member as null, and its users rely on that.
             if kind == "replace":
                 operation = {**operation, "op": "add"}
             elif operation["value"] is None:
@@ -90,14 +90,14 @@ class _JsonPatcher:
         return isinstance(parent, dict) and key is not None and key not in parent
 
     def _charge(self, copied: Any) -> None:
-        """Each copy can double the document."""
+        """Count a copy against the size limits, because each copy can double the document."""
         values, depth = measure(copied)
         if depth > MAX_DEPTH:
             raise too_deep()
         self._copied_values += values
         self._copied_bytes += len(msgspec.json.encode(copied))
         if self._copied_values > MAX_VALUES or self._copied_bytes > MAX_BODY_BYTES:
-            raise _Refused(f"copies may add at most {MAX_BODY_BYTES} bytes and {MAX_VALUES} values")
+            raise _InvalidOperation(f"copies may add at most {MAX_BODY_BYTES} bytes and {MAX_VALUES} values")
 
 
 def merge_patch(document: Any, patch: Any) -> Any:
@@ -119,7 +119,7 @@ def _merge(value: Any, patch: Any) -> Any:
 
 
 def strategic_merge_patch(schema: Schema, document: Any, patch: Any) -> Any:
-    """A merge patch in which lists marked as sets or maps merge too, steered by `$` directives."""
+    """Apply a merge patch that also merges lists marked as sets or maps, and obeys `$` directives."""
     if not isinstance(patch, dict):
         raise bad_request("a strategic merge patch must be an object")
     return _merge_object(schema, document, patch)
@@ -185,7 +185,7 @@ def _merge_list(schema: Schema, live: list[Any], patch: list[Any]) -> list[Any]:
 
 
 def _ordered(schema: Schema, items: dict[Any, Any], order: list[Any], live: list[Any]) -> list[Any]:
-    """Items named in `order` follow it. The others stay before the named items that they were before."""
+    """Sort the items that `order` names. Any other item stays before the named item that followed it."""
     named = dict.fromkeys(identity for item in order if (identity := _identity(schema, item)) in items)
     others = deque(identity for identity in items if identity not in named)
     place = {_identity(schema, item): index for index, item in enumerate(live)}

@@ -1,4 +1,4 @@
-"""A structural schema read from a type's annotations, and pruning and validation by it."""
+"""Builds a structural schema from a type's annotations, and prunes and validates documents with it."""
 
 import builtins
 import dataclasses
@@ -58,7 +58,7 @@ class Schema:
     format: str = ""
 
     def child(self, key: str) -> "Schema":
-        """The schema of an object's member; ANY for one that it does not know."""
+        """The schema of an object's member, or ANY for an unknown member."""
         return self.properties.get(key) or self.values or ANY
 
 
@@ -71,7 +71,7 @@ def schema_of(cls: type[msgspec.Struct]) -> Schema:
 
 
 def _read(info: types.Type) -> Schema:
-    """Refuses a constraint that `validate` would not check, since msgspec would then fail on it later."""
+    """Build a schema. A constraint that `validate` cannot check is refused, as msgspec would fail on it."""
     match info:
         case types.Metadata():
             return _annotate(_read(info.type), info.extra_json_schema or {})
@@ -168,7 +168,7 @@ def _join(path: str, key: str) -> str:
 
 
 def validate(schema: Schema, document: Any) -> list[FieldError]:
-    """What is wrong with a pruned document. One without errors converts to its type, and encodes again."""
+    """Validate a pruned document. If there are no errors, it can be converted to its type and encoded."""
     errors: list[FieldError] = []
     _validate(schema, document, "", errors)
     return errors[:_MAX_ERRORS]

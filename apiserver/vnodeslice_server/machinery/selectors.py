@@ -75,13 +75,13 @@ class FieldTerm:
 
 
 def parse_labels(text: str) -> LabelSelector:
-    tokens = deque([*_TOKEN.findall(_short(text)), _END])
+    tokens = deque([*_TOKEN.findall(_check_length(text)), _END])
     if tokens[0] == _END:
         return LabelSelector()
     requirements = set()
     while True:
         requirements.add(_requirement(tokens))
-        _require_few(requirements)
+        _check_term_count(requirements)
         following = tokens.popleft()
         if following == _END:
             return LabelSelector(frozenset(requirements))
@@ -140,19 +140,19 @@ def _identifier(tokens: deque[str]) -> str:
 
 
 def _int64(text: str) -> int | None:
-    """Label syntax allows no sign."""
+    """Parse an integer. It has no sign, because a label value cannot start with one."""
     if text.isascii() and text.isdigit() and len(text) <= 63 and int(text) < 1 << 63:
         return int(text)
     return None
 
 
-def _short(text: str) -> str:
+def _check_length(text: str) -> str:
     if len(text) > MAX_SELECTOR_LENGTH:
         raise bad_request(f"a selector may be {MAX_SELECTOR_LENGTH} characters long")
     return text
 
 
-def _require_few(terms: Sized) -> None:
+def _check_term_count(terms: Sized) -> None:
     if len(terms) > MAX_SELECTOR_TERMS:
         raise bad_request(f"a selector may have {MAX_SELECTOR_TERMS} terms")
 
@@ -167,16 +167,16 @@ def _invalid(what: str, value: str, problems: list[str]) -> StatusError:
 
 
 def parse_fields(text: str) -> tuple[FieldTerm, ...]:
-    """The terms that must all hold, sorted. Which fields exist is the caller's to check."""
+    """Parse a field selector into sorted terms. The caller must check that the fields exist."""
     terms = set()
-    for term in _FIELD_TERM.findall(_short(text)):
+    for term in _FIELD_TERM.findall(_check_length(text)):
         operator = _FIELD_OPERATOR.search(term)
         if operator is None:
             raise bad_request(f"invalid selector: '{bare(text)}'; can't understand '{bare(term)}'")
         field, value = term[: operator.start()], _FIELD_SPECIAL.sub(_unescape, term[operator.end() :])
         if field or value:
             terms.add(FieldTerm(field, value, negated=operator[0] == "!="))
-            _require_few(terms)
+            _check_term_count(terms)
     return tuple(sorted(terms))
 
 

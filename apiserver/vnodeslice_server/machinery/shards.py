@@ -1,4 +1,4 @@
-"""`shardSelector`: ranges of the hash of a uid or a namespace, in the subset of CEL that Kubernetes takes."""
+"""Parses `shardSelector`: hash ranges of a uid or namespace, in the subset of CEL that Kubernetes accepts."""
 
 import re
 from bisect import bisect_right
@@ -25,9 +25,9 @@ class ShardSelector:
 
     path: str
     bounds: tuple[int, ...]
-    """Ascending: the start and end of one range after another."""
+    """The start and end of each range, in ascending order."""
     text: str = field(compare=False)
-    """The ranges as they were asked for, which a list echoes."""
+    """The ranges as the client gave them. A list response repeats this text."""
 
     def matches(self, metadata: ObjectMeta) -> bool:
         point = _hash(metadata.uid if self.path == _UID else metadata.namespace)
@@ -57,8 +57,8 @@ def parse_shards(text: str) -> ShardSelector | None:
     if len(paths) > 1:
         raise _invalid("all ranges must use the same field")
     (path,) = paths
-    spelled = (f"shardRange({path}, '{format_bound(start)}', '{format_bound(end)}')" for start, end in ranges)
-    return ShardSelector(path, _merged(ranges), " || ".join(spelled))
+    terms = (f"shardRange({path}, '{format_bound(start)}', '{format_bound(end)}')" for start, end in ranges)
+    return ShardSelector(path, _merged(ranges), " || ".join(terms))
 
 
 def _range(start: str, end: str) -> tuple[int, int]:
@@ -84,7 +84,7 @@ def _merged(ranges: list[tuple[int, int]]) -> tuple[int, ...]:
 
 @lru_cache(maxsize=256)
 def _hash(value: str) -> int:
-    """Remembered, so that an event is hashed once however many selectors look at it."""
+    """The result is cached, so that an event is hashed once however many selectors test it."""
     return fnv1a(value.encode())
 
 

@@ -1,6 +1,6 @@
-"""YAML as Kubernetes reads and writes it: JSON's values, in YAML 1.1's spellings.
+"""Reads and writes YAML as Kubernetes does: only JSON's values, with the scalar syntax of YAML 1.1.
 
-Documents are built from the parser's events, since PyYAML's own loaders know no limits, turn timestamps into
+Documents are built from the parser's events, since PyYAML's own loaders have no limits, turn timestamps into
 dates and `1:30` into 90, and leave `y` and `1e3` as strings.
 """
 
@@ -45,13 +45,13 @@ _MAX_DIRECTIVES = 100
 
 
 def load(text: str) -> tuple[Any, list[tuple[dict[str, Any], str]]]:
-    """The one document in the text, and each mapping that was given a key twice, with that key."""
+    """Return the text's only document, and a (mapping, key) pair for each duplicate key."""
     # The parser checks each directive against all earlier ones, before it yields any event.
     if text.count("%TAG") > _MAX_DIRECTIVES:
         raise _invalid("too many directives")
     try:
-        reader = _Reader(text)
-        return reader.document(), reader.repeated
+        builder = _DocumentBuilder(text)
+        return builder.document(), builder.repeated
     except (yaml.YAMLError, UnicodeError) as error:
         raise _invalid(bare(" ".join(str(error).replace('in "<unicode string>", ', "at ").split()))) from None
 
@@ -60,11 +60,12 @@ def _invalid(why: str) -> StatusError:
     return bad_request(f"the body is not valid YAML: {why}")
 
 
-class _Reader:
+class _DocumentBuilder:
     def __init__(self, text: str) -> None:
         self.repeated: list[tuple[dict[str, Any], str]] = []
         self._next_event = _Parser(text).get_event
-        # An alias is charged as if it were written out: each anchor has its value, values and characters.
+        # An alias counts toward the limits as if it were written out. So each anchor keeps its value, and
+        # the number of values and characters in it.
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._values = 0
         self._characters = 0
@@ -169,7 +170,7 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
 
 
 def _resolve(text: str) -> Any:
-    """What an unquoted scalar means. A number that JSON cannot hold comes out as infinity."""
+    """Resolve an unquoted scalar. A number that JSON cannot hold is returned as infinity."""
     if text in _WORDS:
         return _WORDS[text]
     if text[0] not in "+-.0123456789":

@@ -4,15 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vnodeslice_server.machinery.bodies import (
-    MAX_BODY_BYTES,
-    MAX_DEPTH,
-    decode_json,
-    decode_yaml,
-    encode_yaml,
-)
+from vnodeslice_server.machinery.bodies import decode_json, decode_yaml, encode_yaml
 from vnodeslice_server.machinery.errors import StatusError
-from vnodeslice_server.machinery.limits import MAX_VALUES, MAX_YAML_VALUES
+from vnodeslice_server.machinery.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 either = pytest.mark.parametrize("decode", [decode_json, decode_yaml])
