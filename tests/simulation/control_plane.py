@@ -1,37 +1,47 @@
-"""etcd with its leases, and server replicas that each have a lagging cache and may all be planning."""
+"""A simulated etcd with leases, and server replicas that run the server's own heartbeat and planner steps.
+
+Each replica has a cache that lags behind etcd. Unlike in production, several may be planning at once.
+"""
 
 import itertools
 import math
+from functools import partial
 
 from tests.simulation.kernel import Stream
 from tests.support.model_etcd import ModelEtcd
-from vnodeslice._api.kinds import HeartbeatStatus, Member, MemberSpec, Ring
+from tests.support.model_registry import CALLER, STAMP, create_write, delete_write
+from vnodeslice._api.kinds import Heartbeat, Member, MemberSpec, Ring
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.balancer.heartbeat import handoff_reports
+from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
 from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
-from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan.phases import AsOf
-from vnodeslice_server.balancer.plan.planner import plan
+from vnodeslice_server.balancer.plan.round import plan_round
 from vnodeslice_server.balancer.plan.view import RingViews
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.selectors import FieldTerm
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
-from vnodeslice_server.registry.strategy import Caller, marked_deleted
 from vnodeslice_server.storage.cache import WatchCache
 from vnodeslice_server.storage.entries import Selection
+from vnodeslice_server.storage.errors import Unavailable
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
-from vnodeslice_server.storage.records import EtcdLease, Write
+from vnodeslice_server.storage.records import EtcdLease
 from vnodeslice_server.storage.watchers import Watcher
 
-STAMP = "2026-01-01T00:00:00Z"
 GONE = "gone"
-_ETCDS = (1, 2, 3)
+"""The answer to a heartbeat whose Member no longer exists."""
+_ETCD_MEMBERS = (1, 2, 3)
+_CREATE_ATTEMPTS = 8
+_COMMIT_TIMEOUT_SECONDS = 0.3
+"""This is short, so that writes often commit after their sender has given up on them."""
+_SYNC_TIMEOUT_SECONDS = 3.0
+_FAILED = object()
 
 
 class _SharedCache(WatchCache):
-    """Decodes each revision once for all replicas, which is most of what a simulation would cost."""
+    """Decodes each revision once for all replicas. Otherwise decoding is most of a simulation's cost."""
 
     def __init__(self, decoded):
         super().__init__([RINGS.stored, MEMBERS.stored, SLICES.stored])
@@ -48,14 +58,14 @@ class ControlPlane:
     def __init__(self, kernel):
         self.kernel = kernel
         self.down_until = 0.0
-        """Until then members reach nothing, while leases go on running out."""
+        """Until this time members cannot reach the API, while their leases keep running out."""
         self.uids = (f"uid-{number}" for number in itertools.count())
         self.model = ModelEtcd()
         self.decoded = {}
         self.writes_planned_by_load = 0
         self.truth = _SharedCache(self.decoded)
         """What a consistent read shows."""
-        self._leases = {}  # by id: seconds, and when it was last renewed
+        self._leases = {}  # For each lease id, its duration and when it was last renewed.
         self.term = 1
         self.frozen_leaders = 0
         self.replicas = [Replica(self), Replica(self)]
@@ -73,61 +83,54 @@ class ControlPlane:
         return revision
 
     def make_ring(self, spec):
-        metadata = ObjectMeta(name="web", namespace="ns", uid=next(self.uids))
-        self.commit(Write("rings/ns/web", Ring(metadata=metadata, spec=spec), 0))
+        ring = Ring(metadata=ObjectMeta(name="web", namespace="ns"), spec=spec)
+        self.commit(create_write(RINGS, ring, next(self.uids), self))
 
     def delete_ring(self):
-        self.commit(self.ring.replaced_by(marked_deleted(RINGS, self.ring.obj, STAMP)))
+        self.commit(delete_write(RINGS, self.ring))
 
     def delete_member(self, name):
-        if (member := self.member(name)) and member.obj.status.phase == "Active":
-            self.commit(phases.mark_leaving(member, AsOf(self.truth.revision, STAMP)))
+        if (member := self.member(name)) and not member.obj.metadata.deletion_timestamp:
+            self.commit(delete_write(MEMBERS, member))
 
     def register(self, name, identity, ring_uid, answer):
-        """The Member strategy's own admission, with time for the Ring to change before the commit."""
-        metadata = ObjectMeta(name=name, namespace="ns", uid=next(self.uids))
-        wanted = Member(metadata=metadata, spec=MemberSpec(ring="web", identity=identity, ring_uid=ring_uid))
-        try:
-            MEMBERS.admit(wanted, Caller("user"), self).send(None)
-        except StopIteration as admitted:
-            self.kernel.after(self.kernel.latency(), self._insert, admitted.value, answer)
-        except StatusError:
-            pass
+        """Create a Member, and answer with it. A request that is refused gets no answer."""
+        spec = MemberSpec(ring="web", identity=identity, ring_uid=ring_uid)
+        member = Member(metadata=ObjectMeta(name=name, namespace="ns"), spec=spec)
+        self._admit(member, next(self.uids), answer, _CREATE_ATTEMPTS)
 
     def renew(self, lease):
-        if lease in self._leases:
-            self._leases[lease][1] = self.kernel.now
-        return lease in self._leases
+        """Return the lease's duration, or 0 if it has ended."""
+        if lease not in self._leases:
+            return 0
+        self._leases[lease][1] = self.kernel.now
+        return self._leases[lease][0]
 
     def depose_leader(self, until):
-        """It is frozen until then, and on waking revokes some of the leases that it knew."""
+        """Freeze etcd's leader until that time. When it wakes, it revokes some of the leases that it knew."""
         self.term += 1
         self.frozen_leaders += 1
         self.kernel.at(until, self._thaw_leader, list(self._leases))
 
     def watch(self, name):
-        """A list that grows by each event of a member's slices and registration, and a way to be told."""
+        """Return a growing list of the events of a member's slices and Member, and a list of callbacks."""
         events, listeners = [], []
         for strategy, field in ((SLICES, "member"), (MEMBERS, "metadata.name")):
             collection = self.truth[strategy.stored]
             watcher = Watcher(Selection(strategy.stored, "ns", None, (FieldTerm(field, name, False),)), 0)
             events += [("ADDED", entry.obj) for entry in collection if watcher.selection.matches(entry.obj)]
 
-            def told(watcher=watcher, events=events):
+            def on_event(watcher=watcher, events=events):
                 ((change, event),) = watcher.take_all()
                 events.append((change, event.shown(change).obj))
                 for listener in listeners:
                     listener()
 
-            watcher.on_event = told
+            watcher.on_event = on_event
             collection.watchers.add(watcher)
         return events, listeners
 
-    # What `admit` needs of a Store.
-
-    @property
-    def etcd(self):
-        return self
+    # The two methods that a strategy's admission needs of a Store.
 
     async def get(self, kind, namespace, name):
         return self.truth[kind].get(namespace, name)
@@ -138,10 +141,20 @@ class ControlPlane:
         self.kernel.after(seconds, self._expire, lease.id)
         return lease
 
-    def _insert(self, admitted, answer):
-        obj, guards, lease = admitted
-        if lease in self._leases and self.commit(Write(MEMBERS.stored.key_of(obj), obj, 0, guards, lease)):
-            self.kernel.send(answer, obj)
+    def _admit(self, member, uid, answer, attempts):
+        """The commit comes later than the admission, so that the Ring can change in between."""
+        try:
+            write = create_write(MEMBERS, member, uid, self)
+        except StatusError:
+            return
+
+        def insert():
+            if write.lease in self._leases and self.commit(write):
+                self.kernel.send(answer, write.value)
+            elif attempts > 1 and not self.member(member.metadata.name):
+                self._admit(member, uid, answer, attempts - 1)
+
+        self.kernel.after(self.kernel.latency(), insert)
 
     def _thaw_leader(self, known):
         self.frozen_leaders -= 1
@@ -176,12 +189,13 @@ class Replica:
         self._plane, self._kernel = plane, plane.kernel
         self.cache = _SharedCache(plane.decoded)
         self.feed = Stream(self._kernel, plane.model.log, self._apply)
-        self.views = RingViews(self.cache, lambda key: None)
+        self.views = RingViews(self.cache, lambda key: self._plan_soon(0.02))
         self.loads = LoadReports(self.cache)
         self.cache.observers.append(self.loads)
-        self._plan_at = math.inf
-        self._leadership, self._surveying = RaftTermTracker(), False
-        self._leadership.record_poll(_ETCDS, dict.fromkeys(_ETCDS, plane.term), -100)
+        self._plan_at, self._in_round = math.inf, False
+        self._syncs = []  # For each SyncCache in progress, the revision that it waits for and its callback.
+        self._raft_terms, self._polling = RaftTermTracker(), False
+        self._raft_terms.record_poll(_ETCD_MEMBERS, dict.fromkeys(_ETCD_MEMBERS, plane.term), -100)
 
     @property
     def planning(self):
@@ -196,48 +210,89 @@ class Replica:
         self.cache.observers[:] = [self.loads]
 
     def heartbeat(self, spec, answer):
-        """It acts on its cache as it is, however stale; only a 410 takes a consistent read."""
-        plane, kernel, name = self._plane, self._kernel, spec.member.name
-        cache = self.cache if self.cache[MEMBERS.stored].get("ns", name) else plane.truth
-        member, at = cache[MEMBERS.stored].get("ns", name), AsOf(cache.revision, STAMP)
-        if member is None or (member.obj.status.phase == "Evicted" and not spec.stopped):
-            kernel.send(answer, GONE)
-        elif spec.stopped:
-            self._commit_later(handoff_reports.writes_to_stop(member, cache, at))
-            kernel.send(answer, None if plane.member(name) else GONE)
-        elif plane.renew(member.lease):
-            self._commit_later(handoff_reports.writes_for(spec, member, cache, at))
-            wanted = self.loads.wanted_after(member, kernel.now)
-            if cache is self.cache:
-                self._commit_later(self.loads.writes_for(spec.load, member, kernel.now, at))
-            status = member.obj.status
-            seconds = status.lease_duration_seconds
-            kernel.send(
-                answer,
-                HeartbeatStatus(
-                    phase=status.phase, lease_duration_seconds=seconds, load_after_seconds=wanted
-                ),
-            )
+        """Answer with a HeartbeatStatus, with GONE after a 410 or a completed stop, or None on failure."""
+
+        def respond(outcome):
+            if isinstance(outcome, Heartbeat):
+                self._kernel.send(answer, GONE if spec.stopped else outcome.status)
+            else:
+                self._kernel.send(answer, GONE if outcome is GONE else None)
+
+        heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
+        self._drive(heartbeat_steps(heartbeat, CALLER, self.cache, self.loads, self._kernel.now), respond)
+
+    def _drive(self, steps, finish, sent=None):
+        """Run `steps` on simulated time, and call `finish` with their result, with GONE, or with _FAILED."""
+
+        def resume(result=None):
+            if result is _FAILED:
+                finish(_FAILED)
+            else:
+                self._drive(steps, finish, (result, self._kernel.now))
+
+        try:
+            action = steps.send(sent)
+        except StopIteration as finished:
+            finish(finished.value)
+        except Unavailable:
+            finish(_FAILED)
+        except StatusError as error:
+            assert error.code == 410, error
+            finish(GONE)
         else:
-            kernel.send(answer, None if plane.member(name) else GONE)
+            self._perform(action, _once(resume))
 
-    def _survey(self):
-        answering = _ETCDS[:-1] if self._plane.frozen_leaders else _ETCDS
-        self._kernel.after(self._kernel.latency(), self._surveyed, dict.fromkeys(answering, self._plane.term))
+    def _perform(self, action, resume):
+        plane, kernel = self._plane, self._kernel
+        match action:
+            case RenewLease(lease):
+                resume(plane.renew(lease))
+            case ReadMember(name=name):
+                kernel.after(kernel.latency(), resume, plane.member(name))
+            case SyncCache():
+                self._syncs.append((plane.truth.revision, resume))
+                kernel.after(_SYNC_TIMEOUT_SECONDS, resume, _FAILED)
+                self._finish_syncs()
+            case CommitWrites(writes):
+                outstanding = {write.key for write in writes}
+                for write in writes:
+                    kernel.send(self._commit, write, outstanding, resume, repeatable=True)
+                kernel.after(_COMMIT_TIMEOUT_SECONDS, resume, _FAILED)
+            case ApplyReports(steps=steps, timeout_seconds=seconds):
+                kernel.after(seconds, resume)
+                self._drive(steps, lambda outcome: resume())
 
-    def _surveyed(self, terms):
-        self._leadership.record_poll(_ETCDS, terms, self._kernel.now)
-        self._surveying = not self._leadership.agreed
-        if self._surveying:
-            self._kernel.after(0.5, self._survey)
+    def _commit(self, write, outstanding, resume):
+        self._plane.commit(write)
+        outstanding.discard(write.key)
+        if not outstanding:
+            resume()
+
+    def _finish_syncs(self):
+        syncs, self._syncs = self._syncs, []
+        for revision, resume in syncs:
+            if revision <= self.cache.revision:
+                resume(AsOf(self.cache.revision, STAMP))
+            else:
+                self._syncs.append((revision, resume))
+
+    def _poll(self):
+        answering = _ETCD_MEMBERS[:-1] if self._plane.frozen_leaders else _ETCD_MEMBERS
+        self._kernel.after(self._kernel.latency(), self._polled, dict.fromkeys(answering, self._plane.term))
+
+    def _polled(self, terms):
+        self._raft_terms.record_poll(_ETCD_MEMBERS, terms, self._kernel.now)
+        self._polling = not self._raft_terms.agreed
+        if self._polling:
+            self._kernel.after(0.5, self._poll)
 
     def _apply(self, records):
-        self._leadership.observe(self._plane.term)
-        if not self._leadership.agreed and not self._surveying:
-            self._surveying = True
-            self._survey()
+        self._raft_terms.observe(self._plane.term)
+        if not self._raft_terms.agreed and not self._polling:
+            self._polling = True
+            self._poll()
         self.cache.apply(records, records[-1].revision, self._kernel.now)
-        self._plan_soon(0.02)
+        self._finish_syncs()
 
     def _plan_soon(self, seconds):
         if self.planning and (time := self._kernel.now + seconds) < self._plan_at:
@@ -248,14 +303,34 @@ class Replica:
         if due != self._plan_at:
             return
         self._plan_at = math.inf
-        if self.planning and (view := self.views.rings.get(("ns", "web"))):
-            now = self._kernel.now
-            at = AsOf(self.cache.revision, STAMP)
-            planned = plan(view, now, at, lambda: next(self._plane.uids), self._leadership.doubt_until)
-            self._plane.writes_planned_by_load += len(planned.writes) if view.costs.by_index else 0
-            self._commit_later(planned.writes)
-            self._plan_soon(0.3 if planned.writes else planned.replan_at - now + 1e-6)
+        if self._in_round:
+            self._plan_soon(0.05)
+        elif self.planning and (view := self.views.rings.get(("ns", "web"))):
+            as_of, new_uid = AsOf(self.cache.revision, STAMP), partial(next, self._plane.uids)
+            steps = plan_round(view, self._kernel.now, as_of, new_uid, self._raft_terms.doubt_until)
+            self._in_round = True
+            self._drive(self._counted(steps) if view.costs.by_index else steps, self._finish_round)
 
-    def _commit_later(self, writes):
-        for write in writes:
-            self._kernel.send(self._plane.commit, write, repeatable=True)
+    def _counted(self, steps):
+        """Pass the steps through, and count their writes to slices and members as planned by load."""
+        sent = None
+        while True:
+            try:
+                action = steps.send(sent)
+            except StopIteration as finished:
+                return finished.value
+            if isinstance(action, CommitWrites):
+                self._plane.writes_planned_by_load += sum(
+                    not isinstance(write.value, Ring) for write in action.writes
+                )
+            sent = yield action
+
+    def _finish_round(self, replan_at):
+        self._in_round = False
+        self._plan_soon(0.1 if replan_at is _FAILED else max(0.01, replan_at - self._kernel.now + 1e-6))
+
+
+def _once(callback):
+    """An action may both complete and time out, and only the first of these counts."""
+    pending = [callback]
+    return lambda *args: pending and pending.pop()(*args)

@@ -10,6 +10,7 @@ from vnodeslice._core.gate import Gate
 from vnodeslice._core.membership import Membership
 from vnodeslice._core.store import Store
 from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
 from vnodeslice_server.storage.records import Write
 from vnodeslice_tools.history import Kind
@@ -38,7 +39,7 @@ REMOVALS = {
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
     "4: work stops before the deadline": (Gate, "in_time", always(True), 127),
     "4: overdue work ends the process": (Gate, "overdue", always(False), 47),
-    "5: a delete only marks a member": (phases, "mark_leaving", lambda m, at: phases.remove_member(m), 64),
+    "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 64),
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
     "6: the watch must pass the probe": (Store, "watch_has_passed", always(True), 7),
     "6: the audit must agree": (Store, "audit_agrees", always(True), 62),

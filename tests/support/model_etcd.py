@@ -1,4 +1,4 @@
-"""A model of etcd for simulations: revisions, guarded writes, leases and the log that watches replay."""
+"""An in-memory model of etcd: revisions, guarded writes, and the log that watches replay."""
 
 from vnodeslice_server.storage.records import Gone, Record
 
@@ -7,7 +7,7 @@ class ModelEtcd:
     def __init__(self):
         self.keys = {}
         self.log = []
-        """The record of each revision; the first is revision 2, as in etcd."""
+        """One record for each revision. The first is revision 2, as in etcd."""
 
     @property
     def revision(self):
@@ -17,19 +17,19 @@ class ModelEtcd:
         return self.log[revision - 1 :]
 
     def commit(self, write):
-        """The new revision, or None if a condition does not hold."""
+        """Return the new revision, or None if a condition does not hold."""
         if not all(map(self._holds, write.conditions)):
             return None
         old, value, revision = self.keys.get(write.key), write.encoded(), self.revision + 1
         if value is None:
             return self.delete(write.key)
-        born, lease = (old.create_revision, old.lease) if old else (revision, write.lease)
-        self.keys[write.key] = Record(write.key, value, revision, born, lease)
+        created, lease = (old.create_revision, old.lease) if old else (revision, write.lease)
+        self.keys[write.key] = Record(write.key, value, revision, created, lease)
         self.log.append(self.keys[write.key])
         return revision
 
     def delete(self, key):
-        """What the expiry of the key's lease does, too."""
+        """Delete a key unconditionally, as the expiry of its lease does."""
         del self.keys[key]
         self.log.append(Record(key, None, self.revision + 1))
         return self.revision

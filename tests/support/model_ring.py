@@ -1,4 +1,4 @@
-"""One ring on a model of etcd, with the production planner and members that do as they are told."""
+"""One ring on a model of etcd, with the production planner and members that follow the protocol."""
 
 import itertools
 from collections import Counter
@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from tests.support.model_etcd import ModelEtcd
+from tests.support.model_registry import STAMP, create_write, delete_write
 from vnodeslice._api.kinds import (
     HeartbeatSpec,
     LoadReport,
     Member,
     MemberReference,
     MemberSpec,
-    MemberStatus,
     Report,
     Ring,
     RingSpec,
@@ -23,7 +23,6 @@ from vnodeslice._api.kinds import (
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.heartbeat import handoff_reports
 from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
-from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.planner import plan
 from vnodeslice_server.balancer.plan.status import ring_status
@@ -31,12 +30,10 @@ from vnodeslice_server.balancer.plan.view import RingViews
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
-from vnodeslice_server.registry.strategy import marked_deleted
 from vnodeslice_server.storage.cache import WatchCache
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import EtcdLease
 
 LEASE = 10
-STAMP = "2026-01-01T00:00:00Z"
 
 
 class ModelRing:
@@ -92,32 +89,27 @@ class ModelRing:
         return dict(Counter(status.phase for status in self.statuses()))
 
     def commit(self, *writes):
-        """Whether each was accepted."""
+        """Commit the writes, and return whether each was accepted."""
         accepted = [self.etcd.commit(write) is not None for write in writes]
         self._follow()
         return accepted
 
     def make_ring(self, **spec):
-        metadata = ObjectMeta(name="web", namespace="ns", uid=next(self._uids), generation=1)
-        self.commit(Write("rings/ns/web", Ring(metadata=metadata, spec=RingSpec(**spec)), 0))
+        self._create(RINGS, Ring(metadata=ObjectMeta(name="web", namespace="ns"), spec=RingSpec(**spec)))
 
     def set_spec(self, entry, **changes):
         self.commit(entry.replaced_by(replace(entry.obj, spec=replace(entry.obj.spec, **changes))))
 
     def delete_ring(self):
-        self.commit(self.ring.replaced_by(marked_deleted(RINGS, self.ring.obj, STAMP)))
+        self.commit(delete_write(RINGS, self.ring))
 
     def join(self, *names, weight=100, identity=None):
         for name in names:
-            member = Member(
-                metadata=ObjectMeta(name=name, namespace="ns", uid=next(self._uids)),
-                spec=MemberSpec(ring="web", identity=identity or name, weight=weight),
-                status=MemberStatus(lease_duration_seconds=LEASE),
-            )
-            self.commit(Write(f"members/ns/{name}", member, 0))
+            spec = MemberSpec(ring="web", identity=identity or name, weight=weight)
+            self._create(MEMBERS, Member(metadata=ObjectMeta(name=name, namespace="ns"), spec=spec))
 
     def leave(self, name):
-        self.commit(phases.mark_leaving(self.member(name), self.as_of))
+        self.commit(delete_write(MEMBERS, self.member(name)))
 
     def expire(self, name):
         self.etcd.delete(f"members/ns/{name}")
@@ -134,7 +126,7 @@ class ModelRing:
             assert all(self.commit(*writes)), "a plan from a fresh view was refused"
 
     def report_writes(self, name, *, ready=(), released=()):
-        """`ready` and `released` are slices' entries, or Reports."""
+        """`ready` and `released` hold the entries of slices, or Reports."""
 
         def named(items):
             return [
@@ -152,7 +144,7 @@ class ModelRing:
         return self.commit(*self.report_writes(name, **reported))
 
     def load_report(self, name, costs, objects=None):
-        """What a member would say of its slices. `costs` and `objects` are by index."""
+        """The load report that a member would send. `costs` and `objects` are by slice index."""
         slices = [
             SliceReport(
                 slice=slice_name("web", index),
@@ -168,8 +160,8 @@ class ModelRing:
     def report_load(self, name, report):
         return self.commit(*self.loads.writes_for(report, self.member(name), self.now, self.as_of))
 
-    def obey(self):
-        """Every live member takes the next step of each move. Whether any had one to take."""
+    def advance_moves(self):
+        """Let every live member send the next report of each move. Return whether any slice changed."""
         moved = False
         for vslice in list(self.view.moving.values()):
             status = vslice.obj.status
@@ -184,9 +176,20 @@ class ModelRing:
         before = self.grants
         self.step()
         self.step(5)
-        while ("ns", "web") in self.views.rings and self.obey():
+        while ("ns", "web") in self.views.rings and self.advance_moves():
             self.step()
         return self.grants - before
+
+    # The two methods that a strategy's admission needs of a Store.
+
+    async def get(self, kind, namespace, name):
+        return self.cache[kind].get(namespace, name)
+
+    async def grant(self, seconds):
+        return EtcdLease(0, seconds)
+
+    def _create(self, strategy, obj):
+        self.commit(create_write(strategy, obj, next(self._uids), self))
 
     def _follow(self):
         for record in self.etcd.after(self.cache.revision):
@@ -199,7 +202,7 @@ class ModelRing:
 
 
 def balanced(*names, **spec):
-    world = ModelRing(**spec)
-    world.join(*names)
-    world.settle()
-    return world
+    model = ModelRing(**spec)
+    model.join(*names)
+    model.settle()
+    return model

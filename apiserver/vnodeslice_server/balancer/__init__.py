@@ -1,5 +1,6 @@
 """Decides which member owns which slice.
 
-`plan/` and `heartbeat/` hold the decisions, and do no I/O. `planner_loop.py` and `heartbeat_handler.py` carry
-those decisions out with asyncio, and `election.py` chooses the replica that runs the planner loop.
+`plan/` and `heartbeat/` hold the decisions. They do no I/O, but ask for it with the actions in `actions.py`.
+`planner_loop.py` and `heartbeat_handler.py` perform those actions with asyncio, and `election.py` chooses the
+replica that runs the planner loop.
 """

@@ -1,4 +1,4 @@
-"""Elects the one replica that plans. Safety does not depend on there being only one."""
+"""Leader election for the planner, on an etcd lease. Safety does not depend on having only one leader."""
 
 import asyncio
 import logging
@@ -25,17 +25,17 @@ class Election:
         self._identity = identity
 
     async def run(self) -> None:
-        """Plan whenever the office is vacant. Cancelling this hands it over at once."""
-        store, complaint = self._store, ""
+        """Campaign whenever there is no planner. Cancelling this resigns at once."""
+        store, last_error = self._store, ""
         while True:
             await store.wait_until(lambda: PLANNER_KEY not in store.cache.control_keys)
             try:
                 await self._campaign()
                 await store.sync()
-                complaint = ""
+                last_error = ""
             except StorageError as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot be the planner: %s", complaint)
+                if last_error != (last_error := str(error)):
+                    log.warning("cannot act as the planner: %s", last_error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _campaign(self) -> None:
@@ -55,7 +55,7 @@ class Election:
         try:
             await first_of(
                 store.wait_until(lambda: self._elected_at() != revision),
-                self._keep(lease),
+                self._keep_alive(lease),
                 PlannerLoop(store, Unchanged(PLANNER_KEY, revision)).run(),
             )
         finally:
@@ -66,7 +66,7 @@ class Election:
         record = self._store.cache.control_keys.get(PLANNER_KEY)
         return record.revision if record else 0
 
-    async def _keep(self, lease: EtcdLease) -> None:
+    async def _keep_alive(self, lease: EtcdLease) -> None:
         renewed_at = time.monotonic()
         while time.monotonic() - renewed_at < lease.seconds:
             await asyncio.sleep(_RENEW_SECONDS)

@@ -143,7 +143,7 @@ async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:
             sent = typed(
                 HEARTBEATS, Heartbeat, accept(HEARTBEATS, decoded.value, call.info.namespace, "", check)
             )
-    body = transcode(msgspec.json.encode(await heartbeats.beat(sent, caller, call.release_seats)), chosen)
+    body = transcode(msgspec.json.encode(await heartbeats.handle(sent, caller, call.release_seats)), chosen)
     problem = problem_with(sent.spec.load) if sent.spec.load else ""
     ignored = [f"the load report was ignored: {problem}"] if problem else []
     return with_warnings(Response(body, 201, media_type=chosen.media_type), [*check.warnings, *ignored])

@@ -1,7 +1,29 @@
-"""The Heartbeat resource."""
+"""The steps of one heartbeat: find the Member, renew its lease, and apply its reports."""
 
-from vnodeslice._api.kinds import GROUP, VERSION, Heartbeat
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from vnodeslice._api.kinds import GROUP, VERSION, Heartbeat, HeartbeatStatus, MemberReference
+from vnodeslice_server.balancer.actions import (
+    ApplyReports,
+    CommitWrites,
+    ReadMember,
+    RenewLease,
+    Steps,
+    SyncCache,
+)
+from vnodeslice_server.balancer.heartbeat import handoff_reports
+from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
+from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry
+from vnodeslice_server.machinery import errors
+from vnodeslice_server.machinery.errors import StatusError, Subject, show
 from vnodeslice_server.machinery.resources import ResourceInfo
+from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.strategy import Caller
+from vnodeslice_server.storage.cache import CacheView
+from vnodeslice_server.storage.errors import Unavailable
+from vnodeslice_server.storage.records import Write
 
 HEARTBEATS = ResourceInfo(
     group=GROUP,
@@ -12,3 +34,78 @@ HEARTBEATS = ResourceInfo(
     type=Heartbeat,
     verbs=("create",),
 )
+
+_MAX_ROUNDS = 8
+_REPORT_SHARE_OF_LEASE = 0.1
+"""A member can use a renewal only once it has the response, so reports may delay that by at most this."""
+
+
+def heartbeat_steps(
+    heartbeat: Heartbeat, caller: Caller, cache: CacheView, loads: LoadReports, now: float
+) -> Steps[Heartbeat]:
+    """Return the response, or raise a StatusError. A plain renewal needs one action: RenewLease."""
+    namespace, spec = heartbeat.metadata.namespace, heartbeat.spec
+    member = _cached(cache, namespace, spec.member) or (yield from _read_member(namespace, spec.member))
+    if caller.user != member.obj.status.registered_by:
+        why = f"User {show(caller.user)} did not register the Member {show(member.obj.metadata.name)}"
+        raise errors.forbidden(Subject(GROUP, HEARTBEATS.plural), "", why)
+
+    def writes(current: MemberEntry, as_of: AsOf, now: float) -> list[Write]:
+        if spec.stopped:
+            return handoff_reports.writes_to_stop(current, cache, as_of)
+        load = loads.writes_for(spec.load, current, now, as_of)
+        return handoff_reports.writes_for(spec, current, cache, as_of) + load
+
+    if spec.stopped:
+        if not caller.dry_run:
+            yield from _commit_until_done(cache, heartbeat, writes)
+        return heartbeat
+    if member.obj.status.phase == "Evicted":  # Eviction is final, so even a stale cache can be trusted.
+        raise _gone(spec.member, "was evicted, because it did not release a Draining slice in time")
+    seconds = member.obj.status.lease_duration_seconds
+    if not caller.dry_run:
+        seconds, now = yield RenewLease(member.lease)
+        if not seconds:
+            yield from _read_member(namespace, spec.member)
+            raise Unavailable("etcd did not renew the lease, although the Member still exists")
+        if spec.ready or spec.released or loads.has_writes(spec.load, member, now):
+            # The member repeats its reports, so neither their failure nor their delay fails the renewal.
+            steps = _commit_until_done(cache, heartbeat, writes)
+            _, now = yield ApplyReports(member, steps, seconds * _REPORT_SHARE_OF_LEASE)
+    status = HeartbeatStatus(
+        phase=member.obj.status.phase,
+        lease_duration_seconds=seconds,
+        load_after_seconds=loads.wanted_after(member, now),
+    )
+    return replace(heartbeat, status=status)
+
+
+def _cached(cache: CacheView, namespace: str, reference: MemberReference) -> MemberEntry | None:
+    member = cache[MEMBERS.stored].get(namespace, reference.name)
+    return member if member and member.obj.metadata.uid == reference.uid else None
+
+
+def _read_member(namespace: str, reference: MemberReference) -> Steps[MemberEntry]:
+    """A member treats 410 as final, so only a consistent read may conclude that its Member is gone."""
+    member: MemberEntry | None = (yield ReadMember(namespace, reference.name))[0]
+    if member is None or member.obj.metadata.uid != reference.uid:
+        raise _gone(reference, "is no longer registered")
+    return member
+
+
+def _commit_until_done(
+    cache: CacheView, heartbeat: Heartbeat, decide: Callable[[MemberEntry, AsOf, float], list[Write]]
+) -> Steps[None]:
+    """Decide on writes from a freshly synced cache and commit them, until no write is left to make."""
+    for _ in range(_MAX_ROUNDS):
+        as_of, now = yield SyncCache()
+        member = _cached(cache, heartbeat.metadata.namespace, heartbeat.spec.member)
+        if member is None or not (writes := decide(member, as_of, now)):
+            return
+        yield CommitWrites(writes)
+    raise Unavailable("the slices keep changing")
+
+
+def _gone(reference: MemberReference, why: str) -> StatusError:
+    message = f"the Member {show(reference.name)} with the uid {show(reference.uid)} {why}"
+    return StatusError(410, "Gone", message)

@@ -24,7 +24,7 @@ async def test_a_member_may_wait_for_one_renewal_without_a_seat_and_no_more():
 
     def beat(number):
         caller = Caller(member.status.registered_by)
-        return asyncio.create_task(heartbeats.beat(heartbeat, caller, lambda: released.append(number)))
+        return asyncio.create_task(heartbeats.handle(heartbeat, caller, lambda: released.append(number)))
 
     beats = [beat(number) for number in range(3)]
     await asyncio.sleep(0)

@@ -74,7 +74,7 @@ def test_changes_in_the_middle_of_moves_still_end_even(slices, history, data):
         for _ in range(data.draw(st.integers(0, 2))):
             world.step(data.draw(st.sampled_from([0, 0.5, 4])))
             if data.draw(st.booleans()):
-                world.obey()
+                world.advance_moves()
     world.join("last")
     world.settle()
     assert_even(world, exact_shares(world))

@@ -35,7 +35,7 @@ def run(world, costs, seconds, *, noise=0.0, objects=None, silent=()):
             if name not in silent:
                 world.report_load(name, world.load_report(name, measured, objects))
         world.step()
-        while world.obey():
+        while world.advance_moves():
             world.step()
     return world.grants - before
 
