@@ -15,37 +15,37 @@ SIZES = ((100, 655), (1_000, 6_554), (10_000, 65_536))
 TRIALS = 9
 
 
-def round_seconds(world: ModelRing) -> float:
+def round_seconds(model: ModelRing) -> float:
     began = time.thread_time()
-    planned = world.plan()
-    status_write(world.view, planned.unbalanced_reason, world.now, world.as_of)
+    planned = model.plan()
+    status_write(model.view, planned.unbalanced_reason, model.now, model.as_of)
     seconds = time.thread_time() - began
     assert planned.writes
     return seconds
 
 
 def measure(members: int, slices: int) -> list[float]:
-    world = ModelRing(slices=slices, settle_seconds=0, max_slices_per_member=math.ceil(slices / members))
-    world.step()
+    model = ModelRing(slices=slices, settle_seconds=0, max_slices_per_member=math.ceil(slices / members))
+    model.step()
     names = [f"member-{number}" for number in range(members)]
     most = members * 4 // 5
-    world.join(*names[:most])
-    world.step()
-    world.join(names[most])
+    model.join(*names[:most])
+    model.step()
+    model.join(names[most])
     gc.collect()
     gc.disable()  # as in a large replica
-    filling = [round_seconds(world) for _ in range(TRIALS)]
-    world.join(*names[most + 1 :])
-    world.settle()
-    world.set_spec(world.ring, max_slices_per_member=None)
+    filling = [round_seconds(model) for _ in range(TRIALS)]
+    model.join(*names[most + 1 :])
+    model.settle()
+    model.set_spec(model.ring, max_slices_per_member=None)
     joins, failovers = [], []
     for trial in range(TRIALS):
-        world.join(f"new-{trial}")
-        joins.append(round_seconds(world))
-        world.settle()
-        world.expire(f"new-{trial}")
-        failovers.append(round_seconds(world))
-        world.settle()
+        model.join(f"new-{trial}")
+        joins.append(round_seconds(model))
+        model.settle()
+        model.expire(f"new-{trial}")
+        failovers.append(round_seconds(model))
+        model.settle()
     return [statistics.median(each) for each in (joins, failovers, filling)]
 
 

@@ -13,7 +13,7 @@ import atheris
 with atheris.instrument_imports(include=["vnodeslice", "vnodeslice_server", "jsonpatch", "jsonpointer"]):
     from tests.fuzz.targets import TARGETS
 
-# Coverage says nothing of what libyaml and the json module look for, so the mutator is told.
+# Coverage cannot see inside libyaml and the json module, so the mutator gets a dictionary of their tokens.
 _WORDS = r"""
 null true false [] {} "" 0 -1 1.0 1e308 1e-7 9223372036854775808 \u0000 \u2028 \u0085 \ud800 \ufeff
 \n ~0 ~1 /- /0 &a *a <<: !!binary !!int !!float !!str !!null --- ... %TAG 0x 0o .inf |- >+
@@ -24,7 +24,7 @@ $deleteFromPrimitiveList/ "op" "path" "from" "value" "add" "remove" "move" "copy
 
 
 def _fuzz(name, folder, seconds, seed):
-    """libFuzzer ends the process when it is done."""
+    """Fuzz one target. This does not return, because libFuzzer ends the process."""
     corpus, words = folder / name, folder / "words"
     corpus.mkdir(exist_ok=True)
     for number, data in enumerate(TARGETS[name].seeds):

@@ -1,4 +1,4 @@
-"""What must hold of each parser that we wrote, whatever bytes it is given. Each target comes with seeds."""
+"""Fuzz targets: the invariants of each of our parsers for any input, with seed inputs."""
 
 import base64
 import copy
@@ -41,7 +41,7 @@ _LIVE = managed.record_update(_SCHEMA, None, _SENT, manager="first", now=_NOW)
 
 
 def target(*seeds):
-    """A target returns whether its input was taken. A refusal must be a 4xx Status that is safe to show."""
+    """Register a target, which returns whether its input was accepted. An error must be a printable 4xx."""
 
     def register(function):
         def run(data):
@@ -49,7 +49,7 @@ def target(*seeds):
                 function(data)
             except StatusError as error:
                 assert 400 <= error.code < 500, error.code
-                # As upstream, a refusal lists several conflicts on lines of its own making.
+                # As in kube-apiserver, a conflict message lists each field on its own line.
                 listed = error.message.replace("\n- .", "") if error.code == 409 else error.message
                 assert listed.isprintable(), error.message
                 assert len(error.message) < _MAX_MESSAGE
@@ -65,17 +65,17 @@ def target(*seeds):
 
 
 def _text(data):
-    return data.decode(errors="replace")  # as a query's values are
+    return data.decode(errors="replace")  # Query parameters are decoded in the same way.
 
 
 def _same(one, other):
-    """Unlike ==, this tells true from 1, and 1 from 1.0."""
+    """Unlike ==, this treats true, 1 and 1.0 as different."""
     return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 @target("a=b,c!=d", "!a.io/b, c in (d,e,),f notin ()", "a>5,b<007,c,d==")
 def label_selector(data):
-    def spelled(requirement):
+    def formatted(requirement):
         key, values = requirement.key, ",".join(sorted(requirement.values))
         return {
             "exists": key,
@@ -85,7 +85,7 @@ def label_selector(data):
         }.get(requirement.operator, f"{key}{requirement.operator}{values}")
 
     selector = parse_labels(_text(data))
-    assert parse_labels(",".join(map(spelled, selector.requirements))) == selector
+    assert parse_labels(",".join(map(formatted, selector.requirements))) == selector
     for each in selector.requirements:
         assert each.matches({}) == (each.operator in ("absent", "notin"))
         for value in each.values:
@@ -98,10 +98,10 @@ def field_selector(data):
         return value.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
 
     terms = parse_fields(_text(data))
-    # A field's name has no escapes, so only a plain one can be spelled again.
+    # A field's name has no escapes, so only a plain one can be formatted again.
     plain = tuple(term for term in terms if not set(term.field) & set("\\!"))
-    spelled = (f"{term.field}{'!=' if term.negated else '='}{escaped(term.value)}" for term in plain)
-    assert parse_fields(",".join(spelled)) == plain
+    formatted = (f"{term.field}{'!=' if term.negated else '='}{escaped(term.value)}" for term in plain)
+    assert parse_fields(",".join(formatted)) == plain
 
 
 @target(
@@ -124,7 +124,7 @@ def shard_selector(data):
 
 @target(Continuation(7, "ns/a\0").encode(), {"v": "meta.k8s.io/v1", "rv": -1, "start": "/a/b\0"})
 def continue_token(data):
-    """Input that looks like JSON is put in base64 first, through which coverage would give no guidance."""
+    """Input that looks like JSON is encoded here, as coverage cannot guide the fuzzer through base64."""
     token = Continuation.decode(_base64(data) if data.startswith(b"{") else _text(data))
     assert token.revision > 0 or token.revision == LATEST
     assert not {"", ".", ".."} & set(token.start.split("/")), "it could leave its collection's keys"
@@ -137,7 +137,7 @@ def _base64(data):
 
 
 def _check_plain(value):
-    """It is within the limits, and comes back the same from both formats in which we answer."""
+    """Check that the value is within the limits, and survives a round trip through JSON and YAML."""
     assert measure(value)[1] <= MAX_DEPTH
     assert _same(json.loads(msgspec.json.encode(value)), value)
     assert _same(decode_yaml(encode_yaml(value)).value, value)
@@ -160,7 +160,7 @@ def yaml_body(data):
 
 
 def _patch(patch, apply):
-    """A patch's way to a typed object, as a request takes it."""
+    """Apply a patch and convert the result to a typed object, as a request does."""
     live, sent = copy.deepcopy(_LIVE), copy.deepcopy(patch)
     try:
         result = apply(live, patch)

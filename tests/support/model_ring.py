@@ -202,7 +202,22 @@ class ModelRing:
 
 
 def balanced(*names, **spec):
+    """A ring whose slices have settled on these members."""
     model = ModelRing(**spec)
     model.join(*names)
     model.settle()
     return model
+
+
+def warming(**spec):
+    """A ring in which a owns two slices and b is the target of one, and the index of that slice."""
+    model = balanced("a", slices=2, **spec)
+    model.join("b")
+    model.step(1)
+    (index,) = model.view.moving
+    return model, index
+
+
+def load_ring(members=4, slices=64, **spec):
+    """A settled ring that balances by load, with the members m0, m1 and so on."""
+    return balanced(*(f"m{number}" for number in range(members)), slices=slices, balance_by="Load", **spec)

@@ -7,7 +7,7 @@ class RingClient:
     def __init__(self, api, namespace, **spec):
         self.api, self.base = api, f"{API}/namespaces/{namespace}"
         spec = {"slices": 4, "settleSeconds": 0, "leaseDurationSeconds": 120, **spec}
-        self.made = api.create(f"{self.base}/rings", {"metadata": {"name": "web"}, "spec": spec})
+        self.created = api.create(f"{self.base}/rings", {"metadata": {"name": "web"}, "spec": spec})
 
     def try_join(self, name, **spec):
         body = {"metadata": {"name": name}, "spec": {"ring": "web", "identity": name, **spec}}
@@ -18,7 +18,7 @@ class RingClient:
         assert reply.status_code == 201, reply.text
         return reply.json()
 
-    def beat(self, member, api=None, **spec):
+    def heartbeat(self, member, api=None, **spec):
         reference = {key: member["metadata"][key] for key in ("name", "uid")}
         return (api or self.api).post(f"{self.base}/heartbeats", json={"spec": {"member": reference, **spec}})
 

@@ -1,4 +1,4 @@
-"""Load reports on the wire, sent by hand to a real server."""
+"""Tests load reports with plain HTTP requests to a real server."""
 
 import json
 from pathlib import Path
@@ -23,15 +23,15 @@ def load_of(ring, name):
 def test_a_report_reaches_the_planner_and_the_metrics_through_any_replica(ring, sandbox, namespace):
     a, b = ring.join("a"), ring.join("b", weight=0)
     owned = reports(ring.wait_for(4, "status.owner.name=a"))
-    assert ring.beat(a).json()["status"]["loadAfterSeconds"] == 0
+    assert ring.heartbeat(a).json()["status"]["loadAfterSeconds"] == 0
     load = {"busy": 2, "workers": 6, "slices": [each | {"cost": 0.5, "objects": 3} for each in owned]}
     with Api(sandbox, "server-0") as first, Api(sandbox, "server-1") as second:
-        assert ring.beat(a, first, load=load).json()["status"]["loadAfterSeconds"] > 0
+        assert ring.heartbeat(a, first, load=load).json()["status"]["loadAfterSeconds"] > 0
         stored = wait_for(lambda: load_of(ring, "a"), "the report")
-        assert ring.beat(a, second, load=load | {"busy": 5}).status_code == 201
-        assert ring.beat(b, second, load=load | {"busy": 0, "workers": 2}).status_code == 201
+        assert ring.heartbeat(a, second, load=load | {"busy": 5}).status_code == 201
+        assert ring.heartbeat(b, second, load=load | {"busy": 0, "workers": 2}).status_code == 201
     assert (stored["cost"], stored["objects"], len(stored["slices"])) == (2, 12, 4)
-    assert load_of(ring, "a") == stored, "the second came too soon"
+    assert load_of(ring, "a") == stored, "the second report came too soon, and must not be stored"
     assert wait_for(lambda: load_of(ring, "b"), "the report").keys() == stored.keys() - {"slices"}
     assert [row["Load"] for row in ring.table("members")] == ["2", "0"]
     for replica in ("server-0", "server-1"):
@@ -54,7 +54,7 @@ def test_the_autoscaling_example_names_the_real_metric(ring, sandbox, namespace)
     metric = ring.api.create(path, scaler)["spec"]["metrics"][0]["external"]["metric"]
     labels = metric["selector"]["matchLabels"] | dict.fromkeys(rule["resources"]["overrides"], namespace)
     assert rule["seriesQuery"] == metric["name"]
-    ring.beat(ring.join("a"), load={"busy": 3, "workers": 4})
+    ring.heartbeat(ring.join("a"), load={"busy": 3, "workers": 4})
     wait_for(lambda: Scrape.of(sandbox, "server-0").sum(metric["name"], **labels) == 0.75, "the metric")
 
 
@@ -66,18 +66,18 @@ def test_the_autoscaling_example_names_the_real_metric(ring, sandbox, namespace)
         ({"slices": [{"slice": "x", "epoch": 1}] * 513}, "more than 512 slices"),
     ],
 )
-def test_a_bad_report_is_ignored_with_a_warning_and_the_lease_is_renewed(ring, load, warning):
-    reply = ring.beat(ring.join("a"), load=load)
+def test_an_invalid_report_is_ignored_with_a_warning_and_the_lease_is_renewed(ring, load, warning):
+    reply = ring.heartbeat(ring.join("a"), load=load)
     assert (reply.status_code, reply.json()["status"]["leaseDurationSeconds"]) == (201, 120)
     assert warning in reply.headers["Warning"]
     assert load_of(ring, "a") is None
 
 
 @pytest.mark.parametrize("figure", ["NaN", "Infinity", "1e999", '"much"'])
-def test_a_report_that_is_no_number_is_refused_and_the_member_goes_on(ring, figure):
+def test_a_report_that_is_not_a_number_is_refused_and_the_member_stays_registered(ring, figure):
     member = ring.join("a")
     reference = {key: member["metadata"][key] for key in ("name", "uid")}
     body = json.dumps({"spec": {"member": reference, "load": {"cost": "?"}}}).replace('"?"', figure)
     reply = ring.api.post(f"{ring.base}/heartbeats", data=body, headers={"Content-Type": "application/json"})
     assert reply.status_code in (400, 422), reply.text
-    assert ring.beat(member).status_code == 201
+    assert ring.heartbeat(member).status_code == 201

@@ -1,4 +1,4 @@
-"""The protocol on the wire, spoken by hand to a real server with real leases."""
+"""Tests the membership protocol with plain HTTP requests to a real server, with real leases."""
 
 import pytest
 
@@ -17,12 +17,12 @@ def test_a_slice_moves_through_the_barrier_and_each_member_sees_only_its_own(rin
     with ring.api.watch(f"{ring.base}/virtualnodeslices", fieldSelector="member=b") as events:
         b = ring.join("b")
         moving = ring.wait_for(2, "member=b")
-        assert ring.beat(b, ready=reports(moving)).json()["status"] == {
+        assert ring.heartbeat(b, ready=reports(moving)).json()["status"] == {
             "phase": "Active",
             "leaseDurationSeconds": 120,
         }
         ring.wait_for(2, "status.phase=Draining,status.owner.name=a")
-        assert ring.beat(a, released=reports(moving)).status_code == 201
+        assert ring.heartbeat(a, released=reports(moving)).status_code == 201
         seen = [next(events) for _ in range(6)]
     steps = [(event["type"], event["object"]["status"]["phase"]) for event in seen]
     assert steps == [("ADDED", "Warming")] * 2 + [("MODIFIED", "Draining")] * 2 + [("MODIFIED", "Active")] * 2
@@ -31,7 +31,7 @@ def test_a_slice_moves_through_the_barrier_and_each_member_sees_only_its_own(rin
     assert len(ring.slices("member=a")) == 2
 
 
-def test_tables_answer_at_a_glance(ring, sandbox, namespace):
+def test_tables_show_the_state_of_rings_members_and_slices(ring, sandbox, namespace):
     ring.join("a")
     ring.wait_for(4, "status.owner.name=a")
     ring.join("b", weight=300)
@@ -56,7 +56,7 @@ def test_the_registration_watch_shows_joining_leaving_and_expiry_and_an_update_k
     ring.wait_for(4, "status.phase=Pending")
     with api.watch(f"{ring.base}/members", fieldSelector="spec.ring=web") as events:
         a = ring.join("a")
-        wait_for(lambda: ring.beat(a).ok and len(ring.slices("member=a")) == 4, "a's grants")
+        wait_for(lambda: ring.heartbeat(a).ok and len(ring.slices("member=a")) == 4, "a's grants")
         api.merge(f"{ring.base}/members/a", {"spec": {"weight": 7}})
         forced = api.delete(
             f"{ring.base}/members/a", json={"gracePeriodSeconds": 0, "propagationPolicy": "Orphan"}
@@ -69,7 +69,7 @@ def test_the_registration_watch_shows_joining_leaving_and_expiry_and_an_update_k
         ("MODIFIED", "Leaving"),
         ("DELETED", "Leaving"),
     ]
-    assert ring.beat(a).status_code == 410
+    assert ring.heartbeat(a).status_code == 410
     ring.wait_for(4, "status.phase=Pending")
 
 
@@ -78,7 +78,7 @@ def test_heartbeats_keep_a_member_while_a_silent_one_expires(api, namespace):
     a, _ = ring.join("a"), ring.join("b")
 
     def only_a_is_left():
-        assert ring.beat(a).status_code == 201
+        assert ring.heartbeat(a).status_code == 201
         return [member["metadata"]["name"] for member in api.read(f"{ring.base}/members")["items"]] == ["a"]
 
     wait_for(only_a_is_left, "b's expiry", interval=0.2)
@@ -87,40 +87,42 @@ def test_heartbeats_keep_a_member_while_a_silent_one_expires(api, namespace):
 def test_a_member_that_does_not_drain_is_evicted_and_its_lease_runs_out(api, namespace):
     ring = RingClient(api, namespace, leaseDurationSeconds=3, drainTimeoutSeconds=1)
     a = ring.join("a")
-    wait_for(lambda: ring.beat(a).ok and len(ring.slices("member=a")) == 4, "a's grants")
+    wait_for(lambda: ring.heartbeat(a).ok and len(ring.slices("member=a")) == 4, "a's grants")
     api.delete(f"{ring.base}/members/a")
     refusal = wait_for(
-        lambda: (reply := ring.beat(a)).status_code != 201 and reply.json(), "eviction", interval=0.2
+        lambda: (reply := ring.heartbeat(a)).status_code != 201 and reply.json(), "eviction", interval=0.2
     )
     assert (refusal["code"], "evicted" in refusal["message"]) == (410, True)
-    wait_for(lambda: ring.beat(a).status_code == 410 and not ring.slices("member=a"), "expiry", interval=0.2)
+    wait_for(
+        lambda: ring.heartbeat(a).status_code == 410 and not ring.slices("member=a"), "expiry", interval=0.2
+    )
 
 
 def test_stopped_releases_everything_at_once(ring):
     a = ring.join("a")
     ring.wait_for(4, "status.owner.name=a")
-    assert ring.beat(a, stopped=True).status_code == 201
+    assert ring.heartbeat(a, stopped=True).status_code == 201
     assert ring.api.get(f"{ring.base}/members/a").status_code == 404
     assert len(ring.slices("status.phase=Pending")) == 4
-    assert ring.beat(a, stopped=True).status_code == 410
+    assert ring.heartbeat(a, stopped=True).status_code == 410
 
 
 def test_a_heartbeat_must_name_the_right_uid_and_come_from_the_user_who_registered(ring, sandbox, namespace):
     a = ring.join("a")
-    assert ring.beat({"metadata": {"name": "a", "uid": "another"}}).status_code == 410
+    assert ring.heartbeat({"metadata": {"name": "a", "uid": "another"}}).status_code == 410
     kubeconfig = sandbox.service_account_kubeconfig(namespace, "other")
     sandbox.grant_member(namespace, "other")
     with Api(sandbox, kubeconfig=kubeconfig) as other:
-        wait_for(lambda: "did not register" in ring.beat(a, other, stopped=True).text, "the refusal")
-        assert ring.beat(a, other).status_code == 403
-    assert ring.beat(a).status_code == 201
+        wait_for(lambda: "did not register" in ring.heartbeat(a, other, stopped=True).text, "the refusal")
+        assert ring.heartbeat(a, other).status_code == 403
+    assert ring.heartbeat(a).status_code == 201
 
 
-def test_any_replica_knows_a_member_as_soon_as_it_is_made(ring, sandbox):
+def test_any_replica_knows_a_member_as_soon_as_it_is_created(ring, sandbox):
     with Api(sandbox, "server-0") as first, Api(sandbox, "server-1") as second:
         ring.api = first
         for number in range(20):
-            assert ring.beat(ring.join(f"m{number}", weight=0), second).status_code == 201
+            assert ring.heartbeat(ring.join(f"m{number}", weight=0), second).status_code == 201
 
 
 def test_joining_needs_the_same_ring_and_one_that_is_not_being_deleted(ring):
@@ -128,23 +130,23 @@ def test_joining_needs_the_same_ring_and_one_that_is_not_being_deleted(ring):
     assert (missing.status_code, missing.json()["details"]["kind"]) == (404, "rings")
     assert ring.try_join("x", ringUID="another").status_code == 409
     a = ring.join("a")
-    assert a["spec"]["ringUID"] == ring.made["metadata"]["uid"]
+    assert a["spec"]["ringUID"] == ring.created["metadata"]["uid"]
     owned = ring.wait_for(4, "status.owner.name=a")
     ring.api.delete(f"{ring.base}/rings/web")
     assert "being deleted" in ring.try_join("x").json()["message"]
     ring.api.merge(f"{ring.base}/rings/web", {"metadata": {"finalizers": None}})
     ring.wait_for(4, "status.phase=Draining")
-    assert ring.beat(a, released=reports(owned)).json()["status"]["phase"] == "Leaving"
+    assert ring.heartbeat(a, released=reports(owned)).json()["status"]["phase"] == "Leaving"
     wait_for(lambda: ring.api.get(f"{ring.base}/rings/web").status_code == 404, "the ring to go")
     assert ring.slices("") == []
 
 
 def test_no_write_changes_ownership_or_a_lease(ring):
     a = ring.join("a")
-    piece = ring.wait_for(4, "status.owner.name=a")[0]
-    path, member = f"{ring.base}/virtualnodeslices/{piece['metadata']['name']}", f"{ring.base}/members/a"
+    vslice = ring.wait_for(4, "status.owner.name=a")[0]
+    path, member = f"{ring.base}/virtualnodeslices/{vslice['metadata']['name']}", f"{ring.base}/members/a"
     changed = ring.api.merge(path, {"status": {"owner": None, "epoch": 1}, "metadata": {"labels": None}})
-    assert changed == piece
+    assert changed == vslice
     status = {"phase": "Evicted", "leaseDurationSeconds": 1, "registeredBy": "x"}
     assert ring.api.merge(member, {"status": status})["status"] == a["status"]
     merge = {"Content-Type": "application/merge-patch+json"}
@@ -161,7 +163,7 @@ def test_no_write_changes_ownership_or_a_lease(ring):
         refusal = ring.api.patch(target, json=patch, headers=merge).json()
         assert (refusal["code"], refusal["details"]["causes"][0]["field"]) == (422, field)
     assert ring.api.delete(path).status_code == 405
-    assert ring.api.post(f"{ring.base}/virtualnodeslices", json=piece).status_code == 405
+    assert ring.api.post(f"{ring.base}/virtualnodeslices", json=vslice).status_code == 405
 
 
 @pytest.mark.parametrize(

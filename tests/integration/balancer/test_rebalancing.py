@@ -1,4 +1,4 @@
-"""Real replicas join, leave and die, on a real control plane. Their own records are the evidence."""
+"""Real replicas join, leave and die on a real control plane, and the history checker reads their records."""
 
 import base64
 import json
@@ -16,12 +16,12 @@ LEASE_SECONDS = 6
 
 @pytest.fixture(scope="module")
 def sandbox(new_module_sandbox):
-    """Its own, so that nothing else writes to its etcds."""
+    """This module has its own sandbox, so that no other test writes to its etcds."""
     return new_module_sandbox(replicas=2, events_etcd=True)
 
 
 def stored(sandbox, etcd):
-    """Each key's last revision, and the whole store's."""
+    """Return the last revision of each key, and the revision of the whole store."""
     reply = json.loads(sandbox.etcdctl(etcd, "get", "", "--prefix", "--keys-only", "--write-out=json").stdout)
     return {base64.b64decode(kv["key"]).decode(): kv["mod_revision"] for kv in reply["kvs"]}, reply["header"][
         "revision"
@@ -29,7 +29,7 @@ def stored(sandbox, etcd):
 
 
 def test_heartbeats_write_to_neither_etcd(sandbox, api, namespace):
-    """A real member outlives its lease, on heartbeats alone, and meanwhile nothing is stored."""
+    """Heartbeats keep a real member alive for longer than its lease, and nothing is stored meanwhile."""
     ring = {"slices": 4, "leaseDurationSeconds": LEASE_SECONDS}
     members = f"{API}/namespaces/{namespace}/members"
     with DemoFleet(sandbox, namespace, objects=0, ring_spec=ring) as fleet:
@@ -46,12 +46,12 @@ def test_heartbeats_write_to_neither_etcd(sandbox, api, namespace):
         assert api.read(members)["items"] == registered
         assert stored(sandbox, "etcd-0") == ours
         changed = {key for key, _ in stored(sandbox, "core-etcd")[0].items() ^ core.items()}
-        own = "/registry/leases/kube-system/apiserver-"  # kube-apiserver renews a Lease of its own
+        own = "/registry/leases/kube-system/apiserver-"  # kube-apiserver renews a Lease of its own.
         assert [key for key in changed if not key.startswith(own)] == []
         fleet.terminate("a")
 
 
-def holdings(fleet):
+def owners_and_epochs(fleet):
     return {
         s["metadata"]["name"]: (s["status"]["owner"]["identity"], s["status"]["epoch"])
         for s in fleet.slices()
@@ -59,11 +59,11 @@ def holdings(fleet):
 
 
 def step(fleet, action):
-    """Act, let the ring settle, and return each slice that was granted anew as (from, to)."""
-    before = holdings(fleet)
+    """Run the action, wait for the ring to settle, and return (old owner, new owner) for each new grant."""
+    before = owners_and_epochs(fleet)
     action()
     fleet.settle()
-    after = holdings(fleet)
+    after = owners_and_epochs(fleet)
     counts = Counter(owner for owner, _ in after.values())
     assert (counts.keys(), counts.total()) == (set(fleet.live), SLICES)
     assert max(counts.values()) - min(counts.values()) <= 1
@@ -71,7 +71,7 @@ def step(fleet, action):
 
 
 def owned_by(fleet, identity):
-    return sum(owner == identity for owner, _ in holdings(fleet).values())
+    return sum(owner == identity for owner, _ in owners_and_epochs(fleet).values())
 
 
 def test_join_leave_and_kill(sandbox, api, namespace):
@@ -80,11 +80,11 @@ def test_join_leave_and_kill(sandbox, api, namespace):
         fleet.start("a")
         fleet.settle()
 
-        # A join moves the newcomer's share, rounded down, and nothing else.
+        # A join moves the new member's share, rounded down, and nothing else.
         assert step(fleet, lambda: fleet.start("b")) == [("a", "b")] * (SLICES // 2)
         assert [to for _, to in step(fleet, lambda: fleet.start("c"))] == ["c"] * (SLICES // 3)
 
-        # A leave, and a death, move what that member had, and nothing else.
+        # When a member leaves or dies, only its own slices move.
         had = owned_by(fleet, "a")
         assert [old for old, _ in step(fleet, lambda: fleet.terminate("a"))] == ["a"] * had
 
@@ -99,15 +99,17 @@ def test_join_leave_and_kill(sandbox, api, namespace):
         verdict = fleet.verdict()
         fleet.terminate("c")
         assert verdict.findings == []
-        assert sum(len(work.writes) for work in fleet.history()) > 0, "or no write could have been missed"
+        assert sum(len(work.writes) for work in fleet.history()) > 0, (
+            "without writes, the check for missed writes proves nothing"
+        )
 
-        # The dead member's keys are all at work again, under tokens from after its lease ran out.
+        # All keys of the dead member are reconciled again, with tokens from after its lease expired.
         taken_over = [h.after for h in verdict.handoffs if h.after.start > killed_at[0]]
         assert Counter(work.key for work in taken_over) == Counter(orphans)
         assert expiry["spec"]["identity"] == "b"
         assert min(work.token for work in taken_over) > int(expiry["metadata"]["resourceVersion"])
 
-        # Nor did a key make a detour within a step.
+        # No key passed through a third member on its way to its new owner.
         assert {(h.before.member, h.after.member) for h in verdict.handoffs} <= {
             ("a", "b"),
             ("a", "c"),

@@ -20,7 +20,7 @@ BLOCKS = re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)
 class Operator:
     def __init__(self, sandbox, api, fleet, folder):
         self.fleet, self._api = fleet, api
-        self.helper, *self.left = BLOCKS
+        self.helper, *self.remaining = BLOCKS
         config = yaml.safe_load(sandbox.kubeconfig.read_text())
         config["contexts"][0]["context"]["namespace"] = fleet.namespace
         (folder / "kubeconfig").write_text(yaml.safe_dump(config))
@@ -32,8 +32,8 @@ class Operator:
         }
 
     def next(self, expected):
-        """Run the page's next block, which must hold that text."""
-        block = self.left.pop(0)
+        """Run the page's next code block, which must contain the expected text."""
+        block = self.remaining.pop(0)
         assert expected in block
         return self.run(block)
 
@@ -42,10 +42,10 @@ class Operator:
         return subprocess.check_output(command, env=self._environment, text=True)
 
     def owners(self):
-        statuses = (piece["status"] for piece in self.fleet.slices())
+        statuses = (vslice["status"] for vslice in self.fleet.slices())
         return [s["owner"]["identity"] if s["phase"] == "Active" else s["phase"] for s in statuses]
 
-    def sees(self, **counts):
+    def wait_for_counts(self, **counts):
         wanted = {name.replace("_", "-"): count for name, count in counts.items()}
         wait_for(lambda: Counter(self.owners()) == wanted, f"the slices to be {wanted}")
         return self.owners()
@@ -54,7 +54,7 @@ class Operator:
         conditions = self._api.read(f"{API}/namespaces/{self.fleet.namespace}/rings/{RING}")["status"]
         return next(each for each in conditions["conditions"] if each["type"] == name)
 
-    def is_told(self, name, reason):
+    def wait_for_reason(self, name, reason):
         wait_for(lambda: self.condition(name)["reason"] == reason, f"{name} to say {reason}")
 
 
@@ -73,7 +73,7 @@ def test_the_page_from_top_to_bottom(operator):
     pausing(operator)
     cap(operator)
     canary(operator)
-    assert operator.left == []
+    assert operator.remaining == []
     verdict = operator.fleet.verdict()
     assert verdict.findings == []
     assert len(verdict.handoffs) > len(operator.fleet.keys)
@@ -82,22 +82,22 @@ def test_the_page_from_top_to_bottom(operator):
 
 def weights(operator):
     operator.next("300")
-    operator.sees(web_0=25, web_1=75)
+    operator.wait_for_counts(web_0=25, web_1=75)
     operator.next("web-1- 0")
-    operator.sees(web_0=100)
+    operator.wait_for_counts(web_0=100)
     operator.next("100")
-    operator.sees(web_0=50, web_1=50)
+    operator.wait_for_counts(web_0=50, web_1=50)
 
 
 def pins(operator):
     if operator.owners()[7] == "web-1":
-        operator.run(operator.left[0].replace("web-1", "web-0"))
+        operator.run(operator.remaining[0].replace("web-1", "web-0"))
         wait_for(lambda: operator.owners()[7] == "web-0", "the slice to be elsewhere")
     operator.next("web-1")
     wait_for(lambda: operator.owners()[7] == "web-1", "the slice to follow its pin")
-    before = operator.sees(web_0=50, web_1=50)
+    before = operator.wait_for_counts(web_0=50, web_1=50)
     operator.next("web-9")
-    wait_for(lambda: "pinned" in operator.condition("Balanced")["message"], "the Ring to tell of the pin")
+    wait_for(lambda: "pinned" in operator.condition("Balanced")["message"], "the Ring to report the pin")
     assert "pinned to an identity that takes none, and so balanced as usual: 1" in operator.next("message")
     assert operator.owners() == before
     operator.next("null")
@@ -108,7 +108,7 @@ def pausing(operator):
     before = operator.owners()
     operator.next("true")
     operator.run("weigh web-1- 400")
-    operator.is_told("Balanced", "Paused")
+    operator.wait_for_reason("Balanced", "Paused")
     assert operator.owners() == before
     operator.next("kubectl wait")
     assert Counter(operator.owners()) == {"web-0": 20, "web-1": 80}
@@ -116,28 +116,28 @@ def pausing(operator):
 
 def cap(operator):
     operator.next("60")
-    operator.sees(web_0=40, web_1=60)
+    operator.wait_for_counts(web_0=40, web_1=60)
     operator.fleet.terminate("web-1")
-    operator.sees(web_0=60, Pending=40)
-    operator.is_told("Ready", "NoRoom")
+    operator.wait_for_counts(web_0=60, Pending=40)
+    operator.wait_for_reason("Ready", "NoRoom")
     operator.next("null")
-    operator.sees(web_0=100)
+    operator.wait_for_counts(web_0=100)
     operator.fleet.start("web-2")
-    operator.sees(web_0=50, web_2=50)
+    operator.wait_for_counts(web_0=50, web_2=50)
 
 
 def canary(operator):
     before = operator.owners()
     operator.next("true")
     operator.fleet.start("canary-0")
-    operator.is_told("Balanced", "Paused")
+    operator.wait_for_reason("Balanced", "Paused")
     assert operator.owners() == before
     operator.next("canary- 11")
     wait_for(lambda: "canary-0" in operator.owners(), "the canary to get slices")
-    operator.is_told("Balanced", "Even")
+    operator.wait_for_reason("Balanced", "Even")
     assert Counter(operator.owners())["canary-0"] == 5
     operator.next("web- 0")
-    operator.sees(canary_0=100)
+    operator.wait_for_counts(canary_0=100)
     operator.fleet.work()
     operator.next("canary- 0")
-    assert operator.sees(web_0=50, web_2=50) == before
+    assert operator.wait_for_counts(web_0=50, web_2=50) == before

@@ -1,4 +1,4 @@
-"""Small rings in one namespace."""
+"""Helpers that create small rings in one namespace, and wait for them."""
 
 from tests.support import API, wait_for
 from vnodeslice._api.kinds import API_VERSION, GROUP
@@ -29,7 +29,7 @@ class Rings:
         return self.settled(name)
 
     def settled(self, name):
-        """The ring, once it has its slices and the server has nothing more to write to it."""
+        """Wait until the ring has its slices and the server has nothing more to write, and return it."""
 
         def observed():
             found = self.api.read(self.at(name))
@@ -42,7 +42,7 @@ class Rings:
         return wait_for(observed, f"the status and slices of {name}")
 
     def handed_over(self, name):
-        """A deleted ring, once only its users' finalizers keep it."""
+        """Wait until only users' finalizers keep a deleted ring, and return it."""
 
         def released():
             found = self.api.read(self.at(name))

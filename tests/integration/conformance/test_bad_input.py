@@ -99,11 +99,14 @@ PATCHES = {
 QUERIES = {
     "mangled token": ({"continue": "%%%"}, "continue"),
     "token without a version": ({"continue": token(rv=0, start="a\0")}, "continue"),
-    "token that climbs": ({"continue": token(rv=1, start="../../a\0")}, "continue"),
+    "token with path traversal": ({"continue": token(rv=1, start="../../a\0")}, "continue"),
     "token with a huge version": ({"continue": token(rv=10**30, start="a\0")}, "continue"),
     "token with a lone surrogate": ({"continue": token(rv=1, start="\ud800")}, "continue"),
     "label selector": ({"labelSelector": "a in (\n"}, "unable to parse"),
-    "dear selector": ({"watch": "1", "labelSelector": ",".join(f"!a{n}" for n in range(999))}, "64 terms"),
+    "expensive selector": (
+        {"watch": "1", "labelSelector": ",".join(f"!a{n}" for n in range(999))},
+        "64 terms",
+    ),
     "field selector": ({"fieldSelector": "a=b=c"}, "selector"),
     "unknown field": ({"fieldSelector": "spec.\x1b=1"}, "spec."),
     "version": ({"resourceVersion": "soon"}, "soon"),

@@ -1,4 +1,4 @@
-"""The real kube-controller-manager: namespace deletion and garbage collection."""
+"""Tests namespace deletion and garbage collection with the real kube-controller-manager."""
 
 import asyncio
 import re
@@ -17,7 +17,7 @@ def sandbox(new_module_sandbox):
 
 
 @pytest.fixture(autouse=True)
-def no_complaints(sandbox):
+def no_errors_in_the_log(sandbox):
     yield
     lines = sandbox.log("kube-controller-manager").read_text().splitlines()
     assert lines
@@ -31,7 +31,7 @@ def owned_by(owner, api_version, kind):
     return [{"apiVersion": api_version, "kind": kind, **reference}]
 
 
-def test_a_ring_goes_with_its_owner(api, rings, namespace):
+def test_a_ring_is_collected_with_its_owner(api, rings, namespace):
     config_maps = f"/api/v1/namespaces/{namespace}/configmaps"
     owner = api.create(config_maps, {"metadata": {"name": "owner"}})
     rings.create("owned", ownerReferences=owned_by(owner, "v1", "ConfigMap"))
@@ -45,7 +45,7 @@ def test_a_rings_dependents_follow_the_propagation_policy(api, rings, namespace,
     owner = api.create(rings.path, ring("owner"))
     config_maps = f"/api/v1/namespaces/{namespace}/configmaps"
     references = owned_by(owner, API_VERSION, "Ring")
-    # The collector orphans only what it has seen. It has seen the first once it collects the second.
+    # The collector orphans only what it has seen. It has seen `dependent` once it collects `stray`.
     api.create(config_maps, {"metadata": {"name": "dependent", "ownerReferences": references}})
     stray = [{**references[0], "name": "missing", "uid": "missing"}]
     api.create(config_maps, {"metadata": {"name": "stray", "ownerReferences": stray}})

@@ -8,8 +8,8 @@ import os
 
 import pytest
 
-from tests.integration.conformance.script import Script
-from tests.integration.conformance.twin import TWIN_GROUP, Side, install_twin
+from tests.integration.conformance.reference_crd import CRD_GROUP, ComparedApi, install_crd
+from tests.integration.conformance.request_generator import RequestGenerator
 from tests.support import Api, wait_for
 from vnodeslice._api.kinds import GROUP
 
@@ -18,23 +18,23 @@ STEPS = 150
 
 
 @pytest.fixture(scope="module")
-def twin(sandbox):
+def crd(sandbox):
     with Api(sandbox) as api:
-        install_twin(api)
+        install_crd(api)
         yield
         # Its plural would make `kubectl get rings` ambiguous in later tests.
-        for ring in api.read(f"/apis/{TWIN_GROUP}/v1/rings")["items"]:
-            path = "/apis/{}/v1/namespaces/{namespace}/rings/{name}".format(TWIN_GROUP, **ring["metadata"])
+        for ring in api.read(f"/apis/{CRD_GROUP}/v1/rings")["items"]:
+            path = "/apis/{}/v1/namespaces/{namespace}/rings/{name}".format(CRD_GROUP, **ring["metadata"])
             api.merge(path, {"metadata": {"finalizers": None}})
-        assert api.delete(f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/rings.{TWIN_GROUP}").ok
-        wait_for(lambda: TWIN_GROUP not in api.get("/apis").text, "the CRD to go", timeout=120)
+        assert api.delete(f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/rings.{CRD_GROUP}").ok
+        wait_for(lambda: CRD_GROUP not in api.get("/apis").text, "the CRD to go", timeout=120)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_ring_answers_as_a_crd_does(api, namespace, twin, seed):
-    ours, theirs = sides = [Side(api, group, namespace) for group in (GROUP, TWIN_GROUP)]
+def test_a_ring_answers_as_a_crd_does(api, namespace, crd, seed):
+    ours, theirs = sides = [ComparedApi(api, group, namespace) for group in (GROUP, CRD_GROUP)]
     codes = set()
-    for index, step in enumerate(Script(seed).steps(STEPS)):
+    for index, step in enumerate(RequestGenerator(seed).steps(STEPS)):
         expected = theirs.send(step)
         assert ours.send(step) == expected, f"step {index}: {step}"
         codes.add(expected[0]["code"])

@@ -1,4 +1,4 @@
-"""The real kubectl."""
+"""Tests the API with the real kubectl."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""The `kubernetes` package's dynamic client and watch."""
+"""Tests the API with the dynamic client and the watch of the `kubernetes` package."""
 
 import pytest
 from kubernetes import client, config, dynamic, watch

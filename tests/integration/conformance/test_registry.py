@@ -1,4 +1,4 @@
-"""Object life cycle: the scenarios of Kubernetes' own generic registry, and what is the server's."""
+"""Tests the life cycle of objects: the scenarios of Kubernetes' generic registry, and server-owned fields."""
 
 import json
 import re
@@ -129,7 +129,7 @@ def test_delete_collection_takes_selectors_and_one_page(api, rings):
     wait_for(lambda: rings.names() == ["b", "d"], "the deleted rings to go")
 
 
-def test_a_replica_judges_preconditions_by_what_the_other_just_wrote(sandbox, api, rings):
+def test_a_replica_checks_preconditions_against_what_the_other_just_wrote(sandbox, api, rings):
     rings.create("web")
     with Api(sandbox, "server-0") as first, Api(sandbox, "server-1") as second:
         for turn in range(10):
@@ -158,9 +158,9 @@ def test_racing_patches_and_applies_all_land(sandbox, api, rings):
 def test_no_write_changes_what_belongs_to_the_server(api, rings):
     rings.create("web", LONG_LEASE)
     rings.join("web", "m")
-    member, piece = f"{rings.base}/members/m", f"{rings.base}/virtualnodeslices/web-00000"
-    wait_for(lambda: api.read(piece)["status"]["phase"] == "Active", "a grant")
-    for path in (member, piece):
+    member, vslice = f"{rings.base}/members/m", f"{rings.base}/virtualnodeslices/web-00000"
+    wait_for(lambda: api.read(vslice)["status"]["phase"] == "Active", "a grant")
+    for path in (member, vslice):
         before = api.read(path)
         head = {"apiVersion": API_VERSION, "kind": before["kind"]}
         hostile = {
@@ -173,8 +173,8 @@ def test_no_write_changes_what_belongs_to_the_server(api, rings):
             assert (after["status"], after["metadata"]["labels"]) == (before["status"], {RING_LABEL: "web"})
         for change in ({"spec": {"ring": "other"}}, {"metadata": {"finalizers": [KEEP]}}):
             assert patch(api, path, MERGE_PATCH, change).status_code == 422
-    assert api.delete(piece).status_code == 405
-    assert api.post(f"{rings.base}/virtualnodeslices", json=api.read(piece)).status_code == 405
+    assert api.delete(vslice).status_code == 405
+    assert api.post(f"{rings.base}/virtualnodeslices", json=api.read(vslice)).status_code == 405
 
     assert api.delete(rings.at("web")).ok
     wait_for(lambda: api.read(member)["status"]["phase"] == "Leaving", "the member to be asked to leave")
@@ -195,7 +195,7 @@ def test_a_slice_can_be_pinned_and_unpinned_by_apply(api, rings):
     assert patch(api, path, APPLY, config).json()["spec"] == spec
 
 
-def test_a_closed_namespace_takes_heartbeats_but_nothing_new(api, rings, namespace):
+def test_a_terminating_namespace_accepts_heartbeats_but_no_new_objects(api, rings, namespace):
     missing = api.post(f"{API}/namespaces/no-such/rings", json=ring("web")).json()
     assert (missing["code"], missing["details"]["kind"]) == (404, "namespaces")
     rings.create("web", LONG_LEASE)
@@ -209,8 +209,8 @@ def test_a_closed_namespace_takes_heartbeats_but_nothing_new(api, rings, namespa
     assert wait_for(refusal, "a refusal")["details"]["causes"][0]["reason"] == "NamespaceTerminating"
     late = {"metadata": {"name": "late"}, "spec": {"ring": "web", "identity": "late"}}
     assert api.post(f"{rings.base}/members", json=late).status_code == 403
-    beat = api.create(f"{rings.base}/heartbeats", {"spec": {"member": {"name": "m", "uid": uid}}})
-    assert beat["status"]["phase"] == "Active"
+    heartbeat = api.create(f"{rings.base}/heartbeats", {"spec": {"member": {"name": "m", "uid": uid}}})
+    assert heartbeat["status"]["phase"] == "Active"
 
 
 def test_strategic_merge_patch_treats_metadata_as_a_built_in_kind_does(api, rings, namespace):

@@ -33,7 +33,7 @@ def test_json_patch_applies_each_operation_in_turn():
     assert json_patch({"a/b": [1]}, patch) == {"c": [2], "d": [3, 2]}
 
 
-def test_json_patch_takes_an_absent_member_for_null():
+def test_json_patch_treats_an_absent_member_as_null():
     patch = [{"op": "test", "path": "/a", "value": None}, {"op": "replace", "path": "/a", "value": 1}]
     assert json_patch({}, patch) == {"a": 1}
 
@@ -153,7 +153,7 @@ directed = st.dictionaries(
 
 
 def outcome(patcher, document, patch):
-    """Holds a patcher to its contract: JSON or a 4xx, and its arguments unchanged."""
+    """Check that a patcher returns JSON or raises a 4xx, and that it leaves its arguments unchanged."""
     before = copy.deepcopy((document, patch))
     try:
         result = patcher(document, patch)

@@ -145,7 +145,7 @@ def test_any_field_value_survives_escaping(value, negated):
 
 
 @pytest.mark.parametrize("parse", [parse_labels, parse_fields])
-def test_what_a_selector_may_cost_is_limited(parse):
+def test_the_terms_and_the_length_of_a_selector_are_limited(parse):
     most = ",".join(f"a!={number}" for number in range(MAX_SELECTOR_TERMS))
     assert parse(most) == parse(f"{most},a!=0")
     with pytest.raises(StatusError, match="64 terms"):

@@ -1,4 +1,4 @@
-"""A CRD that is equivalent to Ring, and one side of a comparison between the two."""
+"""A CRD that is equivalent to Ring, and a client that makes the responses of the two comparable."""
 
 import json
 import re
@@ -11,12 +11,12 @@ from tests.integration.conformance.rings import HANDOVER
 from tests.support import API, wait_for
 from vnodeslice_server.machinery.patches import merge_patch
 
-TWIN_GROUP = "twin.example.com"
+CRD_GROUP = "crd.example.com"
 
 _UID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def install_twin(api):
+def install_crd(api):
     """The CRD's spec is the one that our server publishes, with rules for what is immutable."""
     path = f"/openapi/v3{API}"
     wait_for(lambda: api.get(path).ok, "kube-apiserver to serve our OpenAPI")
@@ -27,20 +27,20 @@ def install_twin(api):
     schema = {"type": "object", "properties": {"spec": {**spec, "default": {}}, "status": status}}
     version = {"name": "v1", "served": True, "storage": True, "subresources": {"status": {}}}
     definition = {
-        "metadata": {"name": f"rings.{TWIN_GROUP}"},
+        "metadata": {"name": f"rings.{CRD_GROUP}"},
         "spec": {
-            "group": TWIN_GROUP,
+            "group": CRD_GROUP,
             "scope": "Namespaced",
             "names": {"kind": "Ring", "plural": "rings"},
             "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
         },
     }
     api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-    wait_for(lambda: api.get(f"/apis/{TWIN_GROUP}/v1/rings").ok, "the CRD to be served")
+    wait_for(lambda: api.get(f"/apis/{CRD_GROUP}/v1/rings").ok, "the CRD to be served")
 
 
-class Side:
-    """Sends steps to one group's rings, and reduces the answers to what both must agree on."""
+class ComparedApi:
+    """Sends steps to one group's rings, and keeps only the parts of a response that must agree."""
 
     def __init__(self, api, group, namespace):
         self.api = api
@@ -59,7 +59,7 @@ class Side:
         self.api.create(collection, {"apiVersion": f"{self.group}/v1", "kind": "Ring", **content})
 
     def _version(self):
-        """That of a new write. On etcd 3.4, a CRD's cache may never reach the version of a mere list."""
+        """Write, and return that version. On etcd 3.4, a CRD's cache may never reach a list's version."""
         tick = {"metadata": {"labels": {"tick": secrets.token_hex(8)}}}
         return self.api.merge(self._clock, tick)["metadata"]["resourceVersion"]
 
@@ -69,14 +69,14 @@ class Side:
         return reply.json() if reply.ok else missing
 
     def send(self, step):
-        """The answer, or each page of it."""
+        """Send the step's request, and return the normalized response for each page."""
         for _ in range(20):
             text = repr(step)
             current = (
                 self._current(step.name) if step.edit is not None or re.search(r"\$(RV|UID)", text) else None
             )
             reply = self._request(step, current)
-            # Our server writes a Ring's status whenever it likes. Like any client, try again.
+            # Our server may write a Ring's status at any time, so retry on a conflict as any client would.
             if not (current and reply.status_code == 409 and self._current(step.name) != current):
                 break
         pages = [reply]
@@ -121,53 +121,57 @@ class Side:
         return self.api.request(step.method, path, params=params, headers=step.headers, data=body)
 
     def _answer(self, step, reply):
-        body = self.reduce(decoded(reply))
-        if step.method == "DELETE" and reply.ok and (body.get("status") == "Success" or is_done_for(body)):
+        body = self.normalize(decoded(reply))
+        if (
+            step.method == "DELETE"
+            and reply.ok
+            and (body.get("status") == "Success" or awaits_only_handover(body))
+        ):
             body = "deleted"
         if reply.status_code == 201 and "dryRun" in step.params:
             body["metadata"].pop("resourceVersion", None)  # A CRD echoes one that was sent.
         warnings = sorted(re.findall(r'299 - "(?:[^"\\]|\\.)*"', reply.headers.get("Warning", "")))
         return {"code": reply.status_code, "warnings": warnings, "body": body}
 
-    def reduce(self, body):
-        """Without what the servers are free to choose: uids, times, versions, columns and most wording."""
+    def normalize(self, body):
+        """Remove what the servers are free to choose: uids, times, versions, columns and most wording."""
         body = json.loads(_UID.sub("UID", json.dumps(body).replace(self.group, "GROUP")))
         if body["kind"] == "Status":
-            return _reduce_status(body)
+            return _normalize_status(body)
         if body["kind"] == "Table":
             rows = [
-                (row["cells"][0], row.get("object") and _reduce_object(row["object"]))
+                (row["cells"][0], row.get("object") and _normalize_object(row["object"]))
                 for row in body["rows"] or []
             ]
-            return {"kind": "Table", "metadata": _reduce_list_metadata(body), "rows": rows}
+            return {"kind": "Table", "metadata": _normalize_list_metadata(body), "rows": rows}
         if "items" in body:
-            items = [_reduce_object(item) for item in body["items"] or []]
-            return {**body, "metadata": _reduce_list_metadata(body), "items": items}
-        return _reduce_object(body)
+            items = [_normalize_object(item) for item in body["items"] or []]
+            return {**body, "metadata": _normalize_list_metadata(body), "items": items}
+        return _normalize_object(body)
 
     def history(self, last_name, **params):
-        """What a watch from the start shows of each object, up to the creation of the named one.
+        """Return each object's watch events, from the start until the named object is created.
 
-        Left out are our server's own writes: of status, and of the steps of a handover.
+        Our server's own writes are left out: status updates, and changes to the handover finalizer.
         """
         events, seen = defaultdict(list), {}
         with self.api.watch(self.path, resourceVersion=self.first_version, **params) as stream:
             for event in stream:
                 ring = event["object"]
-                name, reduced = ring["metadata"]["name"], self.reduce(ring)
+                name, normalized = ring["metadata"]["name"], self.normalize(ring)
                 if name == last_name:
                     return events
                 servers_part = (ring.get("status"), HANDOVER in ring["metadata"].get("finalizers", []))
                 before, servers_part_before = seen.get(name, (None, None))
-                seen[name] = reduced, servers_part
-                # A CRD sometimes stores a mere change of timestamps. We must not.
-                excused = servers_part != servers_part_before or self.group == TWIN_GROUP
+                seen[name] = normalized, servers_part
+                # A CRD sometimes stores a change of timestamps alone. Our server must not.
+                excused = servers_part != servers_part_before or self.group == CRD_GROUP
                 if event["type"] == "DELETED":
                     events[name].append("DELETED")
                 elif event["type"] == "ADDED" or not (
-                    is_done_for(reduced) or (reduced == before and excused)
+                    awaits_only_handover(normalized) or (normalized == before and excused)
                 ):
-                    events[name].append((event["type"], reduced))
+                    events[name].append((event["type"], normalized))
         raise AssertionError("the watch ended early")
 
 
@@ -175,13 +179,13 @@ def decoded(reply):
     return yaml.safe_load(reply.text) if "yaml" in reply.headers["Content-Type"] else reply.json()
 
 
-def is_done_for(reduced):
+def awaits_only_handover(normalized):
     """Whether only our server's finalizer keeps the object."""
-    metadata = reduced.get("metadata", {})
+    metadata = normalized.get("metadata", {})
     return "deletionTimestamp" in metadata and "finalizers" not in metadata
 
 
-def _reduce_object(body):
+def _normalize_object(body):
     metadata = dict(body["metadata"])
     for key in ("resourceVersion", "creationTimestamp", "deletionTimestamp"):
         if key in metadata:
@@ -189,12 +193,12 @@ def _reduce_object(body):
     if finalizers := [name for name in metadata.pop("finalizers", []) if name != "GROUP/handover"]:
         metadata["finalizers"] = finalizers
     if "managedFields" in metadata:
-        entries = [_reduce_entry(entry) for entry in metadata["managedFields"]]
+        entries = [_normalize_entry(entry) for entry in metadata["managedFields"]]
         metadata["managedFields"] = sorted(entries, key=lambda entry: (entry["manager"], entry["operation"]))
     return {**{key: value for key, value in body.items() if key != "status"}, "metadata": metadata}
 
 
-def _reduce_entry(entry):
+def _normalize_entry(entry):
     """A CRD lets managers own the deletion fields, and dates an apply whose only change is then undone."""
     fields = dict(entry["fieldsV1"])
     owned = fields.pop("f:metadata", {})
@@ -202,7 +206,7 @@ def _reduce_entry(entry):
     return {**entry, "fieldsV1": fields, "time": "time" in entry or entry["operation"] == "Apply"}
 
 
-def _reduce_list_metadata(body):
+def _normalize_list_metadata(body):
     return {
         key: value if key == "remainingItemCount" else "set"
         for key, value in body["metadata"].items()
@@ -210,19 +214,19 @@ def _reduce_list_metadata(body):
     }
 
 
-def _reduce_status(body):
+def _normalize_status(body):
     details = body.get("details", {})
     # The CRD adds a cause without a field when it skips its rules.
     causes = {(cause.get("field"), cause.get("reason")) for cause in details.get("causes", [])}
-    reduced = {key: body.get(key) for key in ("status", "code", "reason")}
+    normalized = {key: body.get(key) for key in ("status", "code", "reason")}
     causes = {cause for cause in causes if cause[0] != "<nil>"}
     # We report what breaks the schema, and only then what else is wrong. A CRD reports both at once.
     schema_causes = {
         cause for cause in causes if re.fullmatch(r"spec\.(?!slices|shardBy)\w+", cause[0] or "")
     }
-    reduced["causes"] = sorted(schema_causes or causes)
+    normalized["causes"] = sorted(schema_causes or causes)
     if body.get("code") in (404, 409):
-        reduced["details"] = {key: details.get(key) for key in ("name", "group", "kind")}
+        normalized["details"] = {key: details.get(key) for key in ("name", "group", "kind")}
         message = re.sub(r"StorageError: .*AdditionalErrorMsg: |\b\d+\b", "", body["message"])
-        reduced["message"] = sorted(message.replace(": conf", "\nconf").split("\n"))
-    return reduced
+        normalized["message"] = sorted(message.replace(": conf", "\nconf").split("\n"))
+    return normalized

@@ -1,4 +1,4 @@
-"""A seeded sequence of requests that suits any resource shaped like a Ring.
+"""Generates a seeded sequence of requests for any resource that has the schema of a Ring.
 
 `$API`, `$RV`, `$UID`, `$NOW` and `$THEN` stand for what differs between two servers: the API version, the
 named object's resourceVersion and uid, and the collection's present version and an earlier one.
@@ -24,7 +24,7 @@ class Step:
     params: dict = field(default_factory=dict)
     headers: dict = field(default_factory=dict)
     body: str | None = None
-    # Instead of a body: read the object, and send it back with this merge patch applied.
+    # If this is set, the body is the current object with this merge patch applied.
     edit: dict | None = None
 
 
@@ -32,7 +32,7 @@ def transformed(kind):
     return {"Accept": f"application/json;as={kind};g=meta.k8s.io;v=v1"}
 
 
-class Script:
+class RequestGenerator:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pick = self.random.choice
@@ -65,7 +65,7 @@ class Script:
         return [{**owner, "name": self.pick("pq"), "uid": uid} for uid in self.subset(["u1", "u2", "u3"])]
 
     def content(self, *, nulls=False):
-        """Valid metadata and spec."""
+        """Generate valid metadata and a valid spec."""
         null = [None] * nulls
         metadata = {
             "labels": [self.some({"x": ["1", "2", "", *null], "y": ["1", "2", *null]}, 0.7), *null],
@@ -84,8 +84,8 @@ class Script:
             "spec": self.some(spec),
         }
 
-    def spoil(self, document, *, applied=False):
-        """Now and then, add one fault or oddity."""
+    def maybe_corrupt(self, document, *, applied=False):
+        """Sometimes add one invalid or unusual field to the document."""
         faults = [
             ("spec", "leaseDurationSeconds", 1),
             ("spec", "maxSlicesPerMember", 65_537),
@@ -95,7 +95,7 @@ class Script:
             ("metadata", "annotations", {"a/b/c": ""}),
             ("metadata", "finalizers", ["orphan", "foregroundDeletion"]),
         ]
-        # To an apply with one of these, a CRD answers 500, or first a conflict, or with a needless write.
+        # An apply never gets these, since a CRD answers them with a 500, a conflict or a needless write.
         if not applied:
             faults += [
                 ("metadata", "namespace", "elsewhere"),
@@ -141,7 +141,7 @@ class Script:
         if self.chance(0.1):
             document |= self.pick([{"apiVersion": "v1"}, {"metadata": {}}, {"metadata": {"name": "Bad_"}}])
         else:
-            self.spoil(document)
+            self.maybe_corrupt(document)
         if self.chance(0.3):
             text, media_type = yaml.safe_dump(document), "application/yaml"
         else:
@@ -151,7 +151,7 @@ class Script:
         return Step("POST", "", self.write_options(), {"Content-Type": media_type}, text)
 
     def update(self):
-        edit = self.pick([self.spoil(self.content(nulls=True))] * 5 + [{}])
+        edit = self.pick([self.maybe_corrupt(self.content(nulls=True))] * 5 + [{}])
         if edit and self.chance(0.2):
             odd = [self.preconditions(), {"resourceVersion": None}, {"uid": None}, {"managedFields": None}]
             edit = {"metadata": self.pick([*odd, {"name": "other"}]), "spec": {"paused": True}}
@@ -167,7 +167,7 @@ class Script:
         if self.chance(0.15):
             patch["metadata"] |= self.preconditions()
         else:
-            self.spoil(patch)
+            self.maybe_corrupt(patch)
         return self.patch(MERGE_PATCH, json.dumps(patch), **self.some({"force": ["true"]}, 0.03))
 
     def json_patch(self):
@@ -198,7 +198,7 @@ class Script:
         if self.chance(0.08):
             config["metadata"] |= self.pick([self.preconditions(), {"managedFields": [{"manager": "m"}]}])
         else:
-            self.spoil(config, applied=True)
+            self.maybe_corrupt(config, applied=True)
         params = self.some({"force": ["true"]}, 0.3) | self.some({"fieldManager": [""]}, 0.02)
         return self.patch(APPLY, self.pick([json.dumps, yaml.safe_dump])(config), name, **params)
 
@@ -255,8 +255,7 @@ class Script:
             )
         params |= self.pick(versions) if self.chance(0.5) else {}
         if params.get("fieldSelector") == "metadata.name=a" and "resourceVersionMatch" not in params:
-            params.pop(
-                "limit", None
-            )  # With a single name, a CRD does not take a limit to mean an exact version.
+            # With a single name, a CRD does not take a limit to mean an exact version.
+            params.pop("limit", None)
         headers = self.representation("Table", "Table", "PartialObjectMetadataList")
         return Step("GET", "", params | self.some({"includeObject": ["Object", "None"]}), headers)

@@ -1,0 +1,104 @@
+"""Properties of `balanceBy: Count` over random histories. They need no binary, but take seconds."""
+
+import math
+from fractions import Fraction
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.model_ring import balanced
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+weights = st.sampled_from([0, 1, 50, 100, 100, 100, 250])
+changes = st.lists(
+    st.tuples(st.sampled_from(["join", "join", "leave", "expire", "reweigh"]), st.integers(0, 99), weights),
+    min_size=1,
+    max_size=12,
+)
+
+
+def change(model, number, what, pick, weight):
+    names = [member.obj.metadata.name for member in model.view.members.values()]
+    if what == "join" or not names:
+        model.join(f"m{number}", weight=weight)
+    elif what == "reweigh":
+        model.set_spec(model.member(names[pick % len(names)]), weight=weight)
+    else:
+        getattr(model, what)(names[pick % len(names)])
+
+
+def exact_shares(model):
+    active = [m.obj for m in model.view.members.values() if m.obj.status.phase == "Active"]
+    total = sum(member.spec.weight for member in active)
+    slices = model.ring.obj.spec.slices
+    return {m.metadata.name: Fraction(slices * m.spec.weight, total) for m in active} if total else {}
+
+
+def fewest_grants(counts, wanted, slices):
+    """The number of slices, less the most that could stay with their owners."""
+    spare = slices - sum(map(math.floor, wanted.values()))
+    can_keep_extra = sum(
+        counts.get(name, 0) > share and share.denominator > 1 for name, share in wanted.items()
+    )
+    kept = sum(min(counts.get(name, 0), math.floor(share)) for name, share in wanted.items())
+    return slices - kept - min(spare, can_keep_extra)
+
+
+def assert_even(model, wanted):
+    counts = model.counts()
+    assert set(counts) <= set(wanted)
+    for name, share in wanted.items():
+        assert math.floor(share) <= counts.get(name, 0) <= math.ceil(share)
+
+
+@seeded
+@given(st.integers(1, 70), changes)
+def test_each_change_ends_even_after_the_fewest_moves(slices, history):
+    model = balanced(slices=slices)
+    for number, step in enumerate(history):
+        before = model.counts()
+        change(model, number, *step)
+        wanted = exact_shares(model)
+        grants = model.settle()
+        if wanted:
+            assert_even(model, wanted)
+            assert grants == fewest_grants(before, wanted, slices)
+            assert model.reasons == {"Ready": "AllOwned", "Balanced": "Even"}
+
+
+@seeded
+@given(st.integers(1, 40), changes, st.data())
+def test_changes_in_the_middle_of_moves_still_end_even(slices, history, data):
+    model = balanced(slices=slices)
+    for number, step in enumerate(history):
+        change(model, number, *step)
+        for _ in range(data.draw(st.integers(0, 2))):
+            model.step(data.draw(st.sampled_from([0, 0.5, 4])))
+            if data.draw(st.booleans()):
+                model.advance_moves()
+    model.join("last")
+    model.settle()
+    assert_even(model, exact_shares(model))
+    assert model.phases() == {"Active": slices}
+    assert all(member.obj.status.phase == "Active" for member in model.view.members.values())
+
+
+@seeded
+@given(
+    st.integers(1, 30), changes, st.integers(1, 12), st.dictionaries(st.integers(0, 29), st.integers(0, 5))
+)
+def test_pins_and_the_cap_hold_together(slices, history, cap, pins):
+    model = balanced(slices=slices, max_slices_per_member=cap)
+    pins = {index: f"m{number}" for index, number in pins.items() if index < slices}
+    for index, identity in pins.items():
+        model.set_spec(model.vslice(index), pinned_to=identity)
+    for number, (what, pick, weight) in enumerate(history):
+        change(model, number, what, pick, weight or 1)
+        model.settle()
+        owners, eligible = model.owners(), exact_shares(model)
+        assert owners.count(None) == max(0, slices - cap * len(eligible))
+        if None not in owners:
+            for name in eligible:
+                pinned = [index for index, identity in pins.items() if identity == name]
+                assert owners.count(name) <= cap
+                assert sum(owners[index] == name for index in pinned) == min(cap, len(pinned))

@@ -1,0 +1,115 @@
+import pytest
+
+from tests.support.model_registry import CALLER
+from tests.support.model_ring import LEASE, balanced, warming
+from vnodeslice._api.kinds import Heartbeat, HeartbeatSpec, MemberReference, Report
+from vnodeslice._api.meta import ObjectMeta
+from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
+from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
+from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.machinery.errors import StatusError
+from vnodeslice_server.registry.strategy import Caller
+from vnodeslice_server.storage.errors import Unavailable
+
+
+class Driver:
+    """Runs a member's heartbeats on the model, and records the type of each action."""
+
+    def __init__(self, model, name):
+        self.model, self.member, self.actions = model, model.member(name), []
+        self.renewed_seconds = LEASE
+        self.read = model.member
+        self.commit = model.commit
+
+    def send(self, caller=CALLER, **spec):
+        model, meta = self.model, self.member.obj.metadata
+        spec = HeartbeatSpec(member=MemberReference(name=meta.name, uid=meta.uid), **spec)
+        heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
+        return self._run(heartbeat_steps(heartbeat, caller, model.cache, model.loads, model.now)).status
+
+    def error_code(self, **options):
+        with pytest.raises(StatusError) as raised:
+            self.send(**options)
+        return raised.value.code
+
+    def _run(self, steps):
+        try:
+            action = next(steps)
+            while True:
+                self.actions.append(type(action))
+                action = steps.send((self._perform(action), self.model.now))
+        except StopIteration as finished:
+            return finished.value
+
+    def _perform(self, action):
+        match action:
+            case RenewLease():
+                return self.renewed_seconds
+            case ReadMember():
+                return self.read(action.name)
+            case SyncCache():
+                return self.model.as_of
+            case CommitWrites():
+                return self.commit(*action.writes)
+            case ApplyReports():
+                return self._run(action.steps)
+
+
+@pytest.fixture
+def driver():
+    return Driver(balanced("a", slices=1), "a")
+
+
+def test_a_plain_heartbeat_only_renews_the_lease(driver):
+    status = driver.send()
+    assert (status.phase, status.lease_duration_seconds, driver.actions) == ("Active", LEASE, [RenewLease])
+
+
+def test_reports_are_applied_after_the_renewal_and_from_a_synced_cache():
+    model, index = warming()
+    driver, vslice = Driver(model, "b"), model.vslice(index).obj
+    driver.send(ready=[Report(slice=vslice.metadata.name, epoch=vslice.status.epoch)])
+    assert driver.actions == [RenewLease, ApplyReports, SyncCache, CommitWrites, SyncCache]
+    assert model.vslice(index).obj.status.phase == "Draining"
+
+
+def test_a_member_that_the_cache_lacks_is_gone_only_if_a_consistent_read_agrees(driver):
+    driver.model.expire("a")
+    assert (driver.error_code(), driver.actions) == (410, [ReadMember])
+    driver.read = lambda name: driver.member
+    assert driver.send().lease_duration_seconds == LEASE
+
+
+def test_a_new_member_with_the_same_name_is_not_renewed(driver):
+    driver.model.expire("a")
+    driver.model.join("a")
+    assert (driver.error_code(), driver.actions) == (410, [ReadMember])
+
+
+def test_a_failed_renewal_is_final_only_if_the_member_is_gone(driver):
+    driver.renewed_seconds = 0
+    with pytest.raises(Unavailable):
+        driver.send()
+    driver.read = lambda name: None
+    assert driver.error_code() == 410
+
+
+def test_an_evicted_member_is_not_renewed_but_may_stop(driver):
+    driver.model.commit(phases.evict(driver.member))
+    assert (driver.error_code(), driver.actions) == (410, [])
+    driver.send(stopped=True)
+    assert (driver.model.member("a"), driver.model.phases()) == (None, {"Pending": 1})
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_dry_run_and_another_user_s_heartbeat_cause_no_action(driver, stopped):
+    driver.send(Caller(CALLER.user, dry_run=True), stopped=stopped)
+    assert driver.error_code(caller=Caller("other"), stopped=stopped) == 403
+    assert driver.actions == []
+
+
+def test_writes_that_keep_failing_their_guards_are_tried_eight_times(driver):
+    driver.commit = lambda *writes: None
+    with pytest.raises(Unavailable):
+        driver.send(stopped=True)
+    assert driver.actions == [SyncCache, CommitWrites] * 8
