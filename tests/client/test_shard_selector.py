@@ -13,7 +13,7 @@ from vnodeslice._api.hashing import SPACE, fnv1a, parse_bound, slice_range
 from vnodeslice._core.coverage import MAX_RANGES, cover, shard_selector
 from vnodeslice._core.ranges import Range
 from vnodeslice._core.store import Store
-from vnodeslice_server.machinery.shards import parse_shards
+from vnodeslice_server.machinery.shard_selector import parse_shards
 
 
 def test_neighbours_are_merged_and_too_many_ranges_lose_their_narrowest_gaps():

@@ -14,13 +14,13 @@ from vnodeslice._api.meta import ObjectMeta
 from vnodeslice._kube.errors import Unreachable
 from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_server.endpoints.continuation import LATEST, Continuation
-from vnodeslice_server.machinery import managed, patches
+from vnodeslice_server.machinery import field_manager, patches
 from vnodeslice_server.machinery.bodies import decode_json, decode_yaml, encode_yaml
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.limits import MAX_DEPTH, measure
 from vnodeslice_server.machinery.schema import schema_of
 from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
-from vnodeslice_server.machinery.shards import parse_shards
+from vnodeslice_server.machinery.shard_selector import parse_shards
 from vnodeslice_server.registry import documents
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.strategy import as_document
@@ -37,7 +37,7 @@ _SENT = {
     "metadata": {"name": "web", "namespace": "ns", **_METADATA},
     "spec": {"slices": 4, "paused": True},
 }
-_LIVE = managed.record_update(_SCHEMA, None, _SENT, manager="first", now=_NOW)
+_LIVE = field_manager.record_update(_SCHEMA, None, _SENT, manager="first", now=_NOW)
 
 
 def target(*seeds):
@@ -181,7 +181,7 @@ def _accepted(value):
 
 def _tracked(live, patched):
     new = as_document(_typed(_accepted(patched)))
-    return managed.record_update(_SCHEMA, live, new, manager="second", now=_NOW)
+    return field_manager.record_update(_SCHEMA, live, new, manager="second", now=_NOW)
 
 
 @target(
@@ -233,7 +233,9 @@ def apply_patch(data):
         config = _accepted(patch)
         documents.check_values(config)
         documents.check_types(RINGS.info, config)
-        return managed.apply(_SCHEMA, live, config, manager="second", force=len(data) % 2 == 0, now=_NOW)
+        return field_manager.apply(
+            _SCHEMA, live, config, manager="second", force=len(data) % 2 == 0, now=_NOW
+        )
 
     _patch(decode_yaml(data).value, apply)
 

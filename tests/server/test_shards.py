@@ -10,7 +10,7 @@ from vnodeslice._api.hashing import SPACE, fnv1a
 from vnodeslice._api.kinds import Ring
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.machinery.errors import StatusError
-from vnodeslice_server.machinery.shards import ShardSelector, parse_shards
+from vnodeslice_server.machinery.shard_selector import ShardSelector, parse_shards
 from vnodeslice_server.storage.entries import CacheEvent, Entry, Selection, StoredKind
 from vnodeslice_server.storage.watchers import Watcher, Watchers
 

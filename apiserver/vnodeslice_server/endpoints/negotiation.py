@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import StatusError, show
+from vnodeslice_server.machinery.errors import StatusError, quoted
 
 JSON = "application/json"
 YAML = "application/yaml"
@@ -34,7 +34,9 @@ def negotiate(accept: str, shape: Shape, query: Mapping[str, str]) -> Format:
         return chosen
     include = query.get("includeObject") or "Metadata"
     if include not in ("None", "Metadata", "Object"):
-        raise errors.bad_request(f"includeObject must be 'Metadata', 'Object' or 'None', not {show(include)}")
+        raise errors.bad_request(
+            f"includeObject must be 'Metadata', 'Object' or 'None', not {quoted(include)}"
+        )
     return chosen._replace(include=include)
 
 

@@ -8,9 +8,9 @@ from vnodeslice_server.endpoints import continuation
 from vnodeslice_server.endpoints.call import is_true
 from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import FieldError, Subject, show
+from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind, quoted
 from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
-from vnodeslice_server.machinery.shards import parse_shards
+from vnodeslice_server.machinery.shard_selector import parse_shards
 from vnodeslice_server.storage.entries import Selection, StoredKind
 from vnodeslice_server.storage.records import ObjectT
 from vnodeslice_server.storage.store import LATEST, Match, Version
@@ -44,7 +44,7 @@ def selection(kind: StoredKind[ObjectT], namespace: str, query: Query) -> Select
         if not kind.selectable(term.field):
             known = ", ".join(["metadata.name", "metadata.namespace", *kind.fields])
             raise errors.bad_request(
-                f"field label not supported: {errors.bare(term.field)} (supported: {known})"
+                f"field label not supported: {errors.escaped(term.field)} (supported: {known})"
             )
     labels = parse_labels(query.get("labelSelector", "")) or None
     return Selection(kind, namespace, labels, fields, parse_shards(query.get("shardSelector", "")))
@@ -56,7 +56,7 @@ def get_version(query: Query) -> Version:
     if not text:
         return LATEST
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) < 2**63):
-        raise errors.bad_request(f"invalid resource version: {show(text)} is not a version of this server")
+        raise errors.bad_request(f"invalid resource version: {quoted(text)} is not a version of this server")
     return Version(Match.NOT_OLDER, int(text)) if int(text) else Version(Match.ANY)
 
 
@@ -114,7 +114,7 @@ def watch_options(query: Query) -> WatchOptions:
 def integer(query: Query, name: str) -> int:
     text = query.get(name) or "0"
     if not _INTEGER.fullmatch(text) or not -(2**63) <= int(text) < 2**63:
-        raise errors.bad_request(f"{name} must be an integer, not {show(text)}")
+        raise errors.bad_request(f"{name} must be an integer, not {quoted(text)}")
     return int(text)
 
 
@@ -134,4 +134,4 @@ def _forbid(field: str, why: str) -> list[FieldError]:
 def _raise_if_invalid(*results: list[FieldError] | str | bool) -> None:
     """Raise a 422 if any rule failed. Each argument is a rule's errors, or falsy if the rule passed."""
     if problems := [problem for found in results if isinstance(found, list) for problem in found]:
-        raise errors.invalid(Subject("meta.k8s.io", "ListOptions"), "", problems)
+        raise errors.invalid(ResourceOrKind("meta.k8s.io", "ListOptions"), "", problems)

@@ -11,7 +11,7 @@ from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.endpoints.negotiation import Shape, negotiate
 from vnodeslice_server.endpoints.rendering import Renderer
 from vnodeslice_server.endpoints.responses import ChunkedResponse
-from vnodeslice_server.endpoints.watching import WatchResponse
+from vnodeslice_server.endpoints.watch_stream import WatchResponse
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.storage.errors import TooOld

@@ -16,7 +16,7 @@ from vnodeslice_server.endpoints import reads, writes
 from vnodeslice_server.endpoints.call import Authorize, Call
 from vnodeslice_server.endpoints.discovery import discovery_routes
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import StatusError, Subject
+from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError
 from vnodeslice_server.registry.registry import Registry
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -59,7 +59,7 @@ class _ResourceDispatcher:
         else:
             path_fits_verb = bool(info.namespace) and bool(info.name) == (info.verb in _OBJECT_VERBS)
         if not path_fits_verb or info.verb not in endpoints:
-            raise errors.method_not_allowed(Subject(info.group, info.resource), info.verb)
+            raise errors.method_not_allowed(ResourceOrKind(info.group, info.resource), info.verb)
         response = await endpoints[info.verb](Request(scope, receive))
         await response(scope, receive, send)
 

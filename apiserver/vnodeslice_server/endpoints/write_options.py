@@ -11,7 +11,7 @@ from vnodeslice_server.endpoints.negotiation import JSON, YAML
 from vnodeslice_server.endpoints.read_options import integer
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.bodies import Decoded, decode_json, decode_yaml
-from vnodeslice_server.machinery.errors import FieldError, Subject
+from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind
 from vnodeslice_server.machinery.limits import MAX_BODY_BYTES
 from vnodeslice_server.machinery.metadata import MAX_MANAGER_BYTES, manager_errors
 from vnodeslice_server.machinery.operations import OBJECT_TYPES
@@ -75,7 +75,7 @@ def write_options(request: Request) -> tuple[Caller, FieldCheck]:
     if call.info.verb == "patch" and not applying and "force" in query:
         problems.append(FieldError.forbidden("force", "may not be specified for non-apply patch"))
     if problems or validation is None:
-        raise errors.invalid(Subject("meta.k8s.io", f"{call.info.verb.title()}Options"), "", problems)
+        raise errors.invalid(ResourceOrKind("meta.k8s.io", f"{call.info.verb.title()}Options"), "", problems)
     caller = Caller(call.user.name, manager or _default_manager(request), bool(dry_run))
     return caller, FieldCheck(validation, in_patch=call.info.verb == "patch" and not applying)
 
@@ -95,7 +95,7 @@ async def delete_options(request: Request) -> tuple[Caller, DeleteOptions, bool]
     if policy is not None and propagation is None:
         problems.append(FieldError.unsupported("propagationPolicy", policy, get_args(Propagation)))
     if problems:
-        raise errors.invalid(Subject("meta.k8s.io", "DeleteOptions"), "", problems)
+        raise errors.invalid(ResourceOrKind("meta.k8s.io", "DeleteOptions"), "", problems)
     if sent.orphan_dependents is not None:
         propagation = "Orphan" if sent.orphan_dependents else "Background"
     required = sent.preconditions or _Preconditions()
@@ -107,7 +107,7 @@ def _delete_body(value: Any) -> _DeleteBody:
     try:
         return msgspec.convert(value, _DeleteBody)
     except msgspec.ValidationError as error:
-        raise errors.bad_request(f"the body is not DeleteOptions: {errors.bare(str(error))}") from None
+        raise errors.bad_request(f"the body is not DeleteOptions: {errors.escaped(str(error))}") from None
 
 
 def _delete_query(query: Mapping[str, str]) -> _DeleteBody:

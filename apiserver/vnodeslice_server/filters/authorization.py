@@ -11,7 +11,7 @@ from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
 from vnodeslice_server.filters.cluster import Cluster, Json
 from vnodeslice_server.filters.review_cache import MAX_VERDICTS, Verdicts
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import Subject, show
+from vnodeslice_server.machinery.errors import ResourceOrKind, quoted
 
 PROBE_PATHS = frozenset({"/healthz", "/livez", "/readyz"})
 _MAX_OPEN_REVIEWS = 1_024
@@ -34,9 +34,9 @@ class Authorizer:
         verdict = await self._verdicts.get((user, info), lambda: self._review(user, info))
         if not verdict.get("allowed"):
             reason = f": {verdict['reason']}" if verdict.get("reason") else ""
-            why = f"User {show(user.name)} cannot {errors.bare(info.verb)} {_what(info)}{reason}"
+            why = f"User {quoted(user.name)} cannot {errors.escaped(info.verb)} {_what(info)}{reason}"
             raise errors.forbidden(
-                Subject(errors.bare(info.group), errors.bare(info.resource)), info.name, why
+                ResourceOrKind(errors.escaped(info.group), errors.escaped(info.resource)), info.name, why
             )
         if routine:
             self._routines[user, info] = None
@@ -79,7 +79,7 @@ def _is_routine(user: User, info: RequestInfo) -> bool:
 
 def _what(info: RequestInfo) -> str:
     if not info.resource:
-        return f"path {show(info.path)}"
+        return f"path {quoted(info.path)}"
     resource = "/".join(filter(None, (info.resource, info.subresource)))
-    where = f"in the namespace {show(info.namespace)}" if info.namespace else "at the cluster scope"
-    return f"resource {show(resource)} in API group {show(info.group)} {where}"
+    where = f"in the namespace {quoted(info.namespace)}" if info.namespace else "at the cluster scope"
+    return f"resource {quoted(resource)} in API group {quoted(info.group)} {where}"

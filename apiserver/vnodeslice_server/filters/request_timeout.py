@@ -36,7 +36,7 @@ def timeout_seconds(text: str) -> float:
         return MAX_SECONDS
     if len(text) > _MAX_LENGTH or _PART.sub("", text):
         raise errors.bad_request(
-            f"invalid timeout specified in the request URL: {errors.show(text)} is no duration"
+            f"invalid timeout specified in the request URL: {errors.quoted(text)} is no duration"
         )
     return min(
         sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text)) or MAX_SECONDS, MAX_SECONDS

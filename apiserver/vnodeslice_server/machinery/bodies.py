@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from vnodeslice_server.machinery import yaml_dialect
-from vnodeslice_server.machinery.errors import bad_request, bare, too_large
+from vnodeslice_server.machinery.errors import bad_request, escaped, too_large
 from vnodeslice_server.machinery.limits import (
     MAX_BODY_BYTES,
     MAX_DEPTH,
@@ -116,7 +116,7 @@ def _float(text: str) -> float:
 
 
 def _bad_number(text: str) -> NoReturn:
-    raise bad_request(f"the number {bare(text)} is out of range")
+    raise bad_request(f"the number {escaped(text)} is out of range")
 
 
 def _duplicate_paths(document: Any, repeated: list[tuple[dict[str, Any], str]]) -> list[str]:
@@ -129,7 +129,7 @@ def _duplicate_paths(document: Any, repeated: list[tuple[dict[str, Any], str]]) 
 
 def _paths_to(keys: dict[int, dict[str, None]], value: Any, path: tuple[str | int, ...]) -> Iterator[str]:
     for key in keys.pop(id(value), ()):
-        steps = (f"[{step}]" if isinstance(step, int) else f".{bare(step)}" for step in (*path, key))
+        steps = (f"[{step}]" if isinstance(step, int) else f".{escaped(step)}" for step in (*path, key))
         yield "".join(steps).removeprefix(".")
     for step, member in value.items() if type(value) is dict else enumerate(value):
         if keys and type(member) in (dict, list):

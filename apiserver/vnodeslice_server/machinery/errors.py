@@ -36,15 +36,15 @@ class StatusError(Exception):
         }
 
 
-def show(value: object) -> str:
+def quoted(value: object) -> str:
     """Quote, escape and truncate a user's value, so that it is safe in a message."""
     text = json.dumps(value, default=str)
     return text if len(text) <= _MAX_SHOWN_VALUE else text[:_MAX_SHOWN_VALUE] + "..."
 
 
-def bare(text: str) -> str:
+def escaped(text: str) -> str:
     """Escape and truncate a user's text without quoting it, as for a key in a field path."""
-    return show(text)[1:].removesuffix('"')
+    return quoted(text)[1:].removesuffix('"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class FieldError:
 
     @classmethod
     def invalid(cls, field: str, value: object, why: str) -> "FieldError":
-        return cls("FieldValueInvalid", field, f"Invalid value: {show(value)}: {why}")
+        return cls("FieldValueInvalid", field, f"Invalid value: {quoted(value)}: {why}")
 
     @classmethod
     def required(cls, field: str, why: str = "") -> "FieldError":
@@ -67,14 +67,14 @@ class FieldError:
 
     @classmethod
     def unsupported(cls, field: str, value: object, supported: Iterable[str]) -> "FieldError":
-        choices = ", ".join(map(show, supported))
-        message = f"Unsupported value: {show(value)}: supported values: {choices}"
+        choices = ", ".join(map(quoted, supported))
+        message = f"Unsupported value: {quoted(value)}: supported values: {choices}"
         return cls("FieldValueNotSupported", field, message)
 
     @classmethod
     def wrong_type(cls, field: str, found: str, wanted: str) -> "FieldError":
-        why = f"{field} in body must be of type {wanted}: {show(found)}"
-        return cls("FieldValueTypeInvalid", field, f"Invalid value: {show(found)}: {why}")
+        why = f"{field} in body must be of type {wanted}: {quoted(found)}"
+        return cls("FieldValueTypeInvalid", field, f"Invalid value: {quoted(found)}: {why}")
 
     @classmethod
     def too_long(cls, field: str, limit: int) -> "FieldError":
@@ -86,7 +86,7 @@ class FieldError:
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class ResourceOrKind:
     """What an error is about: a resource (`rings`), or for `invalid` a kind (`Ring`), and its group."""
 
     group: str
@@ -108,29 +108,29 @@ def unauthorized() -> StatusError:
     return StatusError(401, "Unauthorized", "Unauthorized")
 
 
-def forbidden(resource: Subject, name: str, why: str) -> StatusError:
-    what = f"{resource} {show(name)}" if name else str(resource)
+def forbidden(resource: ResourceOrKind, name: str, why: str) -> StatusError:
+    what = f"{resource} {quoted(name)}" if name else str(resource)
     message = f"{what} is forbidden: {why}" if what else f"forbidden: {why}"
     return StatusError(403, "Forbidden", message, resource.details(name))
 
 
-def not_found(resource: Subject, name: str) -> StatusError:
-    return StatusError(404, "NotFound", f"{resource} {show(name)} not found", resource.details(name))
+def not_found(resource: ResourceOrKind, name: str) -> StatusError:
+    return StatusError(404, "NotFound", f"{resource} {quoted(name)} not found", resource.details(name))
 
 
-def method_not_allowed(resource: Subject, verb: str) -> StatusError:
-    message = f"{verb} is not supported on resources of kind {show(str(resource))}"
+def method_not_allowed(resource: ResourceOrKind, verb: str) -> StatusError:
+    message = f"{verb} is not supported on resources of kind {quoted(str(resource))}"
     return StatusError(405, "MethodNotAllowed", message, resource.details(""))
 
 
-def already_exists(resource: Subject, name: str, *, terminating: bool = False) -> StatusError:
+def already_exists(resource: ResourceOrKind, name: str, *, terminating: bool = False) -> StatusError:
     prefix = "object is being deleted: " if terminating else ""
-    message = f"{prefix}{resource} {show(name)} already exists"
+    message = f"{prefix}{resource} {quoted(name)} already exists"
     return StatusError(409, "AlreadyExists", message, resource.details(name))
 
 
-def conflict(resource: Subject, name: str, why: str) -> StatusError:
-    message = f"Operation cannot be fulfilled on {resource} {show(name)}: {why}"
+def conflict(resource: ResourceOrKind, name: str, why: str) -> StatusError:
+    message = f"Operation cannot be fulfilled on {resource} {quoted(name)}: {why}"
     return StatusError(409, "Conflict", message, resource.details(name))
 
 
@@ -147,10 +147,10 @@ def unsupported_media_type(accepted: Iterable[str]) -> StatusError:
     return StatusError(415, "UnsupportedMediaType", message + ", ".join(accepted))
 
 
-def invalid(kind: Subject, name: str, errors: Sequence[FieldError]) -> StatusError:
+def invalid(kind: ResourceOrKind, name: str, errors: Sequence[FieldError]) -> StatusError:
     errors = errors[:_MAX_CAUSES]
     listed = ", ".join(f"{error.field}: {error.message}" for error in errors)
-    message = f"{kind} {show(name)} is invalid: " + (f"[{listed}]" if len(errors) > 1 else listed)
+    message = f"{kind} {quoted(name)} is invalid: " + (f"[{listed}]" if len(errors) > 1 else listed)
     causes = [{"reason": error.reason, "message": error.message, "field": error.field} for error in errors]
     return StatusError(422, "Invalid", message, {**kind.details(name), "causes": causes})
 

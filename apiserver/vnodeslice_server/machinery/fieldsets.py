@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from vnodeslice_server.machinery.errors import bare, show
+from vnodeslice_server.machinery.errors import escaped, quoted
 from vnodeslice_server.machinery.schema import ANY, Schema
 
 Path = tuple[str, ...]
@@ -115,8 +115,8 @@ def describe(path: Path) -> str:
 
 def _describe_step(step: str) -> str:
     if step.startswith("f:"):
-        return f".{bare(step[2:])}"
+        return f".{escaped(step[2:])}"
     value = json.loads(step[2:])
     if step.startswith("k:"):
-        return "[" + ",".join(f"{bare(key)}={show(member)}" for key, member in value.items()) + "]"
-    return f"[={show(value)}]"
+        return "[" + ",".join(f"{escaped(key)}={quoted(member)}" for key, member in value.items()) + "]"
+    return f"[={quoted(value)}]"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.machinery.errors import FieldError, bare
+from vnodeslice_server.machinery.errors import FieldError, escaped
 from vnodeslice_server.machinery.names import label_value_problems, qualified_name_problems
 
 MAX_ANNOTATION_BYTES = 256 * 1024
@@ -64,7 +64,7 @@ def _owners(meta: ObjectMeta) -> Iterator[FieldError]:
         if (group, version, owner.kind) == ("", "v1", "Event"):
             yield FieldError.invalid(field, owner.name, "/v1, Kind=Event is disallowed from being an owner")
         if owner.controller:
-            this = bare(f"{owner.kind}/{owner.name}")
+            this = escaped(f"{owner.kind}/{owner.name}")
             if controller:
                 why = (
                     "Only one reference can have Controller set to true. "

@@ -11,7 +11,7 @@ import jsonpatch
 import jsonpointer
 import msgspec
 
-from vnodeslice_server.machinery.errors import StatusError, bad_request, bare, show, too_large
+from vnodeslice_server.machinery.errors import StatusError, bad_request, escaped, quoted, too_large
 from vnodeslice_server.machinery.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, measure, too_deep
 from vnodeslice_server.machinery.schema import ANY, Schema
 
@@ -57,7 +57,7 @@ class _InvalidOperation(Exception):
 
 
 def _failed(index: int, operation: dict[str, Any], why: str) -> StatusError:
-    what = f"{show(operation.get('op'))} at {show(operation.get('path'))}"
+    what = f"{quoted(operation.get('op'))} at {quoted(operation.get('path'))}"
     return StatusError(422, "Invalid", f"operation {index} of the JSON patch, {what}, failed: {why}")
 
 
@@ -158,7 +158,7 @@ def _merge_object(schema: Schema, value: Any, patch: dict[str, Any]) -> dict[str
             merged[key] = [item for item in _scalars(merged[key], key) if item not in unwanted]
         elif name.startswith(_ORDER) and (child := schema.child(key)).list_type != "atomic":
             if not isinstance(argument, list):
-                raise bad_request(f"{bare(name)} must be a list")
+                raise bad_request(f"{escaped(name)} must be a list")
             items = {_identity(child, item): item for item in merged[key]}
             merged[key] = _ordered(child, items, argument, before.get(key) or [])
     return merged
@@ -202,20 +202,20 @@ def _identity(schema: Schema, item: Any) -> tuple[Any, ...]:
         return tuple(_scalars([item], "a list that merges as a set"))
     for key in schema.list_keys:
         if not isinstance(item, dict) or item.get(key) is None:
-            raise bad_request(f"map: {show(item)} does not contain declared merge key: {key}")
+            raise bad_request(f"map: {quoted(item)} does not contain declared merge key: {key}")
     return tuple(_scalars([item[key] for key in schema.list_keys], "a merge key"))
 
 
 def _scalars(values: Any, what: str) -> list[Any]:
     if not isinstance(values, list) or any(isinstance(value, dict | list) for value in values):
-        raise bad_request(f"{bare(what)} takes only plain values, not {show(values)}")
+        raise bad_request(f"{escaped(what)} takes only plain values, not {quoted(values)}")
     return values
 
 
 def _directive(patch: dict[str, Any]) -> Any:
     directive = patch.get("$patch", "merge")
     if directive not in ("merge", "replace", "delete"):
-        raise bad_request(f"unknown patch type: {show(directive)}")
+        raise bad_request(f"unknown patch type: {quoted(directive)}")
     return directive
 
 

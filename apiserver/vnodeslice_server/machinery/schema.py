@@ -14,7 +14,7 @@ import msgspec
 from msgspec import inspect as types
 
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.machinery.errors import FieldError, bare
+from vnodeslice_server.machinery.errors import FieldError, escaped
 
 JsonType = Literal["object", "array", "string", "integer", "number", "boolean", "any"]
 
@@ -163,7 +163,7 @@ def _prune(schema: Schema, value: Any, path: str, unknown: list[str]) -> Any:
 
 def _join(path: str, key: str) -> str:
     if not (key.isascii() and key.isalnum() and len(key) < 64):
-        key = bare(key)
+        key = escaped(key)
     return f"{path}.{key}" if path else key
 
 

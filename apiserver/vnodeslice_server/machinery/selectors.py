@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Literal
 
-from vnodeslice_server.machinery.errors import StatusError, bad_request, bare, show
+from vnodeslice_server.machinery.errors import StatusError, bad_request, escaped, quoted
 from vnodeslice_server.machinery.limits import MAX_SELECTOR_LENGTH, MAX_SELECTOR_TERMS
 from vnodeslice_server.machinery.names import label_value_problems, qualified_name_problems
 
@@ -158,12 +158,12 @@ def _check_term_count(terms: Sized) -> None:
 
 
 def _unexpected(found: str, expected: str) -> StatusError:
-    return bad_request(f"unable to parse requirement: found '{bare(found)}', expected: {expected}")
+    return bad_request(f"unable to parse requirement: found '{escaped(found)}', expected: {expected}")
 
 
 def _invalid(what: str, value: str, problems: list[str]) -> StatusError:
     why = "; ".join(problems)
-    return bad_request(f"unable to parse requirement: {what}: Invalid value: {show(value)}: {why}")
+    return bad_request(f"unable to parse requirement: {what}: Invalid value: {quoted(value)}: {why}")
 
 
 def parse_fields(text: str) -> tuple[FieldTerm, ...]:
@@ -172,7 +172,7 @@ def parse_fields(text: str) -> tuple[FieldTerm, ...]:
     for term in _FIELD_TERM.findall(_check_length(text)):
         operator = _FIELD_OPERATOR.search(term)
         if operator is None:
-            raise bad_request(f"invalid selector: '{bare(text)}'; can't understand '{bare(term)}'")
+            raise bad_request(f"invalid selector: '{escaped(text)}'; can't understand '{escaped(term)}'")
         field, value = term[: operator.start()], _FIELD_SPECIAL.sub(_unescape, term[operator.end() :])
         if field or value:
             terms.add(FieldTerm(field, value, negated=operator[0] == "!="))
@@ -184,5 +184,5 @@ def _unescape(special: re.Match[str]) -> str:
     if special[0] == "=":
         raise bad_request("invalid field selector: unescaped character in value: =")
     if special[0] not in ("\\\\", "\\,", "\\="):
-        raise bad_request(f"invalid field selector: invalid escape sequence: \\{bare(special[0][1:])}")
+        raise bad_request(f"invalid field selector: invalid escape sequence: \\{escaped(special[0][1:])}")
     return special[0][1]

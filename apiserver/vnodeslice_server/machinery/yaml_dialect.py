@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from vnodeslice_server.machinery.errors import StatusError, bad_request, bare
+from vnodeslice_server.machinery.errors import StatusError, bad_request, escaped
 from vnodeslice_server.machinery.limits import (
     MAX_BODY_BYTES,
     MAX_DEPTH,
@@ -53,7 +53,9 @@ def load(text: str) -> tuple[Any, list[tuple[dict[str, Any], str]]]:
         builder = _DocumentBuilder(text)
         return builder.document(), builder.repeated
     except (yaml.YAMLError, UnicodeError) as error:
-        raise _invalid(bare(" ".join(str(error).replace('in "<unicode string>", ', "at ").split()))) from None
+        raise _invalid(
+            escaped(" ".join(str(error).replace('in "<unicode string>", ', "at ").split()))
+        ) from None
 
 
 def _invalid(why: str) -> StatusError:
@@ -90,7 +92,7 @@ class _DocumentBuilder:
     def _node(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise _invalid(f"unknown anchor '{bare(event.anchor or '')}' referenced")
+                raise _invalid(f"unknown anchor '{escaped(event.anchor or '')}' referenced")
             value, values, characters = self._anchors[event.anchor]
             self._charge(values, characters)
             return _copy(value, depth)
@@ -163,9 +165,9 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
         return event.value
     value = _resolve(event.value)
     if wanted and type(value) not in wanted:
-        raise _invalid(f"'{bare(event.value)}' is not a {event.tag}")
+        raise _invalid(f"'{escaped(event.value)}' is not a {event.tag}")
     if isinstance(value, float) and not math.isfinite(value):
-        raise bad_request(f"the number {bare(event.value)} is out of range")
+        raise bad_request(f"the number {escaped(event.value)} is out of range")
     return value
 
 

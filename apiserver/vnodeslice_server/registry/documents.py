@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import FieldError, Subject, show
+from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind, quoted
 from vnodeslice_server.machinery.limits import MAX_OBJECT_VALUES, MAX_TRACKED_OBJECT_VALUES, measure
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.machinery.schema import prune, schema_of, validate
@@ -34,8 +34,8 @@ class FieldCheck:
             error.warnings = self.warnings
 
     def judge(self, unknown: list[str], info: ResourceInfo) -> None:
-        problems = [f"duplicate field {show(path)}" for path in self.duplicates]
-        problems += [f"unknown field {show(path)}" for path in unknown]
+        problems = [f"duplicate field {quoted(path)}" for path in self.duplicates]
+        problems += [f"unknown field {quoted(path)}" for path in unknown]
         self.warnings = problems if self.mode == "Warn" else []
         if self.mode == "Strict" and problems:
             why = f"strict decoding error: {', '.join(problems[:100])}"
@@ -43,7 +43,7 @@ class FieldCheck:
                 raise _invalid_patch(why)
             kind = info.kind
             raise errors.bad_request(
-                f"{kind} in version {show(info.version)} cannot be handled as a {kind}: {why}"
+                f"{kind} in version {quoted(info.version)} cannot be handled as a {kind}: {why}"
             )
 
 
@@ -51,27 +51,28 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
     """The known fields of a document that was sent to this URL. `name` is empty on a create."""
     if not isinstance(value, dict):
         if check.in_patch:
-            raise _invalid_patch(f"the result must be an object of kind {info.kind}, not {show(value)}")
-        raise errors.bad_request(f"the body must be an object of kind {info.kind}, not {show(value)}")
+            raise _invalid_patch(f"the result must be an object of kind {info.kind}, not {quoted(value)}")
+        raise errors.bad_request(f"the body must be an object of kind {info.kind}, not {quoted(value)}")
     api_version = f"{info.group}/{info.version}"
     for what, key, expected in (("API version", "apiVersion", api_version), ("kind", "kind", info.kind)):
         if value.get(key) not in (None, "", expected):
             raise errors.bad_request(
-                f"the {what} in the data ({show(value[key])}) does not match the expected {what} ({expected})"
+                f"the {what} in the data ({quoted(value[key])}) does not match "
+                f"the expected {what} ({expected})"
             )
     document, unknown = prune(schema_of(info.type), value)
     check.judge(unknown, info)
     metadata = document.get("metadata", {})
     if not isinstance(metadata, dict):
-        raise errors.bad_request(f"metadata must be an object, not {show(metadata)}")
+        raise errors.bad_request(f"metadata must be an object, not {quoted(metadata)}")
     if metadata.get("namespace") not in (None, "", namespace):
         raise errors.bad_request(
             "the namespace of the provided object does not match the namespace sent on the request"
         )
     if name and metadata.get("name") != name:
         raise errors.bad_request(
-            f"the name of the object ({show(metadata.get('name', ''))}) does not match the name on the URL "
-            f"({show(name)})"
+            f"the name of the object ({quoted(metadata.get('name', ''))}) does not match the name on the URL "
+            f"({quoted(name)})"
         )
     document.pop("status", None)  # it belongs to the server
     metadata = {**metadata, "namespace": namespace}
@@ -110,8 +111,10 @@ def typed(info: ResourceInfo, cls: type[ObjectT], document: Document) -> ObjectT
 def _refuse(info: ResourceInfo, document: Document, problems: list[FieldError]) -> None:
     if problems:
         name = document["metadata"].get("name", "")
-        raise errors.invalid(Subject(info.group, info.kind), name if isinstance(name, str) else "", problems)
+        raise errors.invalid(
+            ResourceOrKind(info.group, info.kind), name if isinstance(name, str) else "", problems
+        )
 
 
 def _invalid_patch(why: str) -> errors.StatusError:
-    return errors.invalid(Subject("", ""), "", [FieldError.invalid("patch", "", why)])
+    return errors.invalid(ResourceOrKind("", ""), "", [FieldError.invalid("patch", "", why)])

@@ -8,7 +8,7 @@ from msgspec.structs import fields, replace
 
 from vnodeslice._api.meta import Object
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import FieldError, bare, show
+from vnodeslice_server.machinery.errors import FieldError, escaped, quoted
 from vnodeslice_server.machinery.metadata import validate_metadata
 from vnodeslice_server.machinery.names import dns_label_problems
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, Strategy, marked_deleted, with_metadata
@@ -47,7 +47,7 @@ def require_uid(strategy: Strategy[ObjectT], old: ObjectT, uid: object) -> None:
     """The uid in the body of a PUT is a precondition. In a patch it is just an immutable field."""
     meta = old.metadata
     if uid and uid != meta.uid:
-        why = f"Precondition failed: UID in precondition: {bare(str(uid))}, UID in object meta: {meta.uid}"
+        why = f"Precondition failed: UID in precondition: {escaped(str(uid))}, UID in object meta: {meta.uid}"
         raise errors.conflict(strategy.resource, meta.name, why)
 
 
@@ -124,7 +124,7 @@ def _check_preconditions(strategy: Strategy[Any], obj: Object, options: DeleteOp
     ):
         if expected is not None and expected != actual:
             why = (
-                f"the {what} in the precondition ({bare(expected)}) does not match the {what} in record "
+                f"the {what} in the precondition ({escaped(expected)}) does not match the {what} in record "
                 f"({actual}). The object might have been {guess}"
             )
             raise errors.conflict(strategy.kind, meta.name, why)
@@ -163,7 +163,7 @@ def _change_problems(strategy: Strategy[Any], new: Any, old: Any) -> list[FieldE
     if old.metadata.deletion_timestamp and added:
         why = (
             "no new finalizers can be added if the object is being deleted, "
-            f"found new finalizers {show(added)}"
+            f"found new finalizers {quoted(added)}"
         )
         problems.append(FieldError.forbidden("metadata.finalizers", why))
     return problems

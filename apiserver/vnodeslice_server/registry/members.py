@@ -52,13 +52,12 @@ class MemberStrategy(Strategy[Member]):
             raise errors.not_found(RINGS.resource, spec.ring)
         ring_uid = ring.obj.metadata.uid
         if spec.ring_uid not in ("", ring_uid):
-            why = (
-                f"the Ring {errors.show(spec.ring)} has the uid {ring_uid}, not {errors.show(spec.ring_uid)}"
-            )
+            name, expected = errors.quoted(spec.ring), errors.quoted(spec.ring_uid)
+            why = f"the Ring {name} has the uid {ring_uid}, not {expected}"
             raise errors.conflict(self.resource, meta.name, why)
         if ring.obj.metadata.deletion_timestamp:
             raise errors.conflict(
-                self.resource, meta.name, f"the Ring {errors.show(spec.ring)} is being deleted"
+                self.resource, meta.name, f"the Ring {errors.quoted(spec.ring)} is being deleted"
             )
         seconds = ring.obj.spec.lease_duration_seconds
         lease = EtcdLease(0, seconds) if caller.dry_run else await store.grant(seconds)

@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple
 
 import msgspec
 
-from vnodeslice_server.machinery import errors, managed
-from vnodeslice_server.machinery.errors import StatusError, Subject, bare
+from vnodeslice_server.machinery import errors, field_manager
+from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError, escaped
 from vnodeslice_server.machinery.schema import schema_of
 from vnodeslice_server.registry import lifecycle
 from vnodeslice_server.registry.documents import (
@@ -102,7 +102,7 @@ class Registry(Generic[ObjectT]):
 
         def applied(old: ObjectT | None) -> ObjectT:
             live = as_document(old) if old else None
-            merged = managed.apply(
+            merged = field_manager.apply(
                 self.schema, live, config, manager=caller.manager, force=force, now=timestamp()
             )
             return self._typed(merged)
@@ -116,7 +116,7 @@ class Registry(Generic[ObjectT]):
                 raise errors.not_found(self.strategy.resource, name)
             if uid := config["metadata"].get("uid"):
                 why = (
-                    f"uid mismatch: the provided object specified uid {bare(str(uid))}, "
+                    f"uid mismatch: the provided object specified uid {escaped(str(uid))}, "
                     "and no existing object was found"
                 )
                 raise errors.conflict(self.strategy.resource, name, why)
@@ -195,7 +195,7 @@ class Registry(Generic[ObjectT]):
         """kube-apiserver runs no admission for an aggregated API, so this falls to us."""
         phase = await self._namespace_phase(namespace)
         if phase is None:
-            raise errors.not_found(Subject("", "namespaces"), namespace)
+            raise errors.not_found(ResourceOrKind("", "namespaces"), namespace)
         if phase == "Terminating":
             why = f"unable to create new content in namespace {namespace} because it is being terminated"
             refusal = errors.forbidden(self.strategy.resource, name, why)
@@ -213,7 +213,7 @@ class Registry(Generic[ObjectT]):
         """The typed object, its managedFields brought up to date."""
         new, live = as_document(self._typed(document)), as_document(old) if old else None
         return self._typed(
-            managed.record_update(self.schema, live, new, manager=caller.manager, now=timestamp())
+            field_manager.record_update(self.schema, live, new, manager=caller.manager, now=timestamp())
         )
 
     def _generated_name(self, obj: ObjectT) -> str:

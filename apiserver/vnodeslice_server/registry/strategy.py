@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from vnodeslice._api.kinds import GROUP, RING_LABEL, VERSION
 from vnodeslice._api.meta import Object
-from vnodeslice_server.machinery.errors import FieldError, Subject
+from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind
 from vnodeslice_server.machinery.names import dns_subdomain_problems
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.storage.cache import CacheView
@@ -62,12 +62,12 @@ class Strategy(Generic[ObjectT]):
     """Why users may not set finalizers, if they may not."""
 
     @property
-    def resource(self) -> Subject:
-        return Subject(self.info.group, self.info.plural)
+    def resource(self) -> ResourceOrKind:
+        return ResourceOrKind(self.info.group, self.info.plural)
 
     @property
-    def kind(self) -> Subject:
-        return Subject(self.info.group, self.info.kind)
+    def kind(self) -> ResourceOrKind:
+        return ResourceOrKind(self.info.group, self.info.kind)
 
     def name_problems(self, name: str) -> list[str]:
         return dns_subdomain_problems(name)

@@ -7,7 +7,7 @@ from typing import Generic
 import msgspec
 
 from vnodeslice_server.machinery.selectors import FieldTerm, LabelSelector
-from vnodeslice_server.machinery.shards import ShardSelector
+from vnodeslice_server.machinery.shard_selector import ShardSelector
 from vnodeslice_server.storage.records import Guard, ObjectT, Record, Unchanged, Write, with_version
 
 

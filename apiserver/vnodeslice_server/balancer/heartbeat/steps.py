@@ -17,7 +17,7 @@ from vnodeslice_server.balancer.heartbeat import handoff_reports
 from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.errors import StatusError, Subject, show
+from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError, quoted
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.strategy import Caller
@@ -47,8 +47,8 @@ def heartbeat_steps(
     namespace, spec = heartbeat.metadata.namespace, heartbeat.spec
     member = _cached(cache, namespace, spec.member) or (yield from _read_member(namespace, spec.member))
     if caller.user != member.obj.status.registered_by:
-        why = f"User {show(caller.user)} did not register the Member {show(member.obj.metadata.name)}"
-        raise errors.forbidden(Subject(GROUP, HEARTBEATS.plural), "", why)
+        why = f"User {quoted(caller.user)} did not register the Member {quoted(member.obj.metadata.name)}"
+        raise errors.forbidden(ResourceOrKind(GROUP, HEARTBEATS.plural), "", why)
 
     def writes(current: MemberEntry, as_of: AsOf, now: float) -> list[Write]:
         if spec.stopped:
@@ -107,5 +107,5 @@ def _commit_until_done(
 
 
 def _gone(reference: MemberReference, why: str) -> StatusError:
-    message = f"the Member {show(reference.name)} with the uid {show(reference.uid)} {why}"
+    message = f"the Member {quoted(reference.name)} with the uid {quoted(reference.uid)} {why}"
     return StatusError(410, "Gone", message)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vnodeslice._api.kinds import API_VERSION, Ring
-from vnodeslice_server.machinery import managed
+from vnodeslice_server.machinery import field_manager
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.patches import merge_patch
 from vnodeslice_server.machinery.schema import schema_of
@@ -22,11 +22,11 @@ def ring(spec=None, **metadata):
 
 
 def apply(live, config, manager, *, force=False, now=EARLY):
-    return managed.apply(RING, live, config, manager=manager, force=force, now=now)
+    return field_manager.apply(RING, live, config, manager=manager, force=force, now=now)
 
 
 def update(live, new, manager, now=EARLY):
-    return managed.record_update(RING, live, new, manager=manager, now=now)
+    return field_manager.record_update(RING, live, new, manager=manager, now=now)
 
 
 def owners(document):

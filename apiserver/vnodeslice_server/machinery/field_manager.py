@@ -11,8 +11,8 @@ from vnodeslice_server.machinery import fieldsets
 from vnodeslice_server.machinery.bodies import decode_json
 from vnodeslice_server.machinery.errors import StatusError, bad_request
 from vnodeslice_server.machinery.fieldsets import CONTAINER, Path, is_granular, members
+from vnodeslice_server.machinery.managed_fields import ManagedFields, Manager, is_ownable
 from vnodeslice_server.machinery.metadata import annotations_fit
-from vnodeslice_server.machinery.ownership import ManagedFields, Manager, is_ownable
 from vnodeslice_server.machinery.schema import Schema
 
 Document = dict[str, Any]

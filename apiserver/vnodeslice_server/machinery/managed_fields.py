@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from vnodeslice_server.machinery import fieldsets
-from vnodeslice_server.machinery.errors import show
+from vnodeslice_server.machinery.errors import quoted
 from vnodeslice_server.machinery.fieldsets import Path
 from vnodeslice_server.machinery.metadata import manager_errors
 
@@ -39,8 +39,10 @@ class Manager(NamedTuple):
     subresource: str = ""
 
     def describe(self, api_version: str) -> str:
-        subresource = f" with subresource {show(self.subresource)}" if self.subresource else ""
-        return show(self.name) + subresource + (f" using {api_version}" if self.operation == "Update" else "")
+        subresource = f" with subresource {quoted(self.subresource)}" if self.subresource else ""
+        return (
+            quoted(self.name) + subresource + (f" using {api_version}" if self.operation == "Update" else "")
+        )
 
 
 _ANCIENT = Manager("ancient-changes", "Update")

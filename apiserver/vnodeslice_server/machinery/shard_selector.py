@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from vnodeslice._api.hashing import fnv1a, format_bound, parse_bound
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.machinery.errors import StatusError, bad_request, show
+from vnodeslice_server.machinery.errors import StatusError, bad_request, quoted
 
 _UID = "object.metadata.uid"
 _NAMESPACE = "object.metadata.namespace"
@@ -43,10 +43,10 @@ def parse_shards(text: str) -> ShardSelector | None:
         if term is None:
             raise _invalid(
                 f"expected shardRange({_UID}, '0x<start>', '0x<end>'), or several joined by ||, "
-                f"not {show(written)}"
+                f"not {quoted(written)}"
             )
         if term["path"] not in (_UID, _NAMESPACE):
-            raise _invalid(f"unsupported field path {show(term['path'])} (supported: {_UID}, {_NAMESPACE})")
+            raise _invalid(f"unsupported field path {quoted(term['path'])} (supported: {_UID}, {_NAMESPACE})")
         depth += term["opening"].count("(") - term["closing"].count(")")
         if depth < 0:
             break
@@ -65,7 +65,7 @@ def _range(start: str, end: str) -> tuple[int, int]:
     for bound in (start, end):
         if not _BOUND.fullmatch(bound):
             raise _invalid(
-                f"a bound is 0x and 16 lowercase hex digits, or 0x10000000000000000, unlike {show(bound)}"
+                f"a bound is 0x and 16 lowercase hex digits, or 0x10000000000000000, unlike {quoted(bound)}"
             )
     if parse_bound(start) >= parse_bound(end):
         raise _invalid(f"the start {start} must be less than the end {end}")
