@@ -1,4 +1,4 @@
-# One image for the server and for its etcd, which is Debian's build of 3.5.
+# One image runs both the server and its etcd, which is Debian's build of etcd 3.5.
 FROM python:3.13-slim-trixie AS build
 WORKDIR /source
 COPY pyproject.toml requirements.txt README.md ./

@@ -1,7 +1,7 @@
 """A plain `kubernetes` polling loop, sharded with Member.hold, that copies ConfigMaps into SQLite.
 
-The store checks the fencing token, so even a replica that was frozen in mid-write cannot overwrite what its
-successor wrote.
+The database checks the fencing token, so even a replica that was paused in the middle of a write cannot
+overwrite what its successor wrote.
 
     python fenced_sqlite.py NAMESPACE DATABASE
 """
@@ -29,7 +29,7 @@ UPSERT = """
 
 
 def store(database: str, key: str, data: str, token: int) -> bool:
-    """False if a later owner has written this key."""
+    """Return False if a later owner has already written this key."""
     with closing(sqlite3.connect(database, timeout=1)) as connection, connection:
         connection.execute(SCHEMA)
         return connection.execute(UPSERT, {"key": key, "data": data, "token": token}).rowcount == 1
@@ -37,10 +37,10 @@ def store(database: str, key: str, data: str, token: int) -> bool:
 
 def copy(api: client.CoreV1Api, database: str, key: str, token: int) -> None:
     namespace, name = key.split("/")
-    # Read inside the hold: the list may be older than the last owner's work.
+    # Read the object inside the hold, because the list may predate the previous owner's last write.
     config_map = api.read_namespaced_config_map(name, namespace, _request_timeout=1)
     if not store(database, key, json.dumps(config_map.data), token):
-        log.warning("The store refused the token %d for %s", token, key)
+        log.warning("The store rejected the token %d for %s", token, key)
 
 
 async def poll(member: Member, api: client.CoreV1Api, namespace: str, database: str) -> None:
@@ -61,7 +61,7 @@ async def main(namespace: str, database: str) -> None:
             try:
                 await poll(member, api, namespace, database)
             except Exception:
-                log.exception("A round failed")
+                log.exception("Polling failed")
             await asyncio.sleep(1)
 
 

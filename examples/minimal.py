@@ -1,10 +1,10 @@
-"""Labels every ConfigMap. Start as many replicas as you like: each takes its share."""
+"""Labels every ConfigMap. Start as many replicas as you like: each takes a share of the keys."""
 
 from vnodeslice import Controller, Request, Requeue
 
 
 async def reconcile(request: Request) -> Requeue | None:
-    if request.object is None:  # it has been deleted
+    if request.object is None:  # the object has been deleted
         return None
     if request.object["metadata"].get("labels", {}).get("seen") != "yes":
         await request.patch({"metadata": {"labels": {"seen": "yes"}}})

@@ -16,7 +16,7 @@ def read_file(path: Path) -> bytes:
 
 
 def write_file(path: Path, data: bytes, *, private: bool) -> None:
-    """Replace a file at once. A private one has mode 0600 from its first byte on."""
+    """Replace a file atomically. A private file has mode 0600 before anything is written to it."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -30,7 +30,7 @@ def write_file(path: Path, data: bytes, *, private: bool) -> None:
 
 @dataclass(frozen=True)
 class PairFiles:
-    """Where a certificate and its key are kept."""
+    """The paths of a certificate and its key."""
 
     certificate: Path
     key: Path
@@ -43,7 +43,7 @@ class PairFiles:
         return KeyPair.parse(read_file(self.certificate), read_file(self.key), str(self.certificate))
 
     def write(self, pair: KeyPair) -> None:
-        """Replace each file at once. A reader that comes between the two finds a mismatch, and must retry."""
+        """Replace each file atomically. A reader between the two writes sees a mismatch, and must retry."""
         self.key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_file(self.key, pair.key_pem, private=True)
         write_file(self.certificate, pair.certificate_pem, private=False)

@@ -1,10 +1,11 @@
-"""What a certificate says, in plain values."""
+"""Reads the fields of a certificate, and checks who signed it."""
 
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -38,6 +39,14 @@ def describe(certificate: x509.Certificate) -> Description:
         not_after=certificate.not_valid_after_utc,
         sha256=certificate.fingerprint(hashes.SHA256()).hex(),
     )
+
+
+def is_signed_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
 
 
 def _extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:

@@ -1,4 +1,4 @@
-"""New certificates, with every extension that strict X.509 verification asks for."""
+"""Issues certificates, with every extension that strict X.509 verification requires."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from vnodeslice_certs._pem import CertificateError, KeyPair
 
 AUTHORITY_LIFETIME = timedelta(days=3650)
 LEAF_LIFETIME = timedelta(days=365)
-# A peer whose clock is behind must not refuse a certificate that was just made.
+# Backdating keeps a peer whose clock is behind from rejecting a newly issued certificate.
 BACKDATE = timedelta(hours=1)
 
 
 def new_authority(
     common_name: str, *, lifetime: timedelta = AUTHORITY_LIFETIME, now: datetime | None = None
 ) -> KeyPair:
-    """A self-signed CA that signs leaves only."""
+    """Create a self-signed CA that can sign only leaf certificates."""
     now = now or datetime.now(UTC)
     key = ec.generate_private_key(ec.SECP256R1())
     name = _name(common_name, ())
@@ -45,9 +45,9 @@ def issue(
     lifetime: timedelta = LEAF_LIFETIME,
     now: datetime | None = None,
 ) -> KeyPair:
-    """A leaf that serves as `hosts` (names or addresses), is a `client`, or both. It never outlives its CA.
+    """Issue a leaf for serving as `hosts` (names or IPs), for a `client`, or both. It never outlives its CA.
 
-    To Kubernetes, a client's common name is its user and its organizations are its groups.
+    Kubernetes takes a client's common name as its user, and its organizations as its groups.
     """
     now = now or datetime.now(UTC)
     usages = [ExtendedKeyUsageOID.SERVER_AUTH] * bool(hosts) + [ExtendedKeyUsageOID.CLIENT_AUTH] * client
@@ -77,7 +77,7 @@ def _check_can_sign(signer: x509.Certificate, now: datetime) -> None:
 
 
 def _authority_identifier(authority: KeyPair) -> x509.AuthorityKeyIdentifier:
-    # A CA made elsewhere may have derived its identifier in another way.
+    # Copy the CA's own key identifier: a CA created by another tool may have derived it differently.
     try:
         own = authority.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
     except x509.ExtensionNotFound:

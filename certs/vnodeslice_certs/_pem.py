@@ -1,4 +1,4 @@
-"""Certificates and keys, to and from PEM as people really save it."""
+"""Parses and encodes PEM certificates and keys."""
 
 import base64
 import re
@@ -12,7 +12,9 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
-_BEGIN = re.compile(r"-----BEGIN\s+([A-Z0-9\s]+)-----")
+_BEGIN = re.compile(r"-----BEGIN([A-Z0-9]+)-----")
+# Whitespace, the NUL bytes of UTF-16, and escaped line ends in text that was pasted from JSON.
+_PADDING = re.compile(r"[\s\0]|\\\0*[rn]")
 
 
 class CertificateError(Exception):
@@ -33,7 +35,7 @@ class KeyPair:
         for candidate in parse_certificates(certificate, source):
             if candidate.public_key() == private.public_key():
                 return cls(candidate, private)
-        raise CertificateError(f"{source} does not belong to its key")
+        raise CertificateError(f"{source} does not match its private key")
 
     @property
     def certificate_pem(self) -> bytes:
@@ -47,12 +49,12 @@ class KeyPair:
 
 
 def encode_certificates(certificates: Iterable[x509.Certificate]) -> bytes:
-    """A PEM bundle."""
+    """Return the certificates as a PEM bundle."""
     return b"".join(certificate.public_bytes(serialization.Encoding.PEM) for certificate in certificates)
 
 
 def parse_certificates(data: bytes, source: str) -> list[x509.Certificate]:
-    """Every certificate in a PEM file, of which there must be one at least. Errors name the `source`."""
+    """Return all certificates in a PEM file, which must have at least one. Errors name the `source`."""
     try:
         found = [
             x509.load_der_x509_certificate(base64.b64decode(body))
@@ -60,24 +62,24 @@ def parse_certificates(data: bytes, source: str) -> list[x509.Certificate]:
             if label == "CERTIFICATE"
         ]
     except ValueError as error:
-        raise CertificateError(f"{source} holds a damaged certificate") from error
+        raise CertificateError(f"{source} holds a corrupt certificate") from error
     if not found:
         raise CertificateError(f"{source} holds no PEM certificate")
     return found
 
 
 def parse_keys(data: bytes, source: str) -> list[PrivateKey]:
-    """Every private key in a PEM file, of which there must be one at least."""
+    """Return all private keys in a PEM file, which must have at least one."""
     keys = []
     for label, body in _blocks(data, source):
-        if not label.endswith("PRIVATE KEY"):
+        if not label.endswith("PRIVATEKEY"):
             continue
         if "ENCRYPTED" in label or body.startswith("Proc-Type"):
             raise CertificateError(f"{source} is encrypted; decrypt it with `openssl pkey`")
         try:
             key = serialization.load_der_private_key(base64.b64decode(body), password=None)
         except (ValueError, UnsupportedAlgorithm) as error:
-            raise CertificateError(f"{source} is damaged") from error
+            raise CertificateError(f"{source} is corrupt") from error
         if not isinstance(key, PrivateKey):
             raise CertificateError(f"{source} is neither an ECDSA nor an RSA key")
         keys.append(key)
@@ -87,13 +89,10 @@ def parse_keys(data: bytes, source: str) -> list[PrivateKey]:
 
 
 def _blocks(data: bytes, source: str) -> Iterable[tuple[str, str]]:
-    """Each block's label and body, whatever the encoding, line ends, indentation and text around them."""
-    # PEM itself is ASCII, so every encoding of it is the same bytes with marks and padding between them.
-    text = data.replace(b"\0", b"").decode("ascii", errors="replace").replace("\ufffd", " ")
-    text = re.sub(r"\\[rn]", " ", text)  # as pasted from JSON
-    _, *parts = _BEGIN.split(text)
+    """Yield the label and body of each PEM block, without whitespace. Text around the blocks is ignored."""
+    _, *parts = _BEGIN.split(_PADDING.sub("", data.decode("ascii", errors="ignore")))
     for label, rest in zip(parts[::2], parts[1::2], strict=True):
         body, end, _ = rest.partition("-----END")
         if not end:
-            raise CertificateError(f"{source} is cut short: a BEGIN line has no END line")
-        yield " ".join(label.split()), "".join(body.split())
+            raise CertificateError(f"{source} is truncated: a BEGIN line has no END line")
+        yield label, body

@@ -1,7 +1,7 @@
-"""A CA with its leaves, and the steps that replace either without trust ever being lost. This does no I/O.
+"""Rotates a CA and its leaf certificates without interrupting TLS. This module does no I/O.
 
-A CA is replaced in three steps, and each must reach every party before the next. At any moment, then, a party
-is at most one step behind another, and each accepts what the other presents.
+A CA is replaced in three steps, and each step must reach every peer before the next begins. Two peers are
+therefore never more than one step apart, and each accepts the certificate that the other presents.
 """
 
 import enum
@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 
-from vnodeslice_certs._inspecting import describe
+from vnodeslice_certs._inspecting import describe, is_signed_by
 from vnodeslice_certs._issuing import BACKDATE, issue, new_authority
 from vnodeslice_certs._pem import (
     CertificateError,
@@ -32,7 +31,7 @@ class Step(enum.Enum):
 
 @dataclass(frozen=True)
 class Leaf:
-    """What a leaf certificate is to say."""
+    """The desired contents of a leaf certificate."""
 
     common_name: str
     hosts: Sequence[str] = ()
@@ -40,18 +39,20 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Trust:
-    """One CA, or two during a rotation with the older first, and the leaves that they have signed."""
+class CertificateSet:
+    """A CA and the leaves that it has signed. During a rotation there are two CAs, the older one first."""
 
     authorities: tuple[KeyPair, ...]
     leaves: Mapping[str, KeyPair]
 
     @classmethod
-    def new(cls, name: str, now: datetime) -> "Trust":
+    def new(cls, name: str, now: datetime) -> "CertificateSet":
         return cls((_authority(name, now),), {})
 
     @classmethod
-    def parse(cls, bundle: bytes, keys: bytes, leaves: Mapping[str, KeyPair], source: str) -> "Trust":
+    def parse(
+        cls, bundle: bytes, keys: bytes, leaves: Mapping[str, KeyPair], source: str
+    ) -> "CertificateSet":
         """The inverse of `bundle_pem` and `keys_pem`. A key with no certificate is ignored."""
         private = parse_keys(keys, f"the key of {source}")
         authorities = []
@@ -63,14 +64,12 @@ class Trust:
                 )
             authorities.append(KeyPair(certificate, key))
         if len(authorities) > 2:
-            raise CertificateError(
-                f"{source} holds {len(authorities)} CAs, and no rotation has more than two"
-            )
+            raise CertificateError(f"{source} holds {len(authorities)} CAs, but a rotation uses at most two")
         return cls(tuple(authorities), leaves)
 
     @property
     def bundle_pem(self) -> bytes:
-        """What every party is to trust."""
+        """The CA bundle that every peer should trust."""
         return encode_certificates(authority.certificate for authority in self.authorities)
 
     @property
@@ -81,19 +80,20 @@ class Trust:
     def next_step(self) -> Step:
         if len(self.authorities) == 1:
             return Step.TRUST
-        switched = all(_signed(self.authorities[1], leaf.certificate) for leaf in self.leaves.values())
+        newer = self.authorities[1].certificate
+        switched = all(is_signed_by(leaf.certificate, newer) for leaf in self.leaves.values())
         return Step.RETIRE if switched else Step.SWITCH
 
     @property
     def last_step_at(self) -> datetime | None:
-        """When the latest step of a rotation under way was taken."""
+        """The time of the latest step, or None if no rotation is in progress."""
         if self.next_step is Step.TRUST:
             return None
         made = [self.authorities[1], *(self.leaves.values() if self.next_step is Step.RETIRE else ())]
         return max(pair.certificate.not_valid_before_utc for pair in made) + BACKDATE
 
-    def advanced(self, now: datetime) -> "Trust":
-        """After `next_step`."""
+    def advanced(self, now: datetime) -> "CertificateSet":
+        """Return the state after `next_step`."""
         match self.next_step:
             case Step.TRUST:
                 name = describe(self.authorities[0].certificate).common_name.partition("@")[0]
@@ -103,15 +103,15 @@ class Trust:
             case Step.RETIRE:
                 return replace(self, authorities=self.authorities[1:])
 
-    def renewed(self, now: datetime) -> "Trust":
-        """With new leaves, and new keys, that say the same as the old."""
+    def renewed(self, now: datetime) -> "CertificateSet":
+        """Return a copy with every leaf reissued with the same names and a new key."""
         return self._reissued(self._signer, now)
 
-    def completed(self, wanted: Mapping[str, Leaf], now: datetime) -> "Trust":
-        """With a new leaf for each that is missing, untrusted, lacks a host or is in its last third."""
+    def completed(self, wanted: Mapping[str, Leaf], now: datetime) -> "CertificateSet":
+        """Reissue leaves that are missing, untrusted, short of a host or two thirds through their life."""
         leaves = dict(self.leaves)
         for name, leaf in wanted.items():
-            if name not in leaves or not self._serves(leaves[name].certificate, leaf, now):
+            if name not in leaves or not self._is_usable(leaves[name].certificate, leaf, now):
                 leaves[name] = issue(
                     self._signer, leaf.common_name, hosts=leaf.hosts, client=leaf.client, now=now
                 )
@@ -119,18 +119,18 @@ class Trust:
 
     @property
     def _signer(self) -> KeyPair:
-        # With no leaf to go by, nothing shows that the newer CA has reached everyone.
+        # Without a leaf signed by the newer CA, there is no evidence that every peer trusts that CA.
         return self.authorities[-1 if self.leaves and self.next_step is Step.RETIRE else 0]
 
-    def _serves(self, certificate: x509.Certificate, leaf: Leaf, now: datetime) -> bool:
+    def _is_usable(self, certificate: x509.Certificate, leaf: Leaf, now: datetime) -> bool:
         start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
         return (
             now < end - (end - start) / 3
             and set(leaf.hosts) <= set(describe(certificate).hosts)
-            and any(_signed(authority, certificate) for authority in self.authorities)
+            and any(is_signed_by(certificate, authority.certificate) for authority in self.authorities)
         )
 
-    def _reissued(self, signer: KeyPair, now: datetime) -> "Trust":
+    def _reissued(self, signer: KeyPair, now: datetime) -> "CertificateSet":
         leaves = {}
         for name, pair in self.leaves.items():
             old = describe(pair.certificate)
@@ -148,11 +148,3 @@ class Trust:
 def _authority(name: str, now: datetime) -> KeyPair:
     # Two CAs in one bundle need different names, or some verifiers try only the first.
     return new_authority(f"{name[:40]}@{secrets.token_hex(4)}", now=now)
-
-
-def _signed(authority: KeyPair, certificate: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(authority.certificate)
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-    return True

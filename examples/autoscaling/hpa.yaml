@@ -1,5 +1,5 @@
 # Scales the controller of manifests/workload so that 60% of its workers are busy. Its Ring needs
-# `balanceBy: Load`, and its Deployment should then leave out `replicas`.
+# `balanceBy: Load`, and its Deployment should then omit `replicas`.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -17,6 +17,6 @@ spec:
             matchLabels: {ring: web}
         target: {type: Value, value: 600m}
   behavior:
-    # A new member first reconciles all that it is given, which looks like load.
+    # A new member starts by reconciling every key that it receives, which looks like load.
     scaleUp:
       stabilizationWindowSeconds: 60

@@ -20,7 +20,7 @@ DEFAULT_IMAGE = "nginx:1.29"
 class Operator:
     def __init__(self, namespace: str, records: Path) -> None:
         self.namespace = namespace
-        self.records = records  # a folder that stands in for DNS, which no garbage collector tidies
+        self.records = records  # a folder that stands in for DNS, which Kubernetes cannot garbage-collect
 
     async def reconcile(self, request: Request) -> None:
         website = request.object
@@ -32,7 +32,7 @@ class Operator:
             record.unlink(missing_ok=True)
             await request.remove_finalizer(FINALIZER)
             return
-        await request.add_finalizer(FINALIZER)  # before making what it guards
+        await request.add_finalizer(FINALIZER)  # before creating the record that it protects
         request.check()
         record.write_text(f"{request.name}.{request.namespace}.svc\n")
 
@@ -51,7 +51,7 @@ class Operator:
         )
 
     async def take_census(self, held: Held) -> None:
-        """Runs on one replica only, and so can keep a total that no single key is responsible for."""
+        """Runs on one replica only, so it can maintain a total that belongs to no single key."""
         while True:
             count = sum(1 for _ in self.records.iterdir())
             metadata = {"name": "website-census", "namespace": self.namespace}

@@ -5,10 +5,10 @@ metadata:
   name: vnodeslice-etcd
   namespace: vnodeslice-system
 spec:
-  # Fixed: --initial-cluster and the certificate name each member.
+  # This count is fixed, because --initial-cluster and the certificate list every member.
   replicas: 3
   serviceName: vnodeslice-etcd
-  # No member is ready before a second has started.
+  # Start the pods together, because no member is ready until there is a quorum.
   podManagementPolicy: Parallel
   minReadySeconds: 10
   selector:
@@ -52,7 +52,7 @@ spec:
           command: [etcd]
           args:
             - --name=$(POD_NAME)
-            # Below the mount points, since etcd makes these folders by renaming.
+            # These are subfolders of the mount points, because etcd creates them by renaming.
             - --data-dir=/var/lib/etcd/data
             - --wal-dir=/var/lib/etcd-wal/wal
             - --listen-client-urls=https://0.0.0.0:2379
@@ -72,7 +72,7 @@ spec:
             - --peer-key-file=/var/run/vnodeslice/etcd/tls.key
             - --peer-trusted-ca-file=/var/run/vnodeslice/etcd/ca.crt
             - --peer-client-cert-auth=true
-            # The same CA signs the server's client certificate, which must not pass for a member's.
+            # The same CA signs the server's client certificate, which must not be accepted as a peer's.
             - --peer-cert-allowed-cn=vnodeslice-etcd
             - --logger=zap
             - --quota-backend-bytes=8589934592
@@ -88,13 +88,13 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
           envFrom:
-            # Exists only while a lost member is being replaced; see docs/operations/runbooks.md.
+            # This exists only while a lost member is being replaced. See docs/operations/runbooks.md.
             - configMapRef: {name: vnodeslice-etcd-rejoin, optional: true}
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}
             - {name: metrics, containerPort: 2381}
-          # Neither path fails when etcd is out of space, in which state it still renews leases.
+          # Neither path fails when etcd is out of space, since it still renews leases in that state.
           startupProbe:
             httpGet: {path: /livez, port: metrics}
             periodSeconds: 5
@@ -129,7 +129,7 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          # Twice the quota, since defragmenting copies the database.
+          # This is at least twice the quota, because defragmenting copies the database.
           requests: {storage: 20Gi}
     - metadata:
         name: wal

@@ -1,5 +1,5 @@
-# A heartbeat that waits behind other traffic can cost its member the lease. Both kube-apiserver and the
-# vnodeslice server follow these objects.
+# A heartbeat that is queued behind other traffic can make its member lose the lease. Both kube-apiserver and
+# the vnodeslice server enforce these objects.
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
 metadata:
@@ -8,14 +8,14 @@ spec:
   type: Limited
   limited:
     nominalConcurrencyShares: 30
-    # Lent seats come back only at the next adjustment, up to 10 s later: a whole lease.
+    # Lent seats are returned only at the next adjustment, up to 10 s later, which is a whole default lease.
     lendablePercent: 0
     limitResponse:
       type: Queue
       queuing:
         queues: 64
         handSize: 4
-        # All replicas of a controller are one user, and so share one hand of queues.
+        # All replicas of a controller are one user, so shuffle sharding gives them the same few queues.
         queueLengthLimit: 250
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
@@ -23,7 +23,7 @@ kind: FlowSchema
 metadata:
   name: vnodeslice-heartbeats
 spec:
-  # Beside leader election (100 and 200), whose place heartbeats take.
+  # This is next to the built-in leader election schemas (100 and 200), since heartbeats do the same job.
   matchingPrecedence: 250
   priorityLevelConfiguration:
     name: vnodeslice-heartbeats
@@ -40,8 +40,8 @@ spec:
           verbs: [create]
           namespaces: ["*"]
 ---
-# A heartbeat may have to wait for its access review, so reviews must not queue with ordinary workloads. Nor
-# may they share the heartbeats' level, whose seats could all be held by heartbeats that wait for them.
+# A heartbeat may wait for its access review, so reviews must not queue behind ordinary workloads. They must
+# not share the heartbeats' level either: heartbeats that are waiting for reviews could hold all of its seats.
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
 metadata:

@@ -1,5 +1,5 @@
 # The server and its etcd. They need the Secrets vnodeslice-serving, vnodeslice-etcd and vnodeslice-etcd-client,
-# which `vnodeslice install` or the cert-manager overlay makes. Name your image with `images:`.
+# which `vnodeslice install` or the cert-manager overlay creates. Set your image with `images:`.
 #
 # `vnodeslice install` reads `resources` here and nothing else, so keep this a plain list.
 apiVersion: kustomize.config.k8s.io/v1beta1

@@ -1,4 +1,4 @@
-# All that the server itself may do. It never reads a Secret, nor any object that a controller reconciles.
+# These are all of the server's permissions. It never reads Secrets, or the objects that controllers reconcile.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -10,7 +10,7 @@ kind: ClusterRole
 metadata:
   name: vnodeslice-server
 rules:
-  # To refuse new objects in a namespace that is missing or terminating.
+  # The server rejects new objects in a namespace that is missing or terminating.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
@@ -34,7 +34,7 @@ subjects:
     name: vnodeslice
     namespace: vnodeslice-system
 ---
-# TokenReviews and SubjectAccessReviews.
+# Allows the server to create TokenReviews and SubjectAccessReviews.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
@@ -48,7 +48,7 @@ subjects:
     name: vnodeslice
     namespace: vnodeslice-system
 ---
-# The ConfigMap that names the front proxy's CA. This must stay in kube-system.
+# Allows the server to read the ConfigMap with the front proxy's CA. This binding must stay in kube-system.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:

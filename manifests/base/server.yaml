@@ -4,7 +4,7 @@ metadata:
   name: vnodeslice
   namespace: vnodeslice-system
 spec:
-  # At least two: while none answers, every member pauses and no namespace can finish deleting.
+  # Keep at least two. While none is available, every member pauses and no namespace can finish deleting.
   replicas: 2
   strategy:
     rollingUpdate:
@@ -22,7 +22,7 @@ spec:
     spec:
       serviceAccountName: vnodeslice
       enableServiceLinks: false
-      # The shutdown delay, 10 s to end watches and 10 s for requests in flight, with room to spare.
+      # This covers the shutdown delay, 10 s to close watches and 10 s for requests in flight, with a margin.
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true
@@ -59,7 +59,7 @@ spec:
             - --etcd-cafile=/var/run/vnodeslice/etcd-client/ca.crt
             - --etcd-certfile=/var/run/vnodeslice/etcd-client/tls.crt
             - --etcd-keyfile=/var/run/vnodeslice/etcd-client/tls.key
-            # Time for the Service to stop sending connections here.
+            # This gives the Service time to stop sending connections to the pod.
             - --shutdown-delay-seconds=5
           env:
             - name: ETCD_SERVERS
@@ -85,7 +85,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            # No CPU limit: throttling would delay heartbeats.
+            # There is no CPU limit, because throttling would delay heartbeats.
             requests: {cpu: 250m, memory: 256Mi}
             limits: {memory: 2Gi}
           securityContext:
@@ -135,7 +135,7 @@ spec:
       app.kubernetes.io/name: vnodeslice
       app.kubernetes.io/component: server
 ---
-# Only the TLS port, but from anywhere: no portable selector matches kube-apiserver.
+# Allows only the TLS port, but from any source, because no portable selector matches kube-apiserver.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,4 +1,4 @@
-# What a sharded controller needs. Bind it with a RoleBinding in the namespace of its Ring.
+# The permissions that a sharded controller needs. Grant them with a RoleBinding in the namespace of its Ring.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -25,7 +25,7 @@ rules:
     resources: [rings, members, virtualnodeslices]
     verbs: [get, list, watch]
 ---
-# This holds all of the member role, since nobody may bind a role whose rights they lack.
+# This includes the whole member role, because RBAC lets users bind only roles whose permissions they have.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -22,7 +22,7 @@ subjects:
   - kind: ServiceAccount
     name: web-controller
 ---
-# What this controller reconciles.
+# The permissions for the objects that this controller reconciles.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -51,7 +51,7 @@ metadata:
 spec:
   replicas: 3
   strategy:
-    # A new member is there to take an old one's slices, so the others' caches need not grow.
+    # A surge pod takes over the old pod's slices, so the other members' caches do not have to grow.
     rollingUpdate:
       maxUnavailable: 0
       maxSurge: 1
@@ -64,7 +64,7 @@ spec:
         app.kubernetes.io/name: web-controller
     spec:
       serviceAccountName: web-controller
-      # More than the controller's shutdown_timeout, so that it leaves through the barrier.
+      # This must exceed the controller's shutdown_timeout, so that it has time to hand off its slices.
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true
@@ -79,8 +79,8 @@ spec:
             matchLabels:
               app.kubernetes.io/name: web-controller
       containers:
-        # It runs Controller(ring="web", resource="v1/configmaps", health_port=8080, ...).run() as process 1,
-        # with no shell in front that would keep SIGTERM from it.
+        # The image runs Controller(ring="web", resource="v1/configmaps", health_port=8080, ...).run() as PID 1.
+        # Do not wrap it in a shell, which would not forward SIGTERM.
         - name: controller
           image: web-controller
           env:

@@ -1,4 +1,4 @@
-# A sharded controller of ConfigMaps, to copy for your own. Set the namespace here, and your image.
+# A sharded controller of ConfigMaps, to copy for your own. Set your namespace and image here.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: default

@@ -1,4 +1,4 @@
-"""The `vnodeslice` command. A plain install has it too, so this module needs only the standard library."""
+"""The entry point. It is also installed without the extras, so it imports only the standard library."""
 
 import re
 import shlex
@@ -21,7 +21,7 @@ _SERVER_MODULES = {
     "typer",
     "uvloop",
 }
-_TOOLS_MODULES = {"httptools", "rattler", "rich"}
+_TOOLS_MODULES = {"httptools", "jinja2", "rattler", "rich"}
 _CLUSTER_FLAG = re.compile(
     r"(?P<bare>--kubeconfig|--context|--namespace|-n)|--(kubeconfig|context|namespace)=.*|-n.+"
 )
@@ -36,7 +36,7 @@ def main() -> None:
             raise
         extra = "server" if sys.argv[1:2] == ["serve"] else "tools"
         sys.exit(
-            f"error: this command needs the `{extra}` extra ({module} is missing). To add it:\n"
+            f"error: this command needs the `{extra}` extra ({module} is missing). To install it:\n"
             f"  {shlex.quote(sys.executable)} -m pip install 'vnodeslice[{extra}]'"
         )
 
@@ -49,15 +49,15 @@ def _run() -> None:
     groups = {group.name for group in app.registered_groups}
     try:
         app(
-            _as_kubectl_reads(sys.argv[1:], groups),
+            _normalize_kubectl_flags(sys.argv[1:], groups),
             prog_name="kubectl vnodeslice" if plugin else "vnodeslice",
         )
     except (ToolError, CertificateError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
 
 
-def _as_kubectl_reads(arguments: list[str], groups: set[str | None]) -> list[str]:
-    """Move cluster flags from before the command to after it, and read `-n=web` and `-o=json`."""
+def _normalize_kubectl_flags(arguments: list[str], groups: set[str | None]) -> list[str]:
+    """Move cluster flags from before the command to after it, and accept `-n=web` and `-o=json`."""
     rest = [re.sub(r"^(-[no])=", r"\1", argument) for argument in arguments]
     words: list[str] = []
     flags: list[str] = []
@@ -68,7 +68,7 @@ def _as_kubectl_reads(arguments: list[str], groups: set[str | None]) -> list[str
         elif rest[0] in ("-h", "--help", "--version"):
             return [*words, rest[0]]
         elif rest[0].startswith("-"):
-            return arguments  # to be refused, rather than run without the flags
+            return arguments  # let Typer reject this, rather than run without the flags
         else:
             words.append(rest.pop(0))
     return [*words, *flags, *rest] if words and words[-1] not in groups else words

@@ -1,4 +1,4 @@
-"""What a Service does for the sandbox: spread connections over the replicas that are ready.
+"""Stands in for a Service in the sandbox: spreads TCP connections over the replicas that are ready.
 
 Run as `python -m vnodeslice_tools._tcp_balancer PORT...`, with the listening socket as standard input.
 """
@@ -20,8 +20,8 @@ _PROBE_TIMEOUT_SECONDS = 3
 _CONNECT_TIMEOUT_SECONDS = 3
 
 
-class _End(asyncio.Protocol):
-    """One of a joined pair of connections. It reads no faster than the other can write."""
+class _ProxySide(asyncio.Protocol):
+    """One side of a proxied connection. It stops reading while the other side cannot write."""
 
     def __init__(self, other: asyncio.Transport) -> None:
         self._other = other
@@ -40,20 +40,20 @@ class _End(asyncio.Protocol):
         self._other.close()
 
 
-class _ClientEnd(_End):
+class _ClientSide(_ProxySide):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # In TLS the client speaks first, so the replica has sent nothing yet.
         if self._other.is_closing():
             transport.close()
         else:
-            self._other.set_protocol(_End(cast(asyncio.Transport, transport)))
+            self._other.set_protocol(_ProxySide(cast(asyncio.Transport, transport)))
 
 
 class _Balancer:
     def __init__(self, ports: list[int]) -> None:
         self._ports = ports
         self._ready: set[int] = set()
-        self._turn = itertools.count()
+        self._round_robin = itertools.count()
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -67,15 +67,15 @@ class _Balancer:
                     print(f"cannot accept: {error}", flush=True)
                     await asyncio.sleep(0.1)
                 else:
-                    tasks.create_task(self._join(client))
+                    tasks.create_task(self._proxy(client))
 
     def _candidates(self) -> list[int]:
-        """The ready replicas in turn, then the others: one may have come back since its last probe."""
+        """Return the ready replicas round-robin, then the others, which may have recovered since a probe."""
         ready = sorted(self._ready)
-        first = next(self._turn) % len(ready) if ready else 0
+        first = next(self._round_robin) % len(ready) if ready else 0
         return ready[first:] + ready[:first] + [port for port in self._ports if port not in self._ready]
 
-    async def _join(self, client: socket.socket) -> None:
+    async def _proxy(self, client: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         for port in self._candidates():
             try:
@@ -84,7 +84,7 @@ class _Balancer:
             except OSError:
                 continue
             try:
-                await loop.connect_accepted_socket(functools.partial(_ClientEnd, replica), client)
+                await loop.connect_accepted_socket(functools.partial(_ClientSide, replica), client)
             except OSError:
                 replica.close()
                 break
@@ -92,7 +92,7 @@ class _Balancer:
         client.close()
 
     async def _probe(self, port: int) -> None:
-        # Like a kubelet's, this probe sends no secret and verifies nothing.
+        # Like a kubelet probe, this sends no credentials and does not verify the certificate.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE

@@ -1,4 +1,4 @@
-"""Others' text, made safe for a terminal."""
+"""Formats untrusted text so that it is safe to print to a terminal."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ def printable(text: str) -> str:
 
 
 def log_tail(path: Path) -> str:
-    """The last lines of a log, under a line that names it."""
+    """Return the last lines of a log, under a heading with its path."""
     with path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
         lines = file.read().decode(errors="replace").splitlines()[-20:]
@@ -18,7 +18,7 @@ def log_tail(path: Path) -> str:
 
 
 def table(rows: list[list[str]]) -> str:
-    """Columns as kubectl lays them out. No cell can break its row."""
+    """Lay out columns as kubectl does. Newlines and tabs in a cell are escaped."""
     cells = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

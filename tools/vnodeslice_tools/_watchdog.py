@@ -1,4 +1,4 @@
-"""Takes a sandbox down when its standard input ends, as it does however the process that started it dies.
+"""Stops a sandbox when standard input closes, which happens however the process that started it dies.
 
 Run as `python -m vnodeslice_tools._watchdog DIRECTORY`.
 """

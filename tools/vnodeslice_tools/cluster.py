@@ -1,7 +1,8 @@
-"""Blocking calls to a cluster, for commands that do one thing after another."""
+"""A blocking Kubernetes client for commands that run sequentially."""
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
@@ -20,7 +21,7 @@ _CONCURRENT_WRITES = 8
 
 
 class ClusterError(ToolError):
-    """A refusal, with its HTTP status as `code`; or no answer, with 0."""
+    """A failed request. `code` is the HTTP status, or 0 if there was no response."""
 
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
@@ -28,11 +29,16 @@ class ClusterError(ToolError):
 
 
 class TimedOut(ToolError):
-    """What was awaited did not come."""
+    """A condition was not met in time."""
+
+
+def check_name(kind: str, name: str, max_length: int = 63) -> None:
+    if len(name) > max_length or not re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", name):
+        raise ToolError(f"{name!r} is not a valid {kind} name: use up to {max_length} of a-z, 0-9 and '-'")
 
 
 def collection_path(item: Manifest) -> str:
-    """Where an object's kind lives. This knows only the regular English plurals, which all ours are."""
+    """Return the URL path of an object's collection. Only kinds with a regular plural are supported."""
     version, kind = item["apiVersion"], item["kind"].lower()
     plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
     namespace = item["metadata"].get("namespace")
@@ -45,7 +51,7 @@ def object_path(item: Manifest) -> str:
 
 
 def wait_until(problem: Callable[[], str | None], what: str, timeout_seconds: float) -> None:
-    """Poll until there is no problem, or raise TimedOut with the last."""
+    """Poll until `problem` returns None. On timeout, raise TimedOut with the last problem."""
     deadline = time.monotonic() + timeout_seconds
     while (last := problem()) is not None:
         if time.monotonic() > deadline:
@@ -54,7 +60,7 @@ def wait_until(problem: Callable[[], str | None], what: str, timeout_seconds: fl
 
 
 class Cluster:
-    """A context manager. It finds its credentials as kubectl does, and its calls raise ClusterError."""
+    """A context manager. It finds credentials as kubectl does. Failed requests raise ClusterError."""
 
     def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
         try:
@@ -78,15 +84,15 @@ class Cluster:
         return self._run(self._send("GET", path, None, params))
 
     def find(self, path: str, **params: str | int) -> Any:
-        """Like `get`, but None if there is no such thing."""
+        """Like `get`, but return None if the object does not exist."""
         return self._unless_missing(self._send("GET", path, None, params))
 
     def text(self, path: str) -> str:
-        """Like `get`, for what is not JSON."""
+        """Like `get`, for a response that is not JSON."""
         return self._run(self._request("GET", path, None, {})).decode(errors="replace")
 
     def apply(self, item: Manifest, *, dry_run: bool = False) -> Any:
-        """A forced server-side apply. Returns the object as stored."""
+        """Force a server-side apply, and return the object as stored."""
         params: dict[str, str | int] = {
             "fieldManager": "vnodeslice",
             "force": "true",
@@ -100,11 +106,11 @@ class Cluster:
         return self._run(self._send("PATCH", path, patch, {}, "application/merge-patch+json"))
 
     def create(self, items: Iterable[Manifest]) -> None:
-        """Create objects, several at a time and in no order."""
-        left = iter(items)
+        """Create objects concurrently, in no particular order."""
+        pending = iter(items)
 
         async def work() -> None:
-            for item in left:
+            for item in pending:
                 await self._send("POST", collection_path(item), item, {})
 
         async def run() -> None:
@@ -113,7 +119,7 @@ class Cluster:
         self._run(run())
 
     def delete(self, path: str, **params: str | int) -> bool:
-        """Whether there was anything to delete."""
+        """Return whether the object existed."""
         return self._unless_missing(self._send("DELETE", path, None, params)) is not None
 
     async def _send(
@@ -127,7 +133,7 @@ class Cluster:
         try:
             return json.loads(await self._request(method, path, body, params, media_type))
         except ValueError:
-            raise ClusterError(f"{self.credentials.server} does not answer as Kubernetes does") from None
+            raise ClusterError(f"{self.credentials.server} is not a Kubernetes API server") from None
 
     async def _request(
         self,

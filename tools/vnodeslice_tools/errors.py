@@ -1,5 +1,5 @@
-"""The failure that the command reports in words, with no traceback."""
+"""The error that the command prints as a message, without a traceback."""
 
 
 class ToolError(Exception):
-    """Something that the user can mend. The message says what."""
+    """A problem that the user can fix. The message says how."""

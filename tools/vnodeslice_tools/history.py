@@ -1,7 +1,7 @@
 """Checks a history of work: no key is worked on by two members at once, and none is forgotten.
 
-This is pure. It does not care whether the history comes from real processes or a simulation, only that all
-its times are from one clock, and that each key's versions are from one store, in which they only grow.
+The checker does no I/O, and works for real processes and simulations alike. All times must come from one
+clock, and the versions of each key must come from one store, in which they only increase.
 """
 
 import bisect
@@ -15,12 +15,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class AckedWrite:
-    """A write that its store acknowledged. Refused writes are not recorded."""
+    """A write that the store acknowledged. Rejected writes are not recorded."""
 
     version: int
-    began: float  # read before the gate is asked
+    began: float  # the time just before the member checked its gate
     acknowledged: float
-    gated: bool = True  # False if only the store checks it, by its token
+    gated: bool = True  # False if the write bypasses the gate, and only the store checks its token
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +31,15 @@ class Work:
     member: str
     token: int
     start: float
-    end: float  # for a killed process, when it was known to be dead; infinity while the work still runs
-    read: int | None = None  # the version that it was handed, if that is known
+    end: float  # for a killed process, when its death was confirmed; infinity if still running
+    read: int | None = None  # the version of the object that the handler received, if known
     writes: tuple[AckedWrite, ...] = ()
     finished: bool = True  # False if it failed, was cancelled, was killed or still runs
 
 
 @dataclass(frozen=True, slots=True)
 class Freeze:
-    """A time in which a member could not run. Nothing can keep it from waking inside a handler."""
+    """An interval in which a member's process was paused. It may resume in the middle of a handler."""
 
     member: str
     start: float
@@ -48,11 +48,11 @@ class Freeze:
 
 @dataclass(frozen=True)
 class Settled:
-    """How things stood once the faults had stopped and the ring had had time to recover."""
+    """The state after the faults have stopped and the ring has had time to recover."""
 
-    versions: Mapping[str, int]  # each key that exists, and the version of its last change
-    owners: Mapping[str, str]  # each key that has a live owner
-    caches: Mapping[str, Mapping[str, int]]  # for each member whose cache can be read: its keys' versions
+    versions: Mapping[str, int]  # the latest version of each key that exists
+    owners: Mapping[str, str]  # the owner of each key that has a live one
+    caches: Mapping[str, Mapping[str, int]]  # the cached versions of each member whose cache is readable
 
 
 class Kind(enum.Enum):
@@ -78,7 +78,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Handoff:
-    """A key passed from the last work under one token to the first under the next."""
+    """The last work on a key under one token, and the first work under the next."""
 
     before: Work
     after: Work
@@ -90,8 +90,8 @@ class Handoff:
 
 @dataclass(frozen=True)
 class Verdict:
-    findings: list[Finding]  # the promise held if there are none
-    woke_late: list[Work]  # frozen work that outlasted its ownership: counted apart, and its writes checked
+    findings: list[Finding]  # empty if no guarantee was violated
+    woke_late: list[Work]  # work that a freeze carried past its ownership; its writes are still checked
     handoffs: list[Handoff]
 
     def of(self, *kinds: Kind) -> list[Finding]:
@@ -101,7 +101,7 @@ class Verdict:
 def check(
     history: Iterable[Work], *, freezes: Sequence[Freeze] = (), settled: Settled | None = None
 ) -> Verdict:
-    """Judge a history, given in any order. Without `settled`, only safety is judged."""
+    """Check a history, given in any order. Without `settled`, only safety is checked, and not liveness."""
     by_key: defaultdict[str, list[Work]] = defaultdict(list)
     for work in history:
         if not work.start <= work.end:
@@ -121,7 +121,7 @@ def check(
             froze = _froze_at(work, frozen[work.member])
             late = froze <= successors.first_start(work.token) < work.end
             (verdict.woke_late if late else awake).append(work)
-            # What lands after the freeze may come after the successor's barrier, so it need not be seen.
+            # A write acknowledged after the freeze may miss the successor's barrier, so it need not be seen.
             acknowledged += [
                 (work, write) for write in work.writes if not late or write.acknowledged <= froze
             ]
@@ -138,7 +138,7 @@ def check(
 
 
 class _Successors:
-    """When one key was first worked on under a token above a given one."""
+    """Finds when a key was first worked on under a token higher than a given one."""
 
     def __init__(self, works: list[Work]) -> None:
         self._tokens: list[int] = []
@@ -162,7 +162,7 @@ def _who(work: Work) -> str:
 
 
 def _overlaps(works: list[Work]) -> Iterator[Finding]:
-    longest: dict[str, Work] = {}  # of each member's running work, that which ends last
+    longest: dict[str, Work] = {}  # for each member, its running work that ends last
     for work in works:
         longest = {member: other for member, other in longest.items() if other.end > work.start}
         for other in longest.values():
@@ -191,7 +191,7 @@ def _shared_tokens(works: list[Work]) -> Iterator[Finding]:
 
 
 def _missed_writes(works: list[Work], acknowledged: list[tuple[Work, AckedWrite]]) -> Iterator[Finding]:
-    """An owner may lag behind its own writes, but never behind those made under an earlier token."""
+    """An owner's reads may lag behind its own writes, but never behind writes under an earlier token."""
     pending = sorted(acknowledged, key=lambda pair: -pair[1].acknowledged)
     newest: dict[int, int] = {}  # for each token, the newest version acknowledged so far
     for work in works:
@@ -204,7 +204,7 @@ def _missed_writes(works: list[Work], acknowledged: list[tuple[Work, AckedWrite]
 
 
 def _stale_writes(works: list[Work], successors: _Successors) -> Iterator[Finding]:
-    """The gate must refuse a write begun after a successor has; the store, one on top of a successor's."""
+    """No write may pass the gate after a successor has started, or land on top of a successor's write."""
     highest_token = -1
     writes = [(write, work) for work in works for write in work.writes]
     for write, work in sorted(writes, key=lambda pair: pair[0].version):

@@ -1,5 +1,5 @@
-# One CA for the server and one for etcd. Each keeps its key when it is renewed, so that what it has signed
-# stays trusted.
+# There is one CA for the server and one for etcd. Each keeps its key when it is renewed, so that the
+# certificates that it has signed stay trusted.
 apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata:

@@ -1,4 +1,4 @@
-# Prometheus scrapes the server as this account, so that its own token is never sent to us.
+# Prometheus scrapes the server as this account, so that Prometheus's own token is never sent to the server.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -36,7 +36,7 @@ subjects:
     name: vnodeslice-metrics
     namespace: vnodeslice-system
 ---
-# What Prometheus needs to find the pods.
+# Allows Prometheus to discover the pods.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -64,7 +64,7 @@ subjects:
     name: prometheus-k8s
     namespace: monitoring
 ---
-# etcd's metrics port is plain HTTP and serves no data. The base keeps it closed.
+# etcd's metrics port is plain HTTP and exposes no stored data. The base NetworkPolicy blocks it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,5 +1,5 @@
-# Without the Prometheus Operator, save what stands under `spec` as a rule file.
-# Every replica reports every ring and every etcd member, hence `max by` and never `sum`.
+# Without the Prometheus Operator, save the contents of `spec` as a rule file.
+# Every replica reports every ring and every etcd member, so these rules use `max by` and never `sum`.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -15,15 +15,15 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $value }} slices of {{ $labels.ring_namespace }}/{{ $labels.ring }} have no owner."
-            description: Nobody reconciles their keys. The Ring's Ready condition says why.
+            description: Their keys are not being reconciled. The Ring's Ready condition says why.
         - alert: VnodesliceMoveStuck
-          # Past the default warm timeout, and past the eviction of an owner that will not drain.
+          # This is longer than the default warm timeout, and than it takes to evict an owner that does not drain.
           expr: max by (ring_namespace, ring) (vnodeslice_ring_oldest_move_seconds) > 180
           for: 1m
           labels: {severity: warning}
           annotations:
-            summary: A slice of {{ $labels.ring_namespace }}/{{ $labels.ring }} does not finish moving.
-            description: Nobody reconciles a Draining slice. Run `vnodeslice doctor`.
+            summary: A slice of {{ $labels.ring_namespace }}/{{ $labels.ring }} is stuck in a handoff.
+            description: The keys of a Draining slice are not reconciled. Run `vnodeslice doctor`.
         - alert: VnodesliceMembersLost
           expr: |
             max by (ring_namespace, ring, change) (
@@ -32,14 +32,14 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Members of {{ $labels.ring_namespace }}/{{ $labels.ring }} keep being {{ $labels.change }}.
-            description: Look for crashes, OOM kills and handlers that do not end. The Ring's Events name them.
+            description: Look for crashes, OOM kills and handlers that hang. The Ring's Events name the members.
         - alert: VnodesliceMemberPaused
           expr: vnodeslice_deadline_seconds == 0
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $labels.namespace }}/{{ $labels.pod }} has no lease, and does no work."
-            description: Its log and its /readyz say what it waits for.
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} has no lease, and is not reconciling."
+            description: The pod's log and its /readyz endpoint say what it is waiting for.
     - name: vnodeslice-server
       rules:
         - alert: VnodesliceDown
@@ -47,7 +47,7 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: No server replica is up and in touch with etcd, or none can be scraped.
+            summary: No server replica is up and in sync with etcd, or none can be scraped.
             description: Every member pauses, and no namespace can finish deleting. Run `vnodeslice doctor`.
         - alert: VnodesliceLastReplica
           expr: sum(vnodeslice_cache_in_touch) == 1
@@ -61,8 +61,8 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: No replica plans.
-            description: No slice moves or fails over. Check that etcd takes writes.
+            summary: No server replica is running the planner.
+            description: No slice moves or fails over. Check that etcd accepts writes.
         - alert: VnodesliceHeartbeatsFailing
           expr: |
             sum(rate(vnodeslice_requests_total{resource="heartbeats", code=~"429|5.."}[5m]))
@@ -98,15 +98,15 @@ spec:
           expr: max by (alarm) (vnodeslice_etcd_alarm and on (instance, member) vnodeslice_etcd_up == 1) == 1
           labels: {severity: critical}
           annotations:
-            summary: etcd has raised {{ $labels.alarm }}, and takes no writes.
+            summary: etcd has raised {{ $labels.alarm }}, and rejects writes.
             description: In docs/operations/runbooks.md, follow "etcd is out of space", or for CORRUPT, "Restore".
         - alert: VnodesliceEtcdMemberDown
           expr: min by (member) (vnodeslice_etcd_up) == 0
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: etcd at {{ $labels.member }} does not answer a server replica.
-            description: With a second member down, every sharded controller pauses.
+            summary: etcd at {{ $labels.member }} is unreachable from a server replica.
+            description: If a second etcd member goes down, every sharded controller pauses.
         - alert: VnodesliceEtcdSlowDisk
           expr: |
             max by (member) (
@@ -116,4 +116,4 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: etcd at {{ $labels.member }} takes {{ $value | humanizeDuration }} to sync its WAL.
-            description: Every handoff waits for this. Give the WAL a fast volume of its own.
+            description: Every handoff waits for an fsync. Put the WAL on a fast, dedicated volume.

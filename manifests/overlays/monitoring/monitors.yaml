@@ -19,7 +19,7 @@ spec:
         ca:
           secret: {name: vnodeslice-serving, key: ca.crt}
 ---
-# For etcd's own dashboards. Our alerts go by what the server says of etcd, and so suit an external one too.
+# This is for etcd's own dashboards. Our alerts use the server's etcd metrics, so they cover an external etcd too.
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:

@@ -1,4 +1,4 @@
-"""The command line. Each module here declares arguments, and imports what does the work only when it runs."""
+"""The CLI. Each module declares arguments, and imports its implementation lazily to keep start-up fast."""
 
 from importlib import metadata
 from typing import Annotated
@@ -45,4 +45,4 @@ app.command(short_help="Watch who owns what in a ring, and what moves.")(inspect
 app.command()(inspect.why)
 app.command(short_help="Check the installation and every ring.")(doctor.doctor)
 app.command(short_help="Make a snapshot of etcd safe to restore.")(restore.prepare_restore)
-app.add_typer(load.app, name="load", short_help="Drive a scenario, and report on runs.")
+app.add_typer(load.app, name="load", short_help="Run load tests, and report on them.")

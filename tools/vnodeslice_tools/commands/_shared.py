@@ -1,13 +1,15 @@
-"""Options and habits that several commands share."""
+"""Options and helpers that several commands share."""
 
 import contextlib
 import enum
+import json
 import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from vnodeslice_tools._text import printable
@@ -19,13 +21,13 @@ class Output(enum.StrEnum):
 
 
 Kubeconfig = Annotated[Path | None, typer.Option(help="The kubeconfig file. Default: as for kubectl.")]
-Context = Annotated[str | None, typer.Option(help="The kubeconfig's context. Default: its current one.")]
-# Like kubectl, a command that reaches none of the user's clusters still takes these, so that an alias can.
-_UNUSED = "Without effect on this command."
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context. Default: the current context.")]
+# Commands that use no cluster accept these flags too, as kubectl's do, so that a shell alias can add them.
+_UNUSED = "Ignored by this command."
 UnusedKubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", help=_UNUSED)]
 UnusedContext = Annotated[str | None, typer.Option("--context", help=_UNUSED)]
 UnusedNamespace = Annotated[str | None, typer.Option("--namespace", "-n", help=_UNUSED)]
-OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The format of the report.")]
+OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The output format.")]
 ServerNamespace = Annotated[
     str | None,
     typer.Option(
@@ -37,8 +39,8 @@ ServerNamespace = Annotated[
 Binaries = Annotated[
     Path | None,
     typer.Option(
-        help="A folder whose etcd, etcdctl, kube-apiserver, kube-controller-manager and kubectl, where it "
-        "has them, are used instead of downloads. Default: $VNODESLICE_BINARIES."
+        help="A folder with any of etcd, etcdctl, kube-apiserver, kube-controller-manager and kubectl. "
+        "Those that it lacks are downloaded. Default: $VNODESLICE_BINARIES."
     ),
 ]
 KubernetesVersion = Annotated[
@@ -49,15 +51,26 @@ KubernetesVersion = Annotated[
 ]
 
 
+def print_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def print_result(output: Output, value: object, text: str) -> None:
+    if output is Output.JSON:
+        print_json(value)
+    else:
+        print(text)
+
+
 def say(message: str) -> None:
-    """Report progress, away from the output that a script would read."""
+    """Print progress to standard error, apart from the output that a script would read."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def clean_up_on_signals() -> Iterator[None]:
-    """Make SIGTERM and SIGHUP unwind the block as Ctrl-C does. Only the first counts, so cleaning up ends."""
-    # One that is ignored, as under nohup, stays so.
+    """Make SIGTERM and SIGHUP unwind the block like Ctrl-C. Later signals are ignored so cleanup finishes."""
+    # A signal that is already ignored, as under nohup, stays ignored.
     numbers = [
         n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
     ]

@@ -21,6 +21,8 @@ from vnodeslice_tools.commands._shared import (
     ServerNamespace,
     UnusedContext,
     UnusedKubeconfig,
+    print_json,
+    print_result,
 )
 from vnodeslice_tools.errors import ToolError
 
@@ -36,35 +38,38 @@ class Authority(enum.StrEnum):
 
 @app.command()
 def issue(
-    directory: Annotated[Path, typer.Option("--dir", help="The folder to write them to.")],
+    directory: Annotated[Path, typer.Option("--dir", help="The folder to write the files to.")],
     namespace: Annotated[
         str, typer.Option("--namespace", "-n", help="The server's namespace.")
     ] = "vnodeslice-system",
     host: Annotated[
-        list[str] | None, typer.Option(help="One more name or address of the server. May be repeated.")
+        list[str] | None, typer.Option(help="An extra DNS name or IP of the server. May be repeated.")
     ] = None,
     kubeconfig: UnusedKubeconfig = None,
     context: UnusedContext = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Write two new CAs, and the certificates that they sign, to files. `install` needs none of these."""
-    from vnodeslice_certs import Trust
+    """Write two new CAs, and the certificates that they sign, to files. `install` does not need them."""
+    from vnodeslice_certs import CertificateSet
+    from vnodeslice_tools.cluster import check_name
     from vnodeslice_tools.installation import certificates, rendering
 
-    rendering.check_namespace(namespace)
+    check_name("namespace", namespace)
     wanted = rendering.wanted_leaves(namespace)
     serving = wanted["serving"]["serving"]
     wanted["serving"]["serving"] = replace(serving, hosts=[*serving.hosts, *(host or ())])
-    folders = {name: certificates.Folder(directory, name) for name in wanted}
+    folders = {name: certificates.FolderStore(directory, name) for name in wanted}
     files = [path for folder in folders.values() for path in folder.files()]
     if taken := [path for path in files if path.exists()]:
         raise ToolError(f"{taken[0]} exists; choose another folder, or use `vnodeslice certs rotate --dir`")
     now = datetime.now(UTC)
-    trusts = {name: Trust.new(f"vnodeslice-{name}-ca", now).completed(wanted[name], now) for name in wanted}
-    for name, trust in trusts.items():
-        folders[name].save(trust)
+    cert_sets = {
+        name: CertificateSet.new(f"vnodeslice-{name}-ca", now).completed(wanted[name], now) for name in wanted
+    }
+    for name, cert_set in cert_sets.items():
+        folders[name].save(cert_set)
     names = list(map(str, files))
-    print(json.dumps({"files": names}, indent=2) if output is Output.JSON else table([[n] for n in names]))
+    print_result(output, {"files": names}, table([[name] for name in names]))
 
 
 @app.command()
@@ -77,7 +82,7 @@ def inspect(
     context: Context = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Show each certificate's names and expiry. Fails if any is not valid now."""
+    """Show each certificate's names and expiry. Fails if any is expired or not yet valid."""
     from vnodeslice_certs import describe, parse_certificates
 
     sources = _in_files(paths) if paths else _in_cluster(kubeconfig, context, namespace)
@@ -102,7 +107,7 @@ def inspect(
             }
             for source, each in found
         ]
-        print(json.dumps({"certificates": report}, indent=2))
+        print_json({"certificates": report})
     else:
         rows = [
             [
@@ -126,12 +131,12 @@ def inspect(
 
 @app.command(short_help="Replace the certificates, or their CA.")
 def rotate(
-    authority: Annotated[Authority, typer.Argument(help="Whose certificates.")],
+    authority: Annotated[Authority, typer.Argument(help="Which certificates to rotate.")],
     ca: Annotated[
         bool, typer.Option("--ca", help="Take the next of the three steps that replace the CA itself.")
     ] = False,
     settle_seconds: Annotated[
-        int, typer.Option(min=0, max=86_400, help="How long one step of --ca needs to reach every process.")
+        int, typer.Option(min=0, max=86_400, help="Seconds for a step of --ca to reach every process.")
     ] = 300,
     directory: Annotated[
         Path | None, typer.Option("--dir", help="Rotate the files in this folder, not the cluster's Secrets.")
@@ -141,18 +146,18 @@ def rotate(
     context: Context = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Replace the certificates and their keys; with --ca, their CA too, without trust ever being lost."""
+    """Replace the certificates and their keys; with --ca, their CA too, without interrupting TLS."""
     from vnodeslice_certs import Step
     from vnodeslice_tools.cluster import Cluster
     from vnodeslice_tools.installation import certificates, live
 
     with contextlib.ExitStack() as stack:
-        store: certificates.Store
+        store: certificates.CertificateStore
         if directory:
-            store = certificates.Folder(directory, authority)
+            store = certificates.FolderStore(directory, authority)
         else:
             cluster = stack.enter_context(Cluster(kubeconfig, context))
-            store = certificates.Secrets(cluster, live.server_namespace(cluster, namespace), authority)
+            store = certificates.SecretStore(cluster, live.server_namespace(cluster, namespace), authority)
         now = datetime.now(UTC)
         following = None
         if not ca:
@@ -161,7 +166,7 @@ def rotate(
         else:
             step, upcoming = certificates.advance(store, timedelta(seconds=settle_seconds), now)
             if step is None:
-                done, text = "repair", "Finished the last change, which had been cut short."
+                done, text = "repair", "Completed the previous change, which was interrupted."
             else:
                 done, text = (
                     step.name.lower(),

@@ -1,36 +1,38 @@
 """`vnodeslice doctor`."""
 
-import json
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import Context, Kubeconfig, Output, OutputFormat, ServerNamespace
+from vnodeslice_tools.commands._shared import (
+    Context,
+    Kubeconfig,
+    Output,
+    OutputFormat,
+    ServerNamespace,
+    print_result,
+)
 
 
 def doctor(
-    timeout: Annotated[int, typer.Option(min=1, max=60, help="Seconds to wait for each answer.")] = 10,
+    timeout: Annotated[int, typer.Option(min=1, max=60, help="Seconds to wait for each response.")] = 10,
     namespace: ServerNamespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Check the installation, its etcd and every ring, and say how to mend what is wrong.
+    """Check the installation, its etcd and every ring, and say how to fix each problem.
 
     It changes nothing, and exits with 1 if a check fails.
     """
-    from vnodeslice_tools.doctor import examine
-    from vnodeslice_tools.doctor.findings import Status, as_text
-    from vnodeslice_tools.doctor.gathering import gather
+    from vnodeslice_tools.doctor import run_checks
+    from vnodeslice_tools.doctor.check_results import CheckStatus, as_text
+    from vnodeslice_tools.doctor.collector import collect_facts
 
-    facts = gather(kubeconfig, context, namespace, timeout)
-    results = examine(facts)
-    failed = any(finding.status is Status.FAILED for _, finding in results)
-    if output is Output.JSON:
-        checks = [{"check": check, **asdict(finding)} for check, finding in results]
-        print(json.dumps({"namespace": facts.namespace, "failed": failed, "checks": checks}, indent=2))
-    else:
-        print(as_text(results))
+    facts = collect_facts(kubeconfig, context, namespace, timeout)
+    results = run_checks(facts)
+    failed = any(result.status is CheckStatus.FAILED for _, result in results)
+    checks = [{"check": check, **vars(result)} for check, result in results]
+    print_result(output, {"namespace": facts.namespace, "failed": failed, "checks": checks}, as_text(results))
     if failed:
         raise SystemExit(1)

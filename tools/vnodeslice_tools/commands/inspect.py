@@ -1,11 +1,10 @@
 """`vnodeslice top` and `vnodeslice why`."""
 
-import json
 from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import Context, Kubeconfig, Output, OutputFormat
+from vnodeslice_tools.commands._shared import Context, Kubeconfig, Output, OutputFormat, print_result
 
 Ring = Annotated[str, typer.Argument(metavar="RING", help="The Ring's name.")]
 RingNamespace = Annotated[
@@ -15,7 +14,7 @@ RingNamespace = Annotated[
 
 def top(
     ring: Ring,
-    once: Annotated[bool, typer.Option("--once", help="Print the view once, as into a pipe.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Print the view once and exit.")] = False,
     namespace: RingNamespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -23,8 +22,8 @@ def top(
 ) -> None:
     """Watch a ring: who owns what, what moves, and how loaded each member is.
 
-    The band is the hash space. A letter is the owner of that part, ~ is warming, > is draining and . is
-    unowned. Press q to quit. Into a pipe, or with -o json, it prints once.
+    The band shows the hash space. A letter is the owner of that part, ~ is warming, > is draining and . is
+    unowned. Press q to quit. If the output is a pipe, or with -o json, the view is printed once.
 
     Example: vnodeslice top web -n shop
     """
@@ -50,12 +49,12 @@ def why(
     ],
     resource: Annotated[
         str | None,
-        typer.Option(help="On a UID ring: look KEY's uid up in this resource, such as apps/v1/deployments."),
+        typer.Option(help="On a UID ring, find KEY's uid in this resource, such as apps/v1/deployments."),
     ] = None,
     address: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST:PORT", help="Reach the owner's health port here, as after a port-forward."
+            metavar="HOST:PORT", help="Use this address for the owner's health port, e.g. a port-forward."
         ),
     ] = None,
     namespace: RingNamespace = None,
@@ -63,7 +62,7 @@ def why(
     context: Context = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Say why an object is not being reconciled.
+    """Explain why an object is not being reconciled.
 
     It shows the key's slice, owner, phase and token. If the owner's health port can be reached, it adds
     the owner's barrier, queue and last error. It ends with the likely cause.
@@ -71,11 +70,11 @@ def why(
     Example: vnodeslice why web shop/frontend -n shop
     """
     from vnodeslice_tools.cluster import Cluster
-    from vnodeslice_tools.inspecting import causes, lookup
-    from vnodeslice_tools.inspecting.why import gather, report
+    from vnodeslice_tools.inspecting import diagnosis, lookup
+    from vnodeslice_tools.inspecting.why import collect_key_facts, report
 
     with Cluster(kubeconfig, context) as cluster:
         found = lookup.find_ring(cluster, namespace, ring)
-        case = gather(cluster, found, key, resource=resource, address=address)
-    cause = causes.likely_cause(case)
-    print(json.dumps(report(case, cause), indent=2) if output is Output.JSON else causes.as_text(case, cause))
+        facts = collect_key_facts(cluster, found, key, resource=resource, address=address)
+    cause = diagnosis.likely_cause(facts)
+    print_result(output, report(facts, cause), diagnosis.as_text(facts, cause))

@@ -14,6 +14,8 @@ from vnodeslice_tools.commands._shared import (
     OutputFormat,
     ServerNamespace,
     clean_up_on_signals,
+    print_json,
+    print_result,
     say,
 )
 from vnodeslice_tools.errors import ToolError
@@ -25,28 +27,26 @@ if TYPE_CHECKING:
 def install(
     image: Annotated[str, typer.Option(help="The image that you built from the Dockerfile.")],
     storage_class: Annotated[
-        str | None, typer.Option(help="For etcd's volumes. Default: the cluster's.")
+        str | None, typer.Option(help="The storage class of etcd's volumes. Default: the cluster's.")
     ] = None,
     patch: Annotated[
         list[Path] | None,
-        typer.Option(
-            help="A YAML file of changes to the objects, each with its kind and name. May be repeated."
-        ),
+        typer.Option(help="A YAML file of patches, each with its object's kind and name. May be repeated."),
     ] = None,
     etcd_servers: Annotated[
         str | None, typer.Option(help="Use your own etcd, at these comma-separated https://HOST:PORT.")
     ] = None,
     etcd_cafile: Annotated[Path | None, typer.Option(help="Your etcd's CA.")] = None,
     etcd_certfile: Annotated[Path | None, typer.Option(help="A client certificate for your etcd.")] = None,
-    etcd_keyfile: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    etcd_keyfile: Annotated[Path | None, typer.Option(help="That certificate's key.")] = None,
     print_only: Annotated[
-        bool, typer.Option("--print", help="Print the YAML, keys included, and reach no cluster.")
+        bool, typer.Option("--print", help="Print the YAML, private keys included, instead of applying it.")
     ] = False,
     certs_dir: Annotated[
-        Path | None, typer.Option(help="With --print: take the certificates that `certs issue` put here.")
+        Path | None, typer.Option(help="With --print, use the certificates that `certs issue` wrote here.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Have the cluster check every object, and change nothing.")
+        bool, typer.Option("--dry-run", help="Validate every object on the server, and change nothing.")
     ] = False,
     timeout: Annotated[
         int, typer.Option(min=1, help="Seconds to wait for the pods, and then for the API.")
@@ -64,14 +64,14 @@ def install(
     from vnodeslice_tools.installation import certificates, lifecycle, live, rendering
 
     if certs_dir and not print_only:
-        raise ToolError("--certs-dir goes with --print; otherwise the certificates are kept in the cluster")
+        raise ToolError("--certs-dir requires --print; otherwise the certificates are stored in the cluster")
     if dry_run and print_only:
         raise ToolError("give either --print or --dry-run")
     external = _external_etcd(etcd_servers, etcd_cafile, etcd_certfile, etcd_keyfile)
     patches = [document for path in patch or () for document in _read_patches(path)]
 
-    def settings(where: str) -> rendering.Settings:
-        return rendering.Settings(
+    def settings(where: str) -> rendering.InstallSettings:
+        return rendering.InstallSettings(
             namespace=where, image=image, storage_class=storage_class, external_etcd=external, patches=patches
         )
 
@@ -79,15 +79,17 @@ def install(
         chosen = settings(namespace or shipped.NAMESPACE)
         names = ["serving"] if external else ["serving", "etcd"]
         if certs_dir:
-            trusts = {name: certificates.for_namespace(certs_dir, chosen.namespace, name) for name in names}
+            cert_sets = {
+                name: certificates.for_namespace(certs_dir, chosen.namespace, name) for name in names
+            }
         else:
-            say("These hold new certificates. To print the same ones for an upgrade, use --certs-dir.")
-            trusts = {
+            say("The output has new certificates. To reuse existing ones in an upgrade, use --certs-dir.")
+            cert_sets = {
                 name: certificates.complete(None, chosen.namespace, name, datetime.now(UTC)) for name in names
             }
-        objects = rendering.render(chosen, trusts)
+        objects = rendering.render(chosen, cert_sets)
         if output is Output.JSON:
-            print(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}, indent=2))
+            print_json({"apiVersion": "v1", "kind": "List", "items": objects})
         else:
             print(yaml.safe_dump_all(objects, sort_keys=False), end="")
         return
@@ -95,9 +97,7 @@ def install(
     with clean_up_on_signals(), Cluster(kubeconfig, context) as cluster:
         chosen = settings(live.server_namespace(cluster, namespace))
         objects = lifecycle.install(cluster, chosen, dry_run=dry_run, timeout_seconds=timeout, progress=say)
-    closing = (
-        "Nothing was changed." if dry_run else f"vnodeslice answers from the namespace {chosen.namespace}."
-    )
+    closing = "Nothing was changed." if dry_run else f"vnodeslice is running in namespace {chosen.namespace}."
     _report(output, chosen.namespace, "accepted" if dry_run else "applied", objects, closing)
 
 
@@ -105,7 +105,7 @@ def uninstall(
     delete_data: Annotated[
         bool,
         typer.Option(
-            "--delete-data", help="Also delete etcd's volumes and the certificates. Tokens then start again."
+            "--delete-data", help="Also delete etcd's volumes and the certificates. This resets tokens."
         ),
     ] = False,
     namespace: ServerNamespace = None,
@@ -123,9 +123,11 @@ def uninstall(
     if not deleted:
         closing = f"Found nothing to delete in the namespace {where}."
     elif delete_data:
-        closing = f"The namespace {where} stays."
+        closing = f"The namespace {where} was kept."
     else:
-        closing = f"etcd's volumes and the certificates stay, for the next `vnodeslice install -n {where}`."
+        closing = (
+            f"etcd's volumes and the certificates were kept for the next `vnodeslice install -n {where}`."
+        )
     _report(output, where, "deleted", deleted, closing)
 
 
@@ -138,7 +140,7 @@ def _external_etcd(
     if servers is None and not (ca or certificate or key):
         return None
     if not (servers and ca and certificate and key):
-        raise ToolError("--etcd-servers, --etcd-cafile, --etcd-certfile and --etcd-keyfile go together")
+        raise ToolError("--etcd-servers, --etcd-cafile, --etcd-certfile and --etcd-keyfile must all be set")
     bundle = encode_certificates(parse_certificates(read_file(ca), str(ca)))
     addresses = ",".join(server.strip().rstrip("/") for server in servers.split(","))
     return ExternalEtcd(addresses, bundle, PairFiles(certificate, key).read())
@@ -153,14 +155,11 @@ def _read_patches(path: Path) -> list[Any]:
     except yaml.YAMLError as error:
         raise ToolError(f"{path} is not YAML: {error}") from None
     except (TypeError, ValueError) as error:
-        raise ToolError(
-            f"{path} holds a value that Kubernetes cannot take; put it in quotes ({error})"
-        ) from None
+        raise ToolError(f"{path} has a value that is not valid JSON; put it in quotes ({error})") from None
 
 
 def _report(output: Output, namespace: str, verb: str, objects: list[dict[str, Any]], closing: str) -> None:
     names = [f"{item['kind']}/{item['metadata']['name']}" for item in objects]
-    if output is Output.JSON:
-        print(json.dumps({"namespace": namespace, verb: names}, indent=2))
-    else:
-        print("\n".join([*(f"{name} {verb}" for name in names), closing]))
+    print_result(
+        output, {"namespace": namespace, verb: names}, "\n".join([*(f"{n} {verb}" for n in names), closing])
+    )

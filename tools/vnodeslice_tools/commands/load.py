@@ -16,6 +16,7 @@ from vnodeslice_tools.commands._shared import (
     UnusedKubeconfig,
     UnusedNamespace,
     clean_up_on_signals,
+    print_json,
     say,
 )
 from vnodeslice_tools.errors import ToolError
@@ -40,33 +41,32 @@ def run(
     scenario: Annotated[
         str,
         typer.Argument(
-            help="A scenario file, or a shipped one: smoke, through-apiserver, direct, envelope, growth."
+            help="A scenario file, or a built-in one: smoke, through-apiserver, direct, envelope, growth."
         ),
     ],
-    results: Annotated[Path, typer.Option(help="The folder in which each run gets a folder.")] = Path(
+    results: Annotated[Path, typer.Option(help="The folder for results, one subfolder per run.")] = Path(
         "load-results"
     ),
     only: Annotated[
-        list[str] | None, typer.Option(help="Run only the phase of this name. It can be repeated.")
+        list[str] | None, typer.Option(help="Run only the phase with this name. May be repeated.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Only read the scenario, and print it in full.")
+        bool, typer.Option("--check", help="Only validate the scenario, and print it with its defaults.")
     ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Save CPU profiles of the replicas. Needs py-spy.")
     ] = False,
     kubeconfig: Annotated[
-        Path | None, typer.Option(help="Load this cluster. Default: a new sandbox.")
+        Path | None, typer.Option(help="Run against this cluster. Default: a new sandbox.")
     ] = None,
-    context: Annotated[str | None, typer.Option(help="Load the cluster of this context.")] = None,
+    context: Annotated[str | None, typer.Option(help="Run against this context's cluster.")] = None,
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="Where in that cluster. Default: the context's.")
+        str | None, typer.Option("--namespace", "-n", help="The namespace to use. Default: the context's.")
     ] = None,
     binaries: Binaries = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Drive a sandbox or a cluster through a scenario. Exits with 1 if an objective is missed."""
-    import msgspec
+    """Run a load scenario on a sandbox or a cluster. Exits with 1 if an objective is missed."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -76,30 +76,30 @@ def run(
     from vnodeslice_tools.load.results import PhaseResult
     from vnodeslice_tools.load.summary import describe
 
-    plan, given = scenario_parser.read_scenario(scenario), kubeconfig is not None or context is not None
+    plan, on_cluster = scenario_parser.read_scenario(scenario), kubeconfig is not None or context is not None
     if only:
         plan = scenario_parser.only(plan, only)
     if check:
-        print(msgspec.json.format(msgspec.json.encode(plan)).decode())
+        print_json(plan)
         return
-    own = {
+    sandbox_only = {
         "route: direct": plan.route == "direct",
         "restart": any(p.restart for p in plan.phases),
         "--profile": profile,
     }
-    if given and (needs := [what for what, asked in own.items() if asked]):
-        raise ToolError(f"{needs[0]} needs a sandbox of the run's own; leave out --kubeconfig and --context")
-    if namespace is not None and not given:
-        raise ToolError("--namespace is for a given cluster; name one with --kubeconfig or --context")
+    if on_cluster and (needs := [what for what, asked in sandbox_only.items() if asked]):
+        raise ToolError(f"{needs[0]} needs a sandbox; omit --kubeconfig and --context")
+    if namespace is not None and not on_cluster:
+        raise ToolError("--namespace needs an existing cluster; select one with --kubeconfig or --context")
     if namespace is not None and (problems := dns_label_problems(namespace)):
         raise ToolError(f"--namespace {namespace!r}: {problems[0]}")
     profiler = find_profiler() if profile else None
     folder = scenario_runner.new_folder(results, plan)
     open_target: scenario_runner.OpenTarget = partial(
-        targets.own_sandbox, plan, binaries, folder / "replicas.log"
+        targets.temporary_sandbox, plan, binaries, folder / "replicas.log"
     )
-    if given:
-        open_target = partial(targets.given_cluster, kubeconfig, context, namespace)
+    if on_cluster:
+        open_target = partial(targets.existing_cluster, kubeconfig, context, namespace)
     console, last = Console(stderr=True), ""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -138,14 +138,14 @@ def run(
         if not any(folder.iterdir()):
             folder.rmdir()
     if output is Output.JSON:
-        print(msgspec.json.format(msgspec.json.encode(record)).decode())
+        print_json(record)
     else:
         print(printable(f"{'Passed' if record.passed else 'FAILED'}. The results are in {folder}"))
     if not record.passed:
         raise SystemExit(1)
 
 
-@app.command(short_help="Write one HTML page on a series of runs.")
+@app.command(short_help="Write an HTML report on a series of runs.")
 def report(
     directory: Annotated[Path, typer.Argument(help="The folder of results.")] = Path("load-results"),
     file: Annotated[
@@ -156,9 +156,7 @@ def report(
     namespace: UnusedNamespace = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Write one HTML page: each indicator's trend over the runs, regressions, and the envelope."""
-    import msgspec
-
+    """Write one HTML page with the trend of each indicator, any regressions, and the envelope."""
     from vnodeslice_tools.load import html_report, trends
 
     runs = trends.read_runs(directory, warn=say)
@@ -166,7 +164,6 @@ def report(
     file.write_text(html_report.render(runs), encoding="utf-8")
     regressions = trends.regressions(runs)
     if output is Output.JSON:
-        found = {"file": str(file), "runs": len(runs), "regressions": regressions}
-        print(msgspec.json.format(msgspec.json.encode(found)).decode())
+        print_json({"file": str(file), "runs": len(runs), "regressions": regressions})
     else:
         print(printable(f"Wrote {file}. Runs: {len(runs)}. Regressions: {len(regressions)}."))

@@ -17,6 +17,7 @@ from vnodeslice_tools.commands._shared import (
     UnusedKubeconfig,
     UnusedNamespace,
     clean_up_on_signals,
+    print_json,
     say,
 )
 
@@ -28,16 +29,18 @@ Directory = Annotated[Path, typer.Option("--dir", help="The folder of the sandbo
 @app.command(short_help="Start a new, empty sandbox.")
 def up(
     directory: Directory = Path("sandbox"),
-    replicas: Annotated[int, typer.Option(help="Replicas of the server. With 0, no APIService is made.")] = 1,
+    replicas: Annotated[
+        int, typer.Option(help="Replicas of the server. With 0, there is no APIService.")
+    ] = 1,
     etcd_members: Annotated[int, typer.Option(help="Members of the server's own etcd.")] = 1,
     controller_manager: Annotated[
         bool, typer.Option("--controller-manager", help="Also run kube-controller-manager.")
     ] = False,
     events_etcd: Annotated[
-        bool, typer.Option("--events-etcd", help="Keep Events in an etcd of their own.")
+        bool, typer.Option("--events-etcd", help="Store Events in a separate etcd.")
     ] = False,
     server_arg: Annotated[
-        list[str] | None, typer.Option(help="One more argument for `vnodeslice serve`. May be repeated.")
+        list[str] | None, typer.Option(help="An extra argument for `vnodeslice serve`. May be repeated.")
     ] = None,
     binaries: Binaries = None,
     kubernetes_version: KubernetesVersion = None,
@@ -46,7 +49,7 @@ def up(
     context: UnusedContext = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Start a new, empty sandbox, and return when its API answers through kube-apiserver."""
+    """Start a new, empty sandbox, and return when its API responds through kube-apiserver."""
     from vnodeslice_tools.sandbox import Sandbox
 
     with clean_up_on_signals():
@@ -65,17 +68,17 @@ def up(
         report = {
             "directory": str(sandbox.directory),
             "kubeconfig": str(sandbox.kubeconfig),
-            "processes": [asdict(process) for process in sandbox.processes()],
+            "processes": sandbox.processes(),
         }
-        print(json.dumps(report, indent=2))
+        print_json(report)
         return
     quoted = shlex.quote(str(sandbox.directory))
-    print("The sandbox is up. To use it, and to end it:")
+    print("The sandbox is up. To use it, and to stop it:")
     print(f'  export KUBECONFIG={quoted}/kubeconfig PATH={quoted}/bin:"$PATH"')
     print(f"  vnodeslice sandbox down --dir {quoted}")
 
 
-@app.command(short_help="Start one of its processes again.")
+@app.command(short_help="Restart one process of a sandbox.")
 def restart(
     name: Annotated[str, typer.Argument(help="A name from sandbox.json, such as server-0 or etcd-0.")],
     directory: Directory = Path("sandbox"),
@@ -84,7 +87,7 @@ def restart(
     context: UnusedContext = None,
     output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Start one process again on its port and data, ending it first if it still runs."""
+    """Restart one process with the same port and data, stopping it first if it is running."""
     from vnodeslice_tools.sandbox import Sandbox
 
     process = Sandbox.open(directory).restart(name)
@@ -99,7 +102,7 @@ def down(
     kubeconfig: UnusedKubeconfig = None,
     context: UnusedContext = None,
 ) -> None:
-    """End the sandbox's processes. Its logs and data stay."""
+    """Stop the sandbox's processes. Its logs and data are kept."""
     from vnodeslice_tools.sandbox import Sandbox
 
     Sandbox.open(directory).down()

@@ -1,12 +1,12 @@
-"""The doctor: `gathering` asks the cluster, and the checks, which are pure, judge its answers."""
+"""`vnodeslice doctor`. `collector` reads facts from the cluster, and pure check functions evaluate them."""
 
 from collections.abc import Callable, Iterator
 
 from vnodeslice_tools.doctor import access, api, certificates, etcd, rings
+from vnodeslice_tools.doctor.check_results import CheckResult, CheckStatus
 from vnodeslice_tools.doctor.facts import Facts, Unknown
-from vnodeslice_tools.doctor.findings import Finding, Status
 
-CHECKS: dict[str, Callable[[Facts], Iterator[Finding]]] = {
+CHECKS: dict[str, Callable[[Facts], Iterator[CheckResult]]] = {
     "apiservice": api.registration,
     "request": api.real_request,
     "pods": api.pods,
@@ -23,13 +23,13 @@ CHECKS: dict[str, Callable[[Facts], Iterator[Finding]]] = {
 }
 
 
-def examine(facts: Facts) -> list[tuple[str, Finding]]:
-    """At least one finding for each check. One that lacks a fact keeps what it had found, and says so."""
+def run_checks(facts: Facts) -> list[tuple[str, CheckResult]]:
+    """Run every check. One that needs an unknown fact keeps its results so far, and is marked as skipped."""
     results = []
     for name, check in CHECKS.items():
         try:
-            for finding in check(facts):
-                results.append((name, finding))
-        except Unknown as lack:
-            results.append((name, Finding(Status.SKIPPED, lack.why, lack.remedy)))
+            for result in check(facts):
+                results.append((name, result))
+        except Unknown as unknown:
+            results.append((name, CheckResult(CheckStatus.SKIPPED, unknown.reason, unknown.remedy)))
     return results

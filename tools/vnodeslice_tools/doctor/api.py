@@ -1,21 +1,21 @@
-"""Checks that the API is registered and answers, and that pods stand behind it."""
+"""Checks that the APIService is available, that requests reach the server, and that its pods are ready."""
 
 from collections.abc import Iterator
 
 from vnodeslice_tools import shipped
+from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.doctor.findings import Finding, failed, ok, or_ok, warning
 from vnodeslice_tools.shipped import Manifest
 
 INSTALL = "Run `vnodeslice install` again, or apply the manifests."
 
 
 def condition(item: Manifest, name: str) -> Manifest:
-    """Empty if the object has no such condition."""
+    """Return the object's condition of this type, or an empty dict."""
     return next((each for each in item.get("status", {}).get("conditions") or () if each["type"] == name), {})
 
 
-def registration(facts: Facts) -> Iterator[Finding]:
+def registration(facts: Facts) -> Iterator[CheckResult]:
     api_service = known(facts.api_service)
     if api_service is None:
         yield failed(f"there is no APIService {shipped.API_SERVICE}", "Run `vnodeslice install`.")
@@ -30,7 +30,7 @@ def registration(facts: Facts) -> Iterator[Finding]:
     if service["namespace"] != facts.namespace:
         yield failed(
             f"the APIService points at the namespace {service['namespace']}, not {facts.namespace}",
-            "Leave out -n, or install again in the namespace that you mean.",
+            "Omit -n, or reinstall in the intended namespace.",
         )
     available = condition(api_service, "Available")
     if available.get("status") == "True":
@@ -40,64 +40,62 @@ def registration(facts: Facts) -> Iterator[Finding]:
         yield failed(
             f"unavailable ({available.get('reason', 'not probed yet')}): {available.get('message', '')}. "
             "Every member is paused, and no namespace can finish deleting",
-            INSTALL if missing else _reach_the_server(facts),
+            INSTALL if missing else _unreachable_remedy(facts),
         )
 
 
-def real_request(facts: Facts) -> Iterator[Finding]:
-    """The Available condition would not do: it lags, and its probe does not verify the certificate."""
+def real_request(facts: Facts) -> Iterator[CheckResult]:
+    """Check a real request, since the Available condition lags and its probe skips TLS verification."""
     failure = facts.request_failure
     if failure is None:
-        yield ok("the server answers through kube-apiserver")
+        yield ok("the server responds through kube-apiserver")
         return
     if failure.code == 404:
         remedy = "Run `vnodeslice install`."
-    elif "x509" in failure.why:
-        remedy = "kube-apiserver refuses the server's certificate: see the certificate checks."
+    elif "x509" in failure.reason:
+        remedy = "kube-apiserver rejects the server's certificate: see the certificate checks."
     elif failure.code == 401:
         remedy = (
-            "The server does not take kube-apiserver for the front proxy. Check kube-apiserver's "
+            "The server cannot authenticate kube-apiserver as the front proxy. Check kube-apiserver's "
             "--requestheader-* and --proxy-client-* flags."
         )
     elif failure.code == 429:
-        remedy = (
-            "A server is overloaded. Find who floods it in apiserver_flowcontrol_rejected_requests_total."
-        )
-    elif "storage is unavailable" in failure.why:
+        remedy = "A server is overloaded. See apiserver_flowcontrol_rejected_requests_total for the source."
+    elif "storage is unavailable" in failure.reason:
         remedy = "The server cannot use its etcd: see the etcd checks."
     else:
-        remedy = _reach_the_server(facts)
-    yield failed(failure.why, remedy)
+        remedy = _unreachable_remedy(facts)
+    yield failed(failure.reason, remedy)
 
 
-def pods(facts: Facts) -> Iterator[Finding]:
+def pods(facts: Facts) -> Iterator[CheckResult]:
     deployment, etcd = known(facts.deployment), known(facts.stateful_set)
     if deployment is None:
         missing = f"there is no Deployment {facts.namespace}/{shipped.NAME}"
         if facts.request_failure is None:
-            raise Unknown(f"{missing}, so the server runs in some other way")
-        yield failed(missing, "Run `vnodeslice install`, or start the server in the way that you run it.")
+            raise Unknown(f"{missing}, so the server must be deployed in another way")
+        yield failed(missing, "Run `vnodeslice install`, or start the server if you deploy it yourself.")
         return
     needs = [(deployment, "server", 1, 2)]
     if etcd:
         size = shipped.pick(shipped.base(), "StatefulSet", shipped.ETCD)["spec"]["replicas"]
         needs.append((etcd, "etcd", size // 2 + 1, size))
     problems, counts = [], []
-    for workload, component, least, enough in needs:
+    for workload, component, minimum, recommended in needs:
         ready, wanted = workload.get("status", {}).get("readyReplicas", 0), workload["spec"]["replicas"]
         counts.append(f"{ready} of {wanted} {component} pods are ready")
-        if ready >= max(wanted, enough):
+        if ready >= max(wanted, recommended):
             continue
         selector = f"-n {facts.namespace} -l app.kubernetes.io/component={component}"
         remedy = f"See `kubectl describe pods {selector}` and `kubectl logs --previous {selector}`."
-        if wanted < enough:
-            remedy = f"Scale {workload['metadata']['name']} to {enough} replicas."
-        message = "; ".join([counts[-1], *_troubles(facts, component)])
-        problems.append((failed if ready < least else warning)(message, remedy))
+        if wanted < recommended:
+            remedy = f"Scale {workload['metadata']['name']} to {recommended} replicas."
+        message = "; ".join([counts[-1], *_pod_problems(facts, component)])
+        problems.append((failed if ready < minimum else warning)(message, remedy))
     yield from or_ok(problems, "; ".join(counts))
 
 
-def _troubles(facts: Facts, component: str) -> Iterator[str]:
+def _pod_problems(facts: Facts, component: str) -> Iterator[str]:
     for pod in () if isinstance(facts.pods, Unknown) else facts.pods:
         if pod["metadata"]["labels"].get("app.kubernetes.io/component") != component:
             continue
@@ -107,12 +105,12 @@ def _troubles(facts: Facts, component: str) -> Iterator[str]:
         for container in pod["status"].get("containerStatuses", ()):
             if waiting := container.get("state", {}).get("waiting"):
                 ended = container.get("lastState", {}).get("terminated", {}).get("reason")
-                yield f"{name} waits: {waiting.get('reason')}" + (f", after {ended}" if ended else "")
+                yield f"{name} is waiting: {waiting.get('reason')}" + (f", after {ended}" if ended else "")
 
 
-def _reach_the_server(facts: Facts) -> str:
+def _unreachable_remedy(facts: Facts) -> str:
     return (
-        "Start with the pods check. A server is ready only while it reaches etcd. If the pods are ready, let "
-        "kube-apiserver through any firewall to their port 8443, and have it probe at once: "
+        "Start with the pods check. A server is ready only while it can reach etcd. If the pods are ready, "
+        "allow kube-apiserver through any firewall to their port 8443, and trigger a new probe: "
         f"`kubectl annotate service {shipped.NAME} -n {facts.namespace} --overwrite probed=$RANDOM`."
     )

@@ -1,89 +1,90 @@
-"""Checks of the certificates: those in Secrets, the caBundle, and those that the server has in use."""
+"""Checks the certificates in the Secrets and the caBundle, and those that the server has loaded."""
 
 import base64
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 
-from vnodeslice_certs import CertificateError, describe, parse_certificates
+from vnodeslice_certs import CertificateError, describe, is_signed_by, parse_certificates
 from vnodeslice_tools.doctor.api import INSTALL
+from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.doctor.findings import Finding, failed, ok, or_ok, warning
 from vnodeslice_tools.shipped import Manifest
 
 WARN_BEFORE = timedelta(days=21)
-"""cert-manager, and `install`, renew earlier than this."""
+"""cert-manager and `vnodeslice install` both renew earlier than this."""
 
-_OURS = "Run `vnodeslice certs rotate {}`, or see why cert-manager has not renewed it."
-_CLUSTERS = "It is the cluster's own: rotate it there, and the server follows."
+_ROTATE = "Run `vnodeslice certs rotate {}`, or see why cert-manager has not renewed it."
+_ROTATE_IN_CLUSTER = "This certificate belongs to the cluster. Rotate it there, and the server reloads it."
 _RENEWAL = {
-    "serving": _OURS.format("serving"),
-    "serving-ca": _OURS.format("serving --ca"),
-    "etcd": _OURS.format("etcd"),
-    "etcd-client": _OURS.format("etcd"),
-    "etcd-ca": _OURS.format("etcd --ca"),
+    "serving": _ROTATE.format("serving"),
+    "serving-ca": _ROTATE.format("serving --ca"),
+    "etcd": _ROTATE.format("etcd"),
+    "etcd-client": _ROTATE.format("etcd"),
+    "etcd-ca": _ROTATE.format("etcd --ca"),
 }
-_REISSUE = "Run `vnodeslice install` again, which issues it and sets the caBundle, or mend cert-manager's."
+_REISSUE = "Run `vnodeslice install` again to reissue it and set the caBundle, or fix it in cert-manager."
 
 
-def name(facts: Facts) -> Iterator[Finding]:
-    """That the serving certificate is for the Service, and from a CA of the caBundle."""
+def name(facts: Facts) -> Iterator[CheckResult]:
+    """Check that the serving certificate names the Service, and is signed by a CA in the caBundle."""
     failure, spec = facts.request_failure, _spec(facts)
-    if failure and "x509" in failure.why and "expired" not in failure.why:
-        yield failed(f"kube-apiserver says: {failure.why[failure.why.index('x509') :]}", _REISSUE)
+    if failure and "x509" in failure.reason and "expired" not in failure.reason:
+        yield failed(f"kube-apiserver says: {failure.reason[failure.reason.index('x509') :]}", _REISSUE)
         return
     if spec.get("insecureSkipTLSVerify"):
-        yield failed("the APIService has insecureSkipTLSVerify, so anyone could pose as the server", INSTALL)
+        yield failed("the APIService has insecureSkipTLSVerify, so the server can be impersonated", INSTALL)
         return
     service = spec.get("service", {"name": "vnodeslice", "namespace": facts.namespace})
     host, secret = f"{service['name']}.{service['namespace']}.svc", facts.serving_secret
     if isinstance(secret, dict):
         try:
-            yield from or_ok(_unfit(secret, host, spec), f"the serving certificate is for {host}")
+            yield from or_ok(_serving_problems(secret, host, spec), f"the serving certificate is for {host}")
         except CertificateError as error:
             yield failed(str(error), _REISSUE)
     elif failure is None:
         known(facts.api_service)
-        yield ok(f"kube-apiserver takes the serving certificate for {host}")
+        yield ok(f"kube-apiserver accepts the serving certificate for {host}")
     else:
         known(secret)
-        raise Unknown("the server does not answer, and there is no Secret vnodeslice-serving to read")
+        raise Unknown("the server does not respond, and there is no Secret vnodeslice-serving to read")
 
 
-def expiry(facts: Facts) -> Iterator[Finding]:
-    ends: list[tuple[datetime, str, str]] = []
+def expiry(facts: Facts) -> Iterator[CheckResult]:
+    expiries: list[tuple[datetime, str, str]] = []
     problems = []
-    for kind, source, encoded in _stored(facts):
+    for kind, source, encoded in _stored_certificates(facts):
         try:
             dates = [each.not_valid_after_utc for each in _parse(encoded, source)]
         except CertificateError as error:
             problems.append(failed(str(error), _REISSUE))
         else:
-            # A bundle holds an old CA beside its successor, while a chain needs all of its links.
-            ends.append(((max if kind.endswith("-ca") else min)(dates), kind, source))
+            # A CA bundle is valid until its last CA expires, but a chain only until its first link does.
+            expiries.append(((max if kind.endswith("-ca") else min)(dates), kind, source))
     if not isinstance(facts.samples, Unknown):
         for sample in facts.metric("certificate_expiration_timestamp_seconds"):
             kind = sample.labels["certificate"]
-            ends.append((datetime.fromtimestamp(sample.value, UTC), kind, f"the server's {kind} certificate"))
-    for end, kind, source in sorted(ends):
+            expiries.append(
+                (datetime.fromtimestamp(sample.value, UTC), kind, f"the server's {kind} certificate")
+            )
+    for end, kind, source in sorted(expiries):
         if end <= facts.now:
-            problems.append(failed(f"{source} expired on {end:%F}", _RENEWAL.get(kind, _CLUSTERS)))
+            problems.append(failed(f"{source} expired on {end:%F}", _RENEWAL.get(kind, _ROTATE_IN_CLUSTER)))
         elif end - facts.now < WARN_BEFORE:
-            problems.append(warning(f"{source} expires on {end:%F}", _RENEWAL.get(kind, _CLUSTERS)))
-    if (failure := facts.request_failure) and "x509: certificate has expired" in failure.why:
-        says = f"kube-apiserver says: {failure.why[failure.why.index('x509') :]}"
+            problems.append(warning(f"{source} expires on {end:%F}", _RENEWAL.get(kind, _ROTATE_IN_CLUSTER)))
+    if (failure := facts.request_failure) and "x509: certificate has expired" in failure.reason:
+        says = f"kube-apiserver says: {failure.reason[failure.reason.index('x509') :]}"
         problems.append(failed(says, _RENEWAL["serving"]))
     yield from problems
-    if not any(kind == "serving" for _, kind, _ in ends):
+    if not any(kind == "serving" for _, kind, _ in expiries):
         known(facts.serving_secret)
         known(facts.samples)
-    if ends and not problems:
-        yield ok(f"the first of {len(ends)} to expire is {min(ends)[2]}, on {min(ends)[0]:%F}")
+    if expiries and not problems:
+        yield ok(f"the first of {len(expiries)} to expire is {min(expiries)[2]}, on {min(expiries)[0]:%F}")
 
 
-def _unfit(secret: Manifest, host: str, spec: Manifest) -> Iterator[Finding]:
+def _serving_problems(secret: Manifest, host: str, spec: Manifest) -> Iterator[CheckResult]:
     source = f"the Secret {secret['metadata']['name']}"
     chain = _parse(secret.get("data", {}).get("tls.crt", ""), source)
     hosts = describe(chain[0]).hosts
@@ -93,19 +94,11 @@ def _unfit(secret: Manifest, host: str, spec: Manifest) -> Iterator[Finding]:
         )
     if spec:
         bundle = _parse(spec.get("caBundle", ""), "the APIService's caBundle")
-        if not any(link == authority or _signed(link, authority) for link in chain for authority in bundle):
+        if not any(link == ca or is_signed_by(link, ca) for link in chain for ca in bundle):
             yield failed(f"no CA in the APIService's caBundle signed the certificate in {source}", _REISSUE)
 
 
-def _signed(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(authority)
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-    return True
-
-
-def _stored(facts: Facts) -> Iterator[tuple[str, str, str]]:
+def _stored_certificates(facts: Facts) -> Iterator[tuple[str, str, str]]:
     if bundle := _spec(facts).get("caBundle"):
         yield "serving-ca", "the APIService's caBundle", bundle
     for kind, secret, key in (

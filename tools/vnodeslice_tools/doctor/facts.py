@@ -1,4 +1,4 @@
-"""What the cluster answered, and what it would not."""
+"""The facts that the doctor collects from the cluster."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,11 +12,11 @@ _T = TypeVar("_T")
 
 
 class Unknown(Exception):
-    """Stands in for a fact that could not be had. Raising it skips the rest of a check."""
+    """Takes the place of a fact that could not be collected. Raising it skips the rest of a check."""
 
-    def __init__(self, why: str, remedy: str = "", code: int = 0) -> None:
-        super().__init__(why)
-        self.why = why
+    def __init__(self, reason: str, remedy: str = "", code: int = 0) -> None:
+        super().__init__(reason)
+        self.reason = reason
         self.remedy = remedy
         self.code = code
 
@@ -29,7 +29,7 @@ def known(fact: _T | Unknown) -> _T:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """None is an object that does not exist."""
+    """None means that the object does not exist."""
 
     now: datetime
     namespace: str
@@ -42,16 +42,16 @@ class Facts:
     etcd_secret: Manifest | Unknown | None
     etcd_client_secret: Manifest | Unknown | None
     account: str
-    lacking_rights: list[str] | Unknown
+    missing_permissions: list[str] | Unknown
     member_role: Manifest | Unknown | None
     flow_schemas: list[Manifest] | Unknown
     priority_levels: list[Manifest] | Unknown
     samples: list[Sample] | Unknown
     rings: list[Manifest] | Unknown
     rings_namespace: str
-    """Empty if the rings are those of all namespaces."""
+    """This is empty if the rings were listed across all namespaces."""
     moving_slices: list[Manifest] | Unknown
 
     def metric(self, name: str) -> list[Sample]:
-        """From the replica that happened to answer."""
+        """Return a metric's samples, from whichever server replica was scraped."""
         return [sample for sample in known(self.samples) if sample.name == f"vnodeslice_{name}"]

@@ -1,58 +1,58 @@
-"""Checks that no ring is stuck. Ages are by this machine's clock, against the server's timestamps."""
+"""Checks that no ring is stuck. Ages compare this machine's clock with the server's timestamps."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 
 from vnodeslice_tools.doctor.api import condition
+from vnodeslice_tools.doctor.check_results import CheckResult, failed, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.doctor.findings import Finding, failed, or_ok, warning
 from vnodeslice_tools.shipped import Manifest
 
-SLACK_SECONDS = 5
-"""For a change of planner, and for timestamps of whole seconds."""
+MARGIN_SECONDS = 5
+"""This allows for a planner election, and for timestamps being rounded to whole seconds."""
 
-_NO_PLANNER = 'No replica may be planning. See the etcd checks, and "planner" in the server\'s log.'
+_NO_PLANNER = 'There may be no planner. See the etcd checks, and "planner" in the server\'s log.'
 _UNOWNED = {
-    "NoMembers": "Start the controller, or read in its log why it waits. Delete the Ring if it is unused.",
+    "NoMembers": "Start the controller, or check its log for errors. Delete the Ring if it is unused.",
     "NoRoom": "Add members, or raise spec.maxSlicesPerMember.",
 }
-_BACKED_OFF = "A member cannot fill its caches. Its log says why, such as a list that RBAC refuses."
+_BACKED_OFF = "A member cannot fill its caches. Its log gives the reason, such as a list that RBAC denies."
 
 
-def stuck(facts: Facts) -> Iterator[Finding]:
+def stuck(facts: Facts) -> Iterator[CheckResult]:
     rings = known(facts.rings)
     where = f"the namespace {facts.rings_namespace}" if facts.rings_namespace else "all namespaces"
-    yield from or_ok(_problems(facts, rings), f"none of {len(rings)} in {where} is stuck")
+    yield from or_ok(_problems(facts, rings), f"none of {len(rings)} rings in {where} is stuck")
     if facts.rings_namespace:
-        raise Unknown("you may not list the rings of other namespaces", "Run the doctor as a user who may.")
+        raise Unknown("you may not list rings in other namespaces", "Run the doctor as a user who may.")
 
 
-def _problems(facts: Facts, rings: list[Manifest]) -> Iterator[Finding]:
+def _problems(facts: Facts, rings: list[Manifest]) -> Iterator[CheckResult]:
     samples = [] if isinstance(facts.samples, Unknown) else facts.metric("ring_unowned_slices")
     unowned = {f"{s.labels['ring_namespace']}/{s.labels['ring']}": int(s.value) for s in samples}
     named = {f"{ring['metadata']['namespace']}/{ring['metadata']['name']}": ring for ring in rings}
     for name, ring in named.items():
         yield from _ownership(facts, name, ring, unowned.get(name, 0))
     moving = defaultdict(list)
-    for piece in known(facts.moving_slices):
-        moving[f"{piece['metadata']['namespace']}/{piece['spec']['ring']}"].append(piece)
+    for vslice in known(facts.moving_slices):
+        moving[f"{vslice['metadata']['namespace']}/{vslice['spec']['ring']}"].append(vslice)
     for name, ring in named.items():
         yield from _moves(facts, name, ring["spec"], moving[name])
 
 
-def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Iterator[Finding]:
+def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Iterator[CheckResult]:
     spec, ready, balanced = ring["spec"], condition(ring, "Ready"), condition(ring, "Balanced")
     if ring["metadata"].get("deletionTimestamp"):
         yield _deletion(facts, name, ring)
     elif not ready:
         late = (
-            _age(facts, ring["metadata"]["creationTimestamp"]) > spec["leaseDurationSeconds"] + SLACK_SECONDS
+            _age(facts, ring["metadata"]["creationTimestamp"]) > spec["leaseDurationSeconds"] + MARGIN_SECONDS
         )
         yield (failed if late else warning)(f"{name} has not been planned", _NO_PLANNER)
     elif ready["status"] != "True":
         age, reason = _age(facts, ready["lastTransitionTime"]), ready["reason"]
-        late = age > spec["leaseDurationSeconds"] + 15 * spec["settleSeconds"] + SLACK_SECONDS
+        late = age > spec["leaseDurationSeconds"] + 15 * spec["settleSeconds"] + MARGIN_SECONDS
         yield (failed if late else warning)(
             f"{name} has had slices without an owner for {age} s, now {ring['status']['pendingSlices']} "
             f"of {spec['slices']} ({reason})",
@@ -61,37 +61,37 @@ def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Ite
     elif unowned_now:
         yield warning(f"{name} says Ready, but {unowned_now} slices have no live owner", _NO_PLANNER)
     elif balanced.get("reason") == "MemberBackedOff":
-        yield warning(f"{name} cannot be balanced, as a member is backed off", _BACKED_OFF)
+        yield warning(f"{name} cannot be balanced, because a member is backed off", _BACKED_OFF)
     elif balanced.get("reason") == "Paused":
-        yield warning(f"{name} is uneven, and paused", "Unset spec.paused.")
+        yield warning(f"{name} is unbalanced, and rebalancing is paused", "Unset spec.paused.")
 
 
-def _deletion(facts: Facts, name: str, ring: Manifest) -> Finding:
+def _deletion(facts: Facts, name: str, ring: Manifest) -> CheckResult:
     meta, members = ring["metadata"], ring["status"].get("members", 0)
     held = f"{name} was deleted {_age(facts, meta['deletionTimestamp'])} s ago, and waits for"
     if members:
         return warning(f"{held} its members to leave", "`kubectl get members` shows who is left.")
     return warning(
         f"{held} the finalizers {', '.join(meta.get('finalizers', ()))}",
-        "Each is removed by the controller that added it, and the handover by the planner.",
+        "The planner removes the handover finalizer. Each other one is removed by its own controller.",
     )
 
 
-def _moves(facts: Facts, name: str, spec: Manifest, moving: list[Manifest]) -> Iterator[Finding]:
-    """The planner should have ended these: by dropping the target, or by evicting the owner."""
+def _moves(facts: Facts, name: str, spec: Manifest, moving: list[Manifest]) -> Iterator[CheckResult]:
+    """Report moves that the planner should have ended by dropping the target or evicting the owner."""
     overdue = []
-    for piece in moving:
-        status = piece["status"]
+    for vslice in moving:
+        status = vslice["status"]
         limit = spec["warmTimeoutSeconds"]
         if status["phase"] == "Draining":
             limit = spec["drainTimeoutSeconds"] + 2 * status["owner"]["leaseDurationSeconds"]
-        if (age := _age(facts, status["lastTransitionTime"])) > limit + SLACK_SECONDS:
-            overdue.append((age, piece["metadata"]["name"], status["phase"], status["owner"]["name"]))
+        if (age := _age(facts, status["lastTransitionTime"])) > limit + MARGIN_SECONDS:
+            overdue.append((age, vslice["metadata"]["name"], status["phase"], status["owner"]["name"]))
     if overdue:
-        age, piece_name, phase, owner = max(overdue)
+        age, slice_name, phase, owner = max(overdue)
         yield failed(
             f"{name} has stuck moves, {len(overdue)} in all: "
-            f"{piece_name} of {owner} has been {phase} for {age} s",
+            f"{slice_name} of {owner} has been {phase} for {age} s",
             _NO_PLANNER,
         )
 

@@ -1,1 +1,1 @@
-"""Looking at one ring: `vnodeslice top` and `vnodeslice why`."""
+"""The commands that inspect one ring: `vnodeslice top` and `vnodeslice why`."""

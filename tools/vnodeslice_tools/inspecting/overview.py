@@ -1,4 +1,4 @@
-"""One ring as its watches show it, summed up. Pure."""
+"""Summarizes one ring from watch events. This module does no I/O."""
 
 import heapq
 import itertools
@@ -10,15 +10,15 @@ from vnodeslice_tools.shipped import Manifest
 EVENTS_SHOWN = 8
 
 
-class Piece(NamedTuple):
-    """What is kept of a slice, of which there may be 65,536. Members go by their uids."""
+class SliceSummary(NamedTuple):
+    """Only these fields are kept, since a ring may have 65,536 slices. Members are identified by uid."""
 
     phase: str
     owner: str
     target: str
 
 
-MISSING = Piece("Pending", "", "")
+MISSING = SliceSummary("Pending", "", "")
 
 
 class Overview:
@@ -27,38 +27,38 @@ class Overview:
         self.ring: Manifest | None = None
         self.members: dict[str, Manifest] = {}  # by uid
         self.numbers: dict[str, int] = {}
-        """By uid. A member keeps its number, so that its letter and colour stay while others come and go."""
+        """A stable number for each member's uid, so that its letter and colour survive others' churn."""
         self._free_numbers: list[int] = []
-        self._pieces: dict[int, Piece] = {}
+        self._vslices: dict[int, SliceSummary] = {}
         self._events: dict[str, Manifest] = {}
 
-    def note(self, plural: str, item: Manifest, *, gone: bool = False) -> None:
+    def observe(self, plural: str, item: Manifest, *, deleted: bool = False) -> None:
         uid = item["metadata"]["uid"]
         if plural == "rings":
-            self.ring = None if gone else item
+            self.ring = None if deleted else item
         elif plural == "members":
-            self._note_member(uid, None if gone else item)
+            self._observe_member(uid, None if deleted else item)
         elif plural == "events":
             self._events[uid] = item
-            if gone:
+            if deleted:
                 del self._events[uid]
-        elif gone:
-            self._pieces.pop(item["spec"]["index"], None)
+        elif deleted:
+            self._vslices.pop(item["spec"]["index"], None)
         else:
             status = item["status"]
             owner, target = (status.get(role, {}).get("uid", "") for role in ("owner", "target"))
-            self._pieces[item["spec"]["index"]] = Piece(status["phase"], owner, target)
+            self._vslices[item["spec"]["index"]] = SliceSummary(status["phase"], owner, target)
 
-    def pieces(self) -> list[Piece]:
-        """In the order of their ranges. One whose owner has vanished counts as Pending."""
+    def vslices(self) -> list[SliceSummary]:
+        """Return the slices in hash order. A slice whose owner no longer exists counts as Pending."""
         count = self.ring["spec"]["slices"] if self.ring else 0
-        found = (self._pieces.get(index, MISSING) for index in range(count))
-        return [piece if piece.owner in self.members else MISSING for piece in found]
+        found = (self._vslices.get(index, MISSING) for index in range(count))
+        return [vslice if vslice.owner in self.members else MISSING for vslice in found]
 
-    def member_rows(self, pieces: list[Piece]) -> list[dict[str, Any]]:
-        owned = Counter(piece.owner for piece in pieces)
-        arriving = Counter(piece.target for piece in pieces)
-        departing = Counter(piece.owner for piece in pieces if piece.phase != "Active")
+    def member_rows(self, vslices: list[SliceSummary]) -> list[dict[str, Any]]:
+        owned = Counter(vslice.owner for vslice in vslices)
+        arriving = Counter(vslice.target for vslice in vslices)
+        departing = Counter(vslice.owner for vslice in vslices if vslice.phase != "Active")
         rows = []
         for uid in sorted(self.members, key=self.numbers.__getitem__):
             member = self.members[uid]
@@ -80,7 +80,7 @@ class Overview:
         return rows
 
     def event_rows(self) -> list[dict[str, str]]:
-        """The latest, oldest first. Those of an earlier Ring of this name are left out."""
+        """Return the latest Events, oldest first, without those of an earlier Ring with the same name."""
         uid = self.ring["metadata"]["uid"] if self.ring else None
         ours = (event for event in self._events.values() if event["involvedObject"].get("uid") == uid)
         latest = sorted(ours, key=lambda event: (_time_of(event), event["metadata"]["name"]))[-EVENTS_SHOWN:]
@@ -90,10 +90,10 @@ class Overview:
         ]
 
     def report(self) -> dict[str, Any]:
-        """For `-o json`. Neighbouring slices in the same state are one item of `ranges`."""
-        pieces, ranges, first = self.pieces(), [], 0
+        """Return the output of `-o json`. Adjacent slices in the same state form one item of `ranges`."""
+        vslices, ranges, first = self.vslices(), [], 0
         names = {uid: member["metadata"]["name"] for uid, member in self.members.items()}
-        for (phase, owner, target), run in itertools.groupby(pieces):
+        for (phase, owner, target), run in itertools.groupby(vslices):
             last = first + len(list(run)) - 1
             holders = {"owner": names.get(owner), "target": names.get(target)}
             ranges.append({"firstSlice": first, "lastSlice": last, "phase": phase, **holders})
@@ -104,12 +104,12 @@ class Overview:
             "ring": self.name,
             "spec": ring.get("spec"),
             "conditions": ring.get("status", {}).get("conditions", []),
-            "members": self.member_rows(pieces),
+            "members": self.member_rows(vslices),
             "ranges": ranges,
             "events": self.event_rows(),
         }
 
-    def _note_member(self, uid: str, member: Manifest | None) -> None:
+    def _observe_member(self, uid: str, member: Manifest | None) -> None:
         if member is not None:
             self.members[uid] = member
             if uid not in self.numbers:

@@ -1,4 +1,4 @@
-"""Draws an overview as lines of text. Colour only repeats what the characters say. Pure."""
+"""Draws an overview as lines of text, which are fully readable without colour. This module does no I/O."""
 
 import math
 import string
@@ -11,16 +11,16 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from vnodeslice._kube.errors import printable
-from vnodeslice_tools.inspecting.overview import Overview, Piece
+from vnodeslice_tools.inspecting.overview import Overview, SliceSummary
 from vnodeslice_tools.shipped import Manifest
 
 _LETTERS = string.ascii_lowercase + string.ascii_uppercase + string.digits
 _OTHERS = "*"
-_COLOURS = (75, 114, 215, 176, 80, 222, 210, 147, 150, 218, 117, 180)  # of xterm's 256; black reads on all
+_COLOURS = (75, 114, 215, 176, 80, 222, 210, 147, 150, 218, 117, 180)  # xterm colours, all fine behind black
 _MARKS = {"Pending": (".", "bold white on red"), "Draining": (">", "bold reverse"), "Warming": ("~", "")}
 _BAND_ROWS = 4
 _BAR_CELLS = 10
-_LEAST_EVENTS = 3
+_MIN_EVENTS = 3
 
 _Row = dict[str, Any]
 
@@ -34,31 +34,31 @@ def draw(overview: Overview, now: datetime, width: int, height: int | None, noti
             *notices,
         ]
     else:
-        pieces = overview.pieces()
-        members, events = overview.member_rows(pieces), overview.event_rows()
-        lines = [*_head(overview, overview.ring, pieces), *notices, Text(), *_band(overview, pieces, width)]
+        vslices = overview.vslices()
+        members, events = overview.member_rows(vslices), overview.event_rows()
+        lines = [*_head(overview, overview.ring, vslices), *notices, Text(), *_band(overview, vslices, width)]
         member_lines = len(members)
         if height is not None:
             room = height - len(lines) - 4  # for two blank lines and two headings
-            shown = max(0, min(len(events), max(room - member_lines, min(_LEAST_EVENTS, room - 2))))
+            shown = max(0, min(len(events), max(room - member_lines, min(_MIN_EVENTS, room - 2))))
             events = events[len(events) - shown :]
             member_lines = max(1, room - shown + (0 if events else 2))
         lines += [Text(), *_members(overview, members, member_lines, width), *_events(events, now)]
     return [_cut(line, width) for line in lines[:height]]
 
 
-def _head(overview: Overview, ring: Manifest, pieces: list[Piece]) -> list[Text]:
-    spec, phases = ring["spec"], Counter(piece.phase for piece in pieces)
+def _head(overview: Overview, ring: Manifest, vslices: list[SliceSummary]) -> list[Text]:
+    spec, phases = ring["spec"], Counter(vslice.phase for vslice in vslices)
     settings = f"by {spec['shardBy']}, balanced by {spec['balanceBy']}" + (", paused" * spec["paused"])
     lines = [
         Text.assemble((f"Ring {overview.namespace}/{overview.name}", "bold"), f"  sharded {settings}"),
         Text(
-            f"Members: {len(overview.members):,}   Slices: {len(pieces):,}   "
+            f"Members: {len(overview.members):,}   Slices: {len(vslices):,}   "
             f"Moving: {phases['Warming'] + phases['Draining']:,}   Unowned: {phases['Pending']:,}"
         ),
     ]
     conditions = {each["type"]: each for each in ring["status"].get("conditions", [])}
-    # Balanced repeats Ready while that is False.
+    # Ready is not shown, because Balanced carries the same reason while Ready is False.
     if main := conditions.get("Balanced"):
         colour = "green" if main["status"] == "True" else "yellow"
         lines.append(_condition(main["reason"], main, "red" if phases["Pending"] else colour))
@@ -71,15 +71,17 @@ def _condition(title: str, condition: Manifest, colour: str) -> Text:
     return Text.assemble((printable(title), colour), f": {printable(condition['message'])}")
 
 
-def _band(overview: Overview, pieces: list[Piece], width: int) -> list[Text]:
-    """A cell is a fixed part of the hash space, and shows the most urgent of the slices that touch it."""
+def _band(overview: Overview, vslices: list[SliceSummary], width: int) -> list[Text]:
+    """Draw the hash space. Each cell covers a fixed range, and shows the most urgent slice in that range."""
     columns = next((count for count in (128, 64, 32) if count + 5 <= width), 16)
-    rows = next((count for count in (1, 2) if count * columns >= len(pieces)), _BAND_ROWS)
+    rows = next((count for count in (1, 2) if count * columns >= len(vslices)), _BAND_ROWS)
     cells, lines = rows * columns, []
     for row in range(rows):
         line = Text.assemble((f"0x{256 * row // rows:02x} ", "dim"))
         drawn = (
-            _cell(overview, pieces[cell * len(pieces) // cells : math.ceil((cell + 1) * len(pieces) / cells)])
+            _cell(
+                overview, vslices[cell * len(vslices) // cells : math.ceil((cell + 1) * len(vslices) / cells)]
+            )
             for cell in range(row * columns, (row + 1) * columns)
         )
         for (mark, style), run in groupby(drawn):
@@ -89,12 +91,12 @@ def _band(overview: Overview, pieces: list[Piece], width: int) -> list[Text]:
     return [*lines, Text(f"     letter: owner{others}   ~ warming   > draining   . unowned", "dim")]
 
 
-def _cell(overview: Overview, pieces: list[Piece]) -> tuple[str, str]:
-    by_phase = {piece.phase: piece for piece in pieces}
+def _cell(overview: Overview, vslices: list[SliceSummary]) -> tuple[str, str]:
+    by_phase = {vslice.phase: vslice for vslice in vslices}
     for phase, (mark, style) in _MARKS.items():
         if phase in by_phase:
             return mark, style or _badge(overview, by_phase[phase].owner)[1]
-    ((owner, _),) = Counter(piece.owner for piece in pieces).most_common(1)
+    ((owner, _),) = Counter(vslice.owner for vslice in vslices).most_common(1)
     return _badge(overview, owner)
 
 
@@ -107,25 +109,25 @@ def _colour(overview: Overview, uid: str) -> int:
     return _COLOURS[overview.numbers[uid] % len(_COLOURS)]
 
 
-def _members(overview: Overview, members: list[_Row], most_lines: int, width: int) -> list[Text]:
+def _members(overview: Overview, members: list[_Row], max_lines: int, width: int) -> list[Text]:
     if not members:
         return [Text("No member has joined.")]
     loaded = any(member["load"] is not None for member in members)
     measure = "load" if loaded else "slices"
     largest = max(member[measure] or 0 for member in members)
-    bearers = Counter(member["identity"] for member in members)
+    identity_counts = Counter(member["identity"] for member in members)
     hidden: list[_Row] = []
-    if len(members) > most_lines:
+    if len(members) > max_lines:
         members = sorted(members, key=_urgency, reverse=True)
-        members, hidden = members[: most_lines - 1], members[most_lines - 1 :]
+        members, hidden = members[: max_lines - 1], members[max_lines - 1 :]
     titles = ["PHASE", "WEIGHT", "SLICES", "MOVING", *(["LOAD", "OBJECTS"] if loaded else [])]
     table = [titles, *(_figures(member)[: len(titles)] for member in members)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     heading, *figures = (
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
     )
-    # Replicas on one host share an identity, and so does a restarted pod with its predecessor.
-    names = [printable(m["identity"] if bearers[m["identity"]] == 1 else m["name"]) for m in members]
+    # Replicas on one host share an identity, as does a restarted pod with its predecessor. Show their names.
+    names = [printable(m["identity"] if identity_counts[m["identity"]] == 1 else m["name"]) for m in members]
     name_width = max(8, min(max(map(cell_len, names), default=0), width - len(heading) - _BAR_CELLS - 6))
     lines = [Text(f"  {'IDENTITY':<{name_width}}  {heading}", "bold")]
     for member, name, text in zip(members, names, figures, strict=True):
@@ -174,7 +176,7 @@ def _age(seconds: float) -> str:
 
 
 def _tail(text: str, width: int) -> str:
-    """Exactly `width` cells. Pods' names differ at their ends, so it is the beginning that goes."""
+    """Pad or truncate to `width` cells. Truncation drops the start, since pod names differ at the end."""
     if cell_len(text) > width:
         text = text[-width:]
         while cell_len(text) > width - 2:

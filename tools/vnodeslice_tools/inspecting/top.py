@@ -1,4 +1,4 @@
-"""`vnodeslice top`: keeps an overview current with the client library's informers, and shows it."""
+"""`vnodeslice top`: keeps an overview current with the client library's informers, and draws it."""
 
 import asyncio
 import contextlib
@@ -39,18 +39,20 @@ _FIRST_LIST_SECONDS = 120
 _PIPED_COLUMNS = 80
 
 
-class _Follower:
+class _RingWatcher:
     def __init__(self, connection: Connection, overview: Overview) -> None:
         self.overview = overview
         self.changes = 0
         self._connection = connection
         self._reflectors: list[Reflector] = []
-        self._refusal = ""
+        self._forbidden_notice = ""
 
     @property
     def notice(self) -> str:
-        """Why the view may be stale or incomplete."""
-        return next((each.trouble.text for each in self._reflectors if each.trouble.text), self._refusal)
+        """The reason, if any, why the view may be stale or incomplete."""
+        return next(
+            (each.trouble.text for each in self._reflectors if each.trouble.text), self._forbidden_notice
+        )
 
     async def start(self) -> None:
         namespace, name = self.overview.namespace, self.overview.name
@@ -59,14 +61,14 @@ class _Follower:
             ("members", f"spec.ring={name}"),
             ("virtualnodeslices", f"spec.ring={name}"),
         ):
-            await self._follow(f"{API_VERSION}/{plural}", resource_path(plural, namespace), selector)
+            await self._watch(f"{API_VERSION}/{plural}", resource_path(plural, namespace), selector)
         try:
             selector = f"involvedObject.kind=Ring,involvedObject.name={name}"
-            await self._follow("v1/events", f"/api/v1/namespaces/{namespace}/events", selector)
+            await self._watch("v1/events", f"/api/v1/namespaces/{namespace}/events", selector)
         except ApiError as error:
             if error.code != 403:
                 raise
-            self._refusal = "You may not list events."
+            self._forbidden_notice = "You may not list events."
         deadline = time.monotonic() + _FIRST_LIST_SECONDS
         while not all(each.store.is_warm(EVERYTHING) for each in self._reflectors):
             if time.monotonic() > deadline:
@@ -81,65 +83,65 @@ class _Follower:
     async def close(self) -> None:
         await asyncio.gather(*(reflector.close() for reflector in self._reflectors))
 
-    async def _follow(self, resource: str, path: str, selector: str) -> None:
+    async def _watch(self, resource: str, path: str, selector: str) -> None:
         store = Store(sharded=False)
         store.cache.subscribe(partial(self._changed, resource.rpartition("/")[2]))
         selected = Resource(resource, field_selector=selector)
         reflector = Reflector(self._connection, selected, path, store, lambda: Placement(None), lambda: None)
-        await reflector.try_list()  # a reflector would retry a refusal for ever
+        await reflector.try_list()  # fail early: once started, it would retry a 403 forever
         self._reflectors.append(reflector)
 
     def _changed(self, plural: str, change: Change) -> None:
         if entry := change.new or change.old:
-            self.overview.note(plural, msgspec.json.decode(entry.json), gone=change.new is None)
+            self.overview.observe(plural, msgspec.json.decode(entry.json), deleted=change.new is None)
             self.changes += 1
 
 
 async def top(credentials: Credentials, overview: Overview, *, as_json: bool, once: bool) -> None:
-    async with _following(credentials, overview) as follower:
+    async with _watching(credentials, overview) as watcher:
         if as_json:
-            print(json.dumps({**overview.report(), "notice": follower.notice}, indent=2))
+            print(json.dumps({**overview.report(), "notice": watcher.notice}, indent=2))
             return
         console = Console(highlight=False)
         if not sys.stdout.isatty():
-            lines = draw(overview, datetime.now(UTC), _PIPED_COLUMNS, None, follower.notice)
+            lines = draw(overview, datetime.now(UTC), _PIPED_COLUMNS, None, watcher.notice)
             print("\n".join(line.plain for line in lines))
         elif once or console.is_dumb_terminal:
             width = shutil.get_terminal_size().columns
-            console.print(Group(*draw(overview, datetime.now(UTC), width, None, follower.notice)))
+            console.print(Group(*draw(overview, datetime.now(UTC), width, None, watcher.notice)))
         else:
-            await _show_live(console, follower)
+            await _show_live(console, watcher)
 
 
 @contextlib.asynccontextmanager
-async def _following(credentials: Credentials, overview: Overview) -> AsyncIterator[_Follower]:
+async def _watching(credentials: Credentials, overview: Overview) -> AsyncIterator[_RingWatcher]:
     log = logging.getLogger("vnodeslice")
     async with Connection(credentials) as connection:
-        follower = _Follower(connection, overview)
-        log.disabled = True  # its lines would tear the screen, which shows the same as a notice
+        watcher = _RingWatcher(connection, overview)
+        log.disabled = True  # log lines would corrupt the screen, which shows the same errors as a notice
         try:
-            await follower.start()
-            yield follower
+            await watcher.start()
+            yield watcher
         except (ApiError, Unreachable) as error:
             raise ToolError(f"cannot read the ring: {error}") from None
         finally:
-            await follower.close()
+            await watcher.close()
             log.disabled = False
 
 
-async def _show_live(console: Console, follower: _Follower) -> None:
+async def _show_live(console: Console, watcher: _RingWatcher) -> None:
     stop, drawn = asyncio.Event(), None
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with _quit_key(stop.set), Live(console=console, screen=True, auto_refresh=False) as live:
         while not stop.is_set():
             began, now, size = time.monotonic(), datetime.now(UTC), console.size
-            follower.drive()
-            if (state := (follower.changes, follower.notice, size, now.second)) != drawn:
+            watcher.drive()
+            if (state := (watcher.changes, watcher.notice, size, now.second)) != drawn:
                 drawn = state
-                lines = draw(follower.overview, now, size.width, size.height, follower.notice)
+                lines = draw(watcher.overview, now, size.width, size.height, watcher.notice)
                 live.update(Group(*lines), refresh=True)
-            # However large the ring, most of the time is left for reading its watches.
+            # Sleep for three times as long as drawing took, so that a large ring's watches can keep up.
             await asyncio.sleep(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)))
 
 
@@ -151,7 +153,7 @@ def _quit_key(stop: Callable[[], None]) -> Iterator[None]:
     loop, keyboard = asyncio.get_running_loop(), sys.stdin.fileno()
 
     def pressed() -> None:
-        with contextlib.suppress(OSError):  # the terminal has gone
+        with contextlib.suppress(OSError):  # the terminal was closed
             if (keys := os.read(keyboard, 64)) and b"q" not in keys.lower():
                 return
         loop.remove_reader(keyboard)

@@ -1,4 +1,4 @@
-"""`vnodeslice why`: asks the cluster, and then the owner, what they know of one key."""
+"""`vnodeslice why`: collects facts about one key from the cluster, and then from the key's owner."""
 
 import asyncio
 import re
@@ -14,7 +14,7 @@ from vnodeslice._kube.discovery import ApiResource
 from vnodeslice._resource import Resource
 from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.inspecting.causes import Case, Page
+from vnodeslice_tools.inspecting.diagnosis import KeyFacts, KeyPage
 from vnodeslice_tools.shipped import Manifest
 
 _ADDRESS = re.compile(r"(?:[A-Za-z0-9_][A-Za-z0-9._-]*|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}")
@@ -23,11 +23,13 @@ _HEALTH_SECONDS = 3
 _MAX_PAGE_BYTES = 1 << 20
 
 
-def gather(cluster: Cluster, ring: Manifest, key: str, *, resource: str | None, address: str | None) -> Case:
+def collect_key_facts(
+    cluster: Cluster, ring: Manifest, key: str, *, resource: str | None, address: str | None
+) -> KeyFacts:
     if not _KEY.fullmatch(key) or not key.isprintable():
-        raise ToolError(f"{key!r} is not a key: give NAMESPACE/NAME, or NAME if it is cluster-scoped")
+        raise ToolError(f"{key!r} is not a valid key: use NAMESPACE/NAME, or NAME if it is cluster-scoped")
     if address is not None and not _ADDRESS.fullmatch(address):
-        raise ToolError(f"--address must be HOST:PORT, unlike {address!r}")
+        raise ToolError(f"--address must be HOST:PORT, not {address!r}")
     namespace, spec = ring["metadata"]["namespace"], ring["spec"]
     if spec["shardBy"] == "UID" and (resource or "/" in key):
         key = _uid_of(cluster, resource, key)
@@ -35,23 +37,23 @@ def gather(cluster: Cluster, ring: Manifest, key: str, *, resource: str | None, 
         key = f"/{key}"
     point = point_of(spec["shardBy"], key)
     name = slice_name(ring["metadata"]["name"], point * spec["slices"] >> 64)
-    piece = cluster.find(resource_path("virtualnodeslices", namespace, name))
-    case = Case(ring=ring, key=key, hash=format_bound(point), slice_name=name, piece=piece)
-    if holder := case.status.get("owner"):
+    vslice = cluster.find(resource_path("virtualnodeslices", namespace, name))
+    facts = KeyFacts(ring=ring, key=key, hash=format_bound(point), slice_name=name, vslice=vslice)
+    if holder := facts.status.get("owner"):
         member = cluster.find(resource_path("members", namespace, holder["name"]))
         if member and member["metadata"]["uid"] == holder["uid"]:
-            case.owner = member
-            case.address = address or member["spec"].get("address", "")
-    if case.owner and case.address:
-        answer = asyncio.run(_ask(case.address, key, case.owner["metadata"]["name"]))
-        case.page, case.silence = (None, answer) if isinstance(answer, str) else (answer, "")
-    return case
+            facts.owner = member
+            facts.address = address or member["spec"].get("address", "")
+    if facts.owner and facts.address:
+        answer = asyncio.run(_fetch_key_page(facts.address, key, facts.owner["metadata"]["name"]))
+        facts.page, facts.health_error = (None, answer) if isinstance(answer, str) else (answer, "")
+    return facts
 
 
 def _uid_of(cluster: Cluster, resource: str | None, key: str) -> str:
     if resource is None:
         raise ToolError(
-            "this Ring is sharded by UID: give the object's uid, or its resource too, "
+            "this Ring is sharded by UID: give the object's uid, or add its resource, "
             "as in --resource v1/configmaps"
         )
     api_version, _, plural = resource.rpartition("/")
@@ -62,15 +64,18 @@ def _uid_of(cluster: Cluster, resource: str | None, key: str) -> str:
     except ValueError as error:
         raise ToolError(str(error)) from None
     if (found := cluster.find(path)) is None:
-        raise ToolError(f"{resource} has no object {key}, so there is no uid to look for")
+        raise ToolError(f"{resource} has no object {key}, so its uid cannot be looked up")
     return str(found["metadata"]["uid"])
 
 
-async def _ask(address: str, key: str, member: str) -> Page | str:
-    """The owner's page on the key, or why there is none. A member names its address, so it is not trusted:
-    it is sent no credentials, is followed nowhere, and nothing of an answer but such a page is shown."""
+async def _fetch_key_page(address: str, key: str, member: str) -> KeyPage | str:
+    """Fetch the owner's page on the key, or return the reason why that failed.
+
+    A member chooses its own address, so the address is untrusted. No credentials are sent, redirects are not
+    followed, and a response is shown only if it is a valid page.
+    """
     if not _ADDRESS.fullmatch(address):
-        return "that is not HOST:PORT"
+        return "the address is not HOST:PORT"
     params = {"key": key, "format": "json"}
     try:
         async with (
@@ -86,8 +91,8 @@ async def _ask(address: str, key: str, member: str) -> Page | str:
     except (aiohttp.ClientError, OSError):
         page = None
     if page is None:
-        return "what answers there is not a member's health port"
-    return page if page.member.name == member else "another member answers there"
+        return "the address is not a member's health port"
+    return page if page.member.name == member else "the address belongs to another member"
 
 
 async def _read(response: aiohttp.ClientResponse) -> bytes:
@@ -97,30 +102,30 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
     return body
 
 
-def _decode(body: bytes) -> Page | None:
+def _decode(body: bytes) -> KeyPage | None:
     try:
-        return msgspec.json.decode(body, type=Page)
+        return msgspec.json.decode(body, type=KeyPage)
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         return None
 
 
-def report(case: Case, cause: str) -> dict[str, Any]:
-    """For `-o json`."""
-    status = case.status
+def report(facts: KeyFacts, cause: str) -> dict[str, Any]:
+    """Return the output of `-o json`."""
+    status = facts.status
     return {
-        "namespace": case.ring["metadata"]["namespace"],
-        "ring": case.ring["metadata"]["name"],
-        "key": case.key,
-        "hash": case.hash,
-        "slice": case.slice_name,
+        "namespace": facts.ring["metadata"]["namespace"],
+        "ring": facts.ring["metadata"]["name"],
+        "key": facts.key,
+        "hash": facts.hash,
+        "slice": facts.slice_name,
         "phase": status.get("phase"),
         "token": status["epoch"] if "owner" in status else None,
         "owner": status.get("owner", {}).get("name"),
-        "ownerPhase": case.owner and case.owner["status"]["phase"],
+        "ownerPhase": facts.owner and facts.owner["status"]["phase"],
         "target": status.get("target", {}).get("name"),
-        "pinnedTo": case.piece and case.piece["spec"].get("pinnedTo"),
-        "address": case.address or None,
-        "health": msgspec.to_builtins(case.page),
-        "healthError": case.silence or None,
+        "pinnedTo": facts.vslice and facts.vslice["spec"].get("pinnedTo"),
+        "address": facts.address or None,
+        "health": msgspec.to_builtins(facts.page),
+        "healthError": facts.health_error or None,
         "cause": cause,
     }

@@ -1,1 +1,1 @@
-"""Putting vnodeslice into a cluster, keeping its certificates current, and taking it out again."""
+"""Installs and uninstalls vnodeslice in a cluster, and rotates its certificates."""

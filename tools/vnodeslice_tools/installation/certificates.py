@@ -1,108 +1,112 @@
-"""Where a CA and its leaves are kept, in a folder or in a cluster's Secrets, and their rotation there."""
+"""Stores a CA and its leaf certificates in a folder or in Secrets, and rotates them there."""
 
 import math
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Protocol, cast
 
-from vnodeslice_certs import KeyPair, PairFiles, Step, Trust, describe, read_file, write_file
+from vnodeslice_certs import CertificateSet, KeyPair, PairFiles, Step, describe, read_file, write_file
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, object_path
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.installation import live, rendering
 
 
-class Store(Protocol):
-    """Holds one of the two CAs, `serving` or `etcd`."""
+class CertificateStore(Protocol):
+    """Stores one of the two CAs, `serving` or `etcd`, with its leaves."""
 
-    def load(self) -> Trust | None: ...
+    def load(self) -> CertificateSet | None: ...
 
-    def save(self, trust: Trust) -> None: ...
+    def save(self, cert_set: CertificateSet) -> None: ...
 
-    def is_whole(self, trust: Trust) -> bool:
-        """False if the last `save` was cut short."""
+    def is_fully_saved(self, cert_set: CertificateSet) -> bool:
+        """Return False if the last `save` was interrupted."""
 
-    def unfinished(self) -> str | None:
-        """Any sign that what was last saved has not reached every process."""
+    def pending_rollout(self) -> str | None:
+        """Return a reason to think that the last `save` has not reached every process, if there is one."""
 
 
 def _leaf_names(authority: str) -> list[str]:
     return list(rendering.wanted_leaves(shipped.NAMESPACE)[authority])
 
 
-class Folder:
+class FolderStore:
     def __init__(self, directory: Path, authority: str) -> None:
         self._directory = directory
-        self._own = PairFiles.named(directory, f"{authority}-ca")
+        self._ca_files = PairFiles.named(directory, f"{authority}-ca")
         self._leaves = {name: PairFiles.named(directory, name) for name in _leaf_names(authority)}
 
     def files(self) -> list[Path]:
-        return [path for pair in (self._own, *self._leaves.values()) for path in (pair.certificate, pair.key)]
+        return [
+            path for pair in (self._ca_files, *self._leaves.values()) for path in (pair.certificate, pair.key)
+        ]
 
-    def load(self) -> Trust | None:
+    def load(self) -> CertificateSet | None:
         if not any(path.exists() for path in self.files()):
             return None
         leaves = {name: files.read() for name, files in self._leaves.items() if files.certificate.exists()}
-        bundle = self._own.certificate
-        return Trust.parse(read_file(bundle), read_file(self._own.key), leaves, str(bundle))
+        bundle = self._ca_files.certificate
+        return CertificateSet.parse(read_file(bundle), read_file(self._ca_files.key), leaves, str(bundle))
 
-    def save(self, trust: Trust) -> None:
+    def save(self, cert_set: CertificateSet) -> None:
         stored = self.load()
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Both sets of keys first, so that the bundle never holds a CA whose key is missing.
-        write_file(self._own.key, trust.keys_pem + (stored.keys_pem if stored else b""), private=True)
-        write_file(self._own.certificate, trust.bundle_pem, private=False)
-        write_file(self._own.key, trust.keys_pem, private=True)
-        for name, pair in trust.leaves.items():
+        # Write the old and the new keys first, so that the bundle never has a CA whose key is missing.
+        write_file(self._ca_files.key, cert_set.keys_pem + (stored.keys_pem if stored else b""), private=True)
+        write_file(self._ca_files.certificate, cert_set.bundle_pem, private=False)
+        write_file(self._ca_files.key, cert_set.keys_pem, private=True)
+        for name, pair in cert_set.leaves.items():
             self._leaves[name].write(pair)
 
-    def is_whole(self, trust: Trust) -> bool:
-        return True  # the bundle that everyone reads is the CA's own file
+    def is_fully_saved(self, cert_set: CertificateSet) -> bool:
+        return True  # there is only one copy of the bundle
 
-    def unfinished(self) -> str | None:
+    def pending_rollout(self) -> str | None:
         return None
 
 
-class Secrets:
+class SecretStore:
     def __init__(self, cluster: Cluster, namespace: str, authority: str) -> None:
         self._cluster = cluster
         self._namespace = namespace
         self._authority = authority
         self._version: str | None = None
 
-    def load(self) -> Trust | None:
+    def load(self) -> CertificateSet | None:
         found = {
             name: live.secret(self._cluster, self._namespace, name) for name in _leaf_names(self._authority)
         }
         present = {name: item for name, item in found.items() if item}
-        own = live.secret(self._cluster, self._namespace, f"{self._authority}-ca")
-        if own is None:
+        ca_secret = live.secret(self._cluster, self._namespace, f"{self._authority}-ca")
+        if ca_secret is None:
             if present:
                 names = ", ".join(map(rendering.secret_name, present))
                 raise ToolError(
-                    f"{self._namespace} holds the Secret {names} but not its CA, so something else issues "
-                    "it, such as cert-manager or the keeper of an external etcd; manage it that way"
+                    f"{self._namespace} has the Secret {names} but not its CA, so something else issues it, "
+                    "such as cert-manager or the operator of an external etcd; rotate it there"
                 )
             return None
         if self._authority == "etcd" and live.external_etcd_servers(self._cluster, self._namespace):
-            raise ToolError("the server runs on an external etcd; give `install` its new certificates")
-        self._version = own["metadata"]["resourceVersion"]
+            raise ToolError("the server runs on an external etcd; pass its new certificates to `install`")
+        self._version = ca_secret["metadata"]["resourceVersion"]
         leaves = {name: read_pair(item) for name, item in present.items()}
-        source = f"the Secret {own['metadata']['name']}"
-        return Trust.parse(live.secret_value(own, "ca.crt"), live.secret_value(own, "ca.key"), leaves, source)
+        source = f"the Secret {ca_secret['metadata']['name']}"
+        return CertificateSet.parse(
+            live.secret_value(ca_secret, "ca.crt"), live.secret_value(ca_secret, "ca.key"), leaves, source
+        )
 
-    def save_authority(self, trust: Trust) -> None:
-        """Fails if someone else has made or changed the CA since `load`."""
-        own = rendering.secrets(self._namespace, self._authority, trust)[0]
+    def save_authority(self, cert_set: CertificateSet) -> None:
+        """Save the CA's Secret. This fails if it has been created or changed since `load`."""
+        ca_secret = rendering.secrets(self._namespace, self._authority, cert_set)[0]
         if self._version is None:
-            self._cluster.create([own])
+            self._cluster.create([ca_secret])
         else:
-            own["metadata"]["resourceVersion"] = self._version
-            self._version = self._cluster.apply(own)["metadata"]["resourceVersion"]
+            ca_secret["metadata"]["resourceVersion"] = self._version
+            self._version = self._cluster.apply(ca_secret)["metadata"]["resourceVersion"]
 
-    def save(self, trust: Trust) -> None:
-        self.save_authority(trust)
-        items = rendering.secrets(self._namespace, self._authority, trust)
+    def save(self, cert_set: CertificateSet) -> None:
+        self.save_authority(cert_set)
+        items = rendering.secrets(self._namespace, self._authority, cert_set)
         for item in items[1:]:
             self._cluster.apply(item)
         if self._authority == "etcd":
@@ -113,24 +117,24 @@ class Secrets:
                 )
         elif self._cluster.find(shipped.API_SERVICE_PATH):
             self._cluster.merge(
-                shipped.API_SERVICE_PATH, {"spec": {"caBundle": rendering.encoded(trust.bundle_pem)}}
+                shipped.API_SERVICE_PATH, {"spec": {"caBundle": rendering.encoded(cert_set.bundle_pem)}}
             )
 
-    def is_whole(self, trust: Trust) -> bool:
-        items = rendering.secrets(self._namespace, self._authority, trust)
-        bundle = rendering.encoded(trust.bundle_pem)
+    def is_fully_saved(self, cert_set: CertificateSet) -> bool:
+        items = rendering.secrets(self._namespace, self._authority, cert_set)
+        bundle = rendering.encoded(cert_set.bundle_pem)
         if any(self._cluster.get(object_path(item))["data"].get("ca.crt") != bundle for item in items[1:]):
             return False
         if self._authority == "etcd":
             templates = [item["spec"]["template"] for item in live.workloads(self._cluster, self._namespace)]
-            marks = {
+            digests = {
                 t["metadata"].get("annotations", {}).get(rendering.CERTIFICATES_ANNOTATION) for t in templates
             }
-            return marks <= {rendering.digest(items)}
+            return digests <= {rendering.digest(items)}
         api_service = self._cluster.find(shipped.API_SERVICE_PATH)
         return api_service is None or api_service["spec"].get("caBundle") == bundle
 
-    def unfinished(self) -> str | None:
+    def pending_rollout(self) -> str | None:
         return live.unfinished_rollout(self._cluster, self._namespace) if self._authority == "etcd" else None
 
 
@@ -139,50 +143,49 @@ def read_pair(secret: shipped.Manifest) -> KeyPair:
     return KeyPair.parse(certificate, key, f"the Secret {secret['metadata']['name']}")
 
 
-def complete(store: Store | None, namespace: str, authority: str, now: datetime) -> Trust:
-    """What the store holds, with whatever is missing or near its end made anew. Nothing is saved."""
-    trust = (store.load() if store else None) or Trust.new(f"{shipped.NAME}-{authority}-ca", now)
-    return trust.completed(rendering.wanted_leaves(namespace)[authority], now)
+def complete(store: CertificateStore | None, namespace: str, authority: str, now: datetime) -> CertificateSet:
+    """Return the stored certificates, reissuing any that are missing or expiring. Nothing is saved."""
+    cert_set = (store.load() if store else None) or CertificateSet.new(f"{shipped.NAME}-{authority}-ca", now)
+    return cert_set.completed(rendering.wanted_leaves(namespace)[authority], now)
 
 
-def for_namespace(directory: Path, namespace: str, authority: str) -> Trust:
-    """A folder's certificates exactly as they are, if they suit an installation in this namespace."""
-    trust = Folder(directory, authority).load()
+def for_namespace(directory: Path, namespace: str, authority: str) -> CertificateSet:
+    """Return a folder's certificates unchanged, after checking that they are valid for this namespace."""
+    cert_set = FolderStore(directory, authority).load()
     for name, leaf in rendering.wanted_leaves(namespace)[authority].items():
-        if trust is None or name not in trust.leaves:
-            raise ToolError(f"{directory} has no {name}.crt; `vnodeslice certs issue` makes it")
-        if leaf.hosts and leaf.hosts[0] not in describe(trust.leaves[name].certificate).hosts:
+        if cert_set is None or name not in cert_set.leaves:
+            raise ToolError(f"{directory} has no {name}.crt; `vnodeslice certs issue` creates it")
+        if leaf.hosts and leaf.hosts[0] not in describe(cert_set.leaves[name].certificate).hosts:
             raise ToolError(
                 f"{directory / name}.crt is not for {leaf.hosts[0]}; issue it with `-n {namespace}`"
             )
-    return cast(Trust, trust)
+    return cast(CertificateSet, cert_set)
 
 
-def renew(store: Store, now: datetime) -> None:
+def renew(store: CertificateStore, now: datetime) -> None:
     store.save(_existing(store).renewed(now))
 
 
-def advance(store: Store, settle: timedelta, now: datetime) -> tuple[Step | None, Step]:
-    """Take one step in replacing the CA. Returns it, or None if it only finished the last; and the next."""
-    trust = _existing(store)
-    if not store.is_whole(trust):
-        store.save(trust)
-        return None, trust.next_step
-    if problem := store.unfinished():
+def advance(store: CertificateStore, settle: timedelta, now: datetime) -> tuple[Step | None, Step]:
+    """Take one step of a CA rotation. Return that step (None if it repaired the last one) and the next."""
+    cert_set = _existing(store)
+    if not store.is_fully_saved(cert_set):
+        store.save(cert_set)
+        return None, cert_set.next_step
+    if problem := store.pending_rollout():
         raise ToolError(f"the last change has not reached every pod: {problem}")
-    if trust.last_step_at and (left := trust.last_step_at + settle - now) > timedelta():
-        raise ToolError(
-            f"the last step may still be on its way; try again in {math.ceil(left.total_seconds())} s"
-        )
-    advanced = trust.advanced(now)
+    if cert_set.last_step_at and (left := cert_set.last_step_at + settle - now) > timedelta():
+        seconds = math.ceil(left.total_seconds())
+        raise ToolError(f"the last step may still be propagating; try again in {seconds} s")
+    advanced = cert_set.advanced(now)
     store.save(advanced)
-    return trust.next_step, advanced.next_step
+    return cert_set.next_step, advanced.next_step
 
 
-def _existing(store: Store) -> Trust:
-    trust = store.load()
-    if trust is None or not trust.leaves:
+def _existing(store: CertificateStore) -> CertificateSet:
+    cert_set = store.load()
+    if cert_set is None or not cert_set.leaves:
         raise ToolError(
-            "found no certificates to rotate; `vnodeslice install` or `vnodeslice certs issue` makes them"
+            "found no certificates to rotate; `vnodeslice install` or `vnodeslice certs issue` creates them"
         )
-    return trust
+    return cert_set

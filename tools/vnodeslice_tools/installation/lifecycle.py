@@ -1,4 +1,4 @@
-"""Install, upgrade and uninstall, in the order that never leaves an APIService with nothing behind it."""
+"""Installs, upgrades and uninstalls, in an order that never leaves the APIService without a backend."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,40 +9,40 @@ from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, ClusterError, TimedOut, object_path, wait_until
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.installation import certificates, live, rendering
-from vnodeslice_tools.installation.rendering import MANAGED_BY, ExternalEtcd, Settings
+from vnodeslice_tools.installation.rendering import MANAGED_BY, ExternalEtcd, InstallSettings
 from vnodeslice_tools.shipped import Manifest
 
 Progress = Callable[[str], None]
 
 
 def install(
-    cluster: Cluster, settings: Settings, *, dry_run: bool, timeout_seconds: float, progress: Progress
+    cluster: Cluster, settings: InstallSettings, *, dry_run: bool, timeout_seconds: float, progress: Progress
 ) -> list[Manifest]:
-    """Returns the objects. If the cluster would refuse any, none but a missing Namespace is made."""
+    """Return the applied objects. If the cluster would reject any, only a missing Namespace is created."""
     namespace = settings.namespace
-    settings = _keeping_the_same_etcd(cluster, settings)
+    settings = _keep_existing_etcd(cluster, settings)
     authorities = ["serving"] if settings.external_etcd else ["serving", "etcd"]
-    stores = {name: certificates.Secrets(cluster, namespace, name) for name in authorities}
+    stores = {name: certificates.SecretStore(cluster, namespace, name) for name in authorities}
     now = datetime.now(UTC)
-    trusts = {name: certificates.complete(store, namespace, name, now) for name, store in stores.items()}
-    objects = rendering.render(settings, trusts)
+    cert_sets = {name: certificates.complete(store, namespace, name, now) for name, store in stores.items()}
+    objects = rendering.render(settings, cert_sets)
     _keep_volume_claims(cluster, settings, objects)
 
     existing = cluster.find(object_path(objects[0]))
     if existing and existing["metadata"].get("labels", {}).get(MANAGED_BY) != shipped.NAME:
-        del objects[0]  # our pod security level could stop others' pods there
+        del objects[0]  # our Pod Security labels could block other pods in a namespace that is not ours
     elif not existing and not dry_run:
         cluster.apply(objects[0])
     for item in objects:
-        # A dry run makes no Namespace, so its objects are tried in one that is always there.
-        homeless = dry_run and not existing and item["metadata"].get("namespace") == namespace
-        trial = item | {"metadata": item["metadata"] | {"namespace": "default"}} if homeless else item
+        # A dry run does not create the Namespace, so its objects are validated in `default` instead.
+        use_default = dry_run and not existing and item["metadata"].get("namespace") == namespace
+        trial = item | {"metadata": item["metadata"] | {"namespace": "default"}} if use_default else item
         cluster.apply(trial, dry_run=True)
     if dry_run:
         return objects
 
     for name, store in stores.items():
-        store.save_authority(trusts[name])
+        store.save_authority(cert_sets[name])
     *others, api_service = objects
     for item in others:
         cluster.apply(item)
@@ -61,7 +61,7 @@ def install(
 
 
 def uninstall(cluster: Cluster, namespace: str, *, delete_data: bool) -> list[Manifest]:
-    """Returns the objects that were there to delete. The Namespace stays, as it may hold others' things."""
+    """Return the deleted objects. The Namespace is kept, since it may hold objects that are not ours."""
     _, *objects = rendering.base_in(namespace)
     deleted = [item for item in reversed(objects) if cluster.delete(object_path(item))]
     if delete_data:
@@ -80,7 +80,7 @@ def uninstall(cluster: Cluster, namespace: str, *, delete_data: bool) -> list[Ma
 
 def _register(cluster: Cluster, api_service: Manifest, timeout_seconds: float, *, undo: bool) -> None:
     def problem() -> str | None:
-        # The Available condition would not do: its probe does not verify the certificate.
+        # The Available condition is not enough, because its probe does not verify the certificate.
         try:
             cluster.get(f"/apis/{API_VERSION}/rings", limit=1)
         except ClusterError as error:
@@ -89,9 +89,9 @@ def _register(cluster: Cluster, api_service: Manifest, timeout_seconds: float, *
 
     try:
         cluster.apply(api_service)
-        wait_until(problem, "the API to answer through kube-apiserver", timeout_seconds)
+        wait_until(problem, "the API to respond through kube-apiserver", timeout_seconds)
     except BaseException as error:
-        if undo:  # while it is unavailable, no namespace in the cluster can finish deleting
+        if undo:  # an unavailable APIService blocks the deletion of every namespace
             cluster.delete(shipped.API_SERVICE_PATH)
             if isinstance(error, TimedOut):
                 raise ToolError(
@@ -100,8 +100,8 @@ def _register(cluster: Cluster, api_service: Manifest, timeout_seconds: float, *
         raise
 
 
-def _keeping_the_same_etcd(cluster: Cluster, settings: Settings) -> Settings:
-    """Replicas on two etcds would give a slice two owners, so an upgrade never changes the etcd."""
+def _keep_existing_etcd(cluster: Cluster, settings: InstallSettings) -> InstallSettings:
+    """An upgrade never switches etcds, because replicas on two etcds could give a slice two owners."""
     deployment = live.workload(cluster, settings.namespace, "Deployment")
     if deployment is None:
         return settings
@@ -117,14 +117,14 @@ def _keeping_the_same_etcd(cluster: Cluster, settings: Settings) -> Settings:
     secret = live.secret(cluster, settings.namespace, "etcd-client")
     if secret is None:
         raise ToolError(
-            f"the server runs on the external etcd {servers}, whose Secret is gone; give --etcd-servers"
+            f"the server runs on the external etcd {servers}, whose Secret is gone; set --etcd-servers"
         )
     external = ExternalEtcd(servers, live.secret_value(secret, "ca.crt"), certificates.read_pair(secret))
     return replace(settings, external_etcd=external)
 
 
-def _keep_volume_claims(cluster: Cluster, settings: Settings, objects: list[Manifest]) -> None:
-    """They cannot be changed, so an upgrade need not name the storage class again."""
+def _keep_volume_claims(cluster: Cluster, settings: InstallSettings, objects: list[Manifest]) -> None:
+    """Reuse the existing volume claim templates. They are immutable, so --storage-class may be omitted."""
     existing = live.workload(cluster, settings.namespace, "StatefulSet")
     if existing is None or settings.external_etcd:
         return

@@ -1,20 +1,20 @@
-"""What a cluster holds of an installation."""
+"""Reads the live objects of an installation from a cluster."""
 
 import base64
 
 from vnodeslice_tools import shipped
-from vnodeslice_tools.cluster import Cluster
+from vnodeslice_tools.cluster import Cluster, check_name
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.installation.rendering import base_in, check_namespace, etcd_servers, secret_name
+from vnodeslice_tools.installation.rendering import base_in, etcd_servers, secret_name
 from vnodeslice_tools.shipped import Manifest
 
 _WORKLOADS = {"Deployment": ("deployments", shipped.NAME), "StatefulSet": ("statefulsets", shipped.ETCD)}
 
 
 def server_namespace(cluster: Cluster, asked: str | None) -> str:
-    """A cluster has one installation at most. Its binding tells where, even with no APIService yet."""
+    """Find the cluster's only installation from its ClusterRoleBinding, which precedes the APIService."""
     if asked is not None:
-        check_namespace(asked)
+        check_name("namespace", asked)
     binding = cluster.find("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/vnodeslice-server")
     if not binding or not binding.get("subjects"):
         return asked or shipped.NAMESPACE
@@ -46,14 +46,14 @@ def workloads(cluster: Cluster, namespace: str) -> list[Manifest]:
 
 
 def external_etcd_servers(cluster: Cluster, namespace: str) -> str | None:
-    """The addresses of the server's etcd, if it is installed and that is not the shipped one."""
+    """Return the etcd addresses of an installed server, unless it uses the bundled etcd."""
     deployment = workload(cluster, namespace, "Deployment")
     own = etcd_servers(shipped.pick(base_in(namespace), "Deployment", shipped.NAME))
     return etcd_servers(deployment) if deployment and etcd_servers(deployment) != own else None
 
 
 def unfinished_rollout(cluster: Cluster, namespace: str) -> str | None:
-    """What keeps every pod of the server and its etcd from being current and available."""
+    """Return the reason, if any, why not every server and etcd pod is up to date and available."""
     for item in workloads(cluster, namespace):
         status, wanted = item.get("status", {}), item["spec"]["replicas"]
         name = f"the {item['kind']} {item['metadata']['name']}"

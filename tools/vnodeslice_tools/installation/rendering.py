@@ -1,4 +1,4 @@
-"""The objects of an installation, made from the shipped base. This reaches no cluster."""
+"""Renders the objects of an installation from the shipped base manifests, without contacting a cluster."""
 
 import base64
 import hashlib
@@ -10,8 +10,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vnodeslice._api.kinds import GROUP
-from vnodeslice_certs import KeyPair, Leaf, Trust
+from vnodeslice_certs import CertificateSet, KeyPair, Leaf
 from vnodeslice_tools import shipped
+from vnodeslice_tools.cluster import check_name
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.shipped import Manifest
 
@@ -34,11 +35,11 @@ class ExternalEtcd:
             except ValueError:
                 valid = False
             if not valid:
-                raise ToolError(f"an etcd server must be https://HOST:PORT, unlike {server!r}")
+                raise ToolError(f"an etcd server must be https://HOST:PORT, not {server!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class InstallSettings:
     namespace: str
     image: str
     storage_class: str | None = None
@@ -46,18 +47,13 @@ class Settings:
     patches: Sequence[Manifest] = ()
 
     def __post_init__(self) -> None:
-        check_namespace(self.namespace)
+        check_name("namespace", self.namespace)
         if not re.fullmatch(r"[\w][\w.:/@-]*", self.image, re.ASCII):
-            raise ToolError(f"{self.image!r} is not an image's name")
-
-
-def check_namespace(namespace: str) -> None:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
-        raise ToolError(f"{namespace!r} is not a namespace's name: use up to 63 of a-z, 0-9 and '-'")
+            raise ToolError(f"{self.image!r} is not a valid image name")
 
 
 def wanted_leaves(namespace: str) -> dict[str, dict[str, Leaf]]:
-    """For each of the two CAs, the certificates that it signs."""
+    """Return the leaf certificates that each of the two CAs must sign."""
     members = [f"{shipped.ETCD}-{index}.{shipped.ETCD}.{namespace}.svc" for index in range(3)]
     # Loopback is for `kubectl port-forward`, and for etcdctl in a member's pod.
     loopback = ["localhost", "127.0.0.1"]
@@ -78,30 +74,30 @@ def encoded(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def secrets(namespace: str, authority: str, trust: Trust) -> list[Manifest]:
-    """The CA's Secret, which no pod mounts, and then its leaves'."""
+def secrets(namespace: str, authority: str, cert_set: CertificateSet) -> list[Manifest]:
+    """Return the CA's Secret, which no pod mounts, followed by the Secrets of its leaves."""
     own = _secret(
-        namespace, f"{authority}-ca", "Opaque", {"ca.crt": trust.bundle_pem, "ca.key": trust.keys_pem}
+        namespace, f"{authority}-ca", "Opaque", {"ca.crt": cert_set.bundle_pem, "ca.key": cert_set.keys_pem}
     )
     return [
         own,
-        *(_leaf_secret(namespace, name, pair, trust.bundle_pem) for name, pair in trust.leaves.items()),
+        *(_leaf_secret(namespace, name, pair, cert_set.bundle_pem) for name, pair in cert_set.leaves.items()),
     ]
 
 
 def digest(items: list[Manifest]) -> str:
-    """Of the certificates in some Secrets, never their keys."""
+    """Hash the certificates in these Secrets. Private keys are never included."""
     public = sorted(value for item in items for key, value in item["data"].items() if key.endswith(".crt"))
     return hashlib.sha256("".join(public).encode()).hexdigest()[:16]
 
 
 def base_in(namespace: str) -> list[Manifest]:
-    """The shipped base, moved. Its namespace stands in fields, arguments and host names alike."""
+    """Return the base in another namespace. The name appears in fields, arguments and host names alike."""
     return list(json.loads(json.dumps(shipped.base()).replace(shipped.NAMESPACE, namespace)))
 
 
-def render(settings: Settings, trusts: Mapping[str, Trust]) -> list[Manifest]:
-    """Every object, in the order in which to apply it: the Namespace first, and the APIService last."""
+def render(settings: InstallSettings, cert_sets: Mapping[str, CertificateSet]) -> list[Manifest]:
+    """Return every object in the order in which to apply it: the Namespace first, the APIService last."""
     namespace, external = settings.namespace, settings.external_etcd
     objects = base_in(namespace)
     if external:
@@ -109,10 +105,10 @@ def render(settings: Settings, trusts: Mapping[str, Trust]) -> list[Manifest]:
         _etcd_variable(shipped.pick(objects, "Deployment", shipped.NAME))["value"] = external.servers
         etcd_secrets = [_leaf_secret(namespace, "etcd-client", external.client, external.bundle)]
     else:
-        etcd_secrets = secrets(namespace, "etcd", trusts["etcd"])
-    objects[1:1] = [*secrets(namespace, "serving", trusts["serving"]), *etcd_secrets]
+        etcd_secrets = secrets(namespace, "etcd", cert_sets["etcd"])
+    objects[1:1] = [*secrets(namespace, "serving", cert_sets["serving"]), *etcd_secrets]
     objects[0]["metadata"]["labels"][MANAGED_BY] = shipped.NAME
-    objects[-1]["spec"]["caBundle"] = encoded(trusts["serving"].bundle_pem)
+    objects[-1]["spec"]["caBundle"] = encoded(cert_sets["serving"].bundle_pem)
     for item in objects:
         if item["kind"] in {"Deployment", "StatefulSet"}:
             shipped.container(item)["image"] = settings.image
@@ -163,7 +159,7 @@ def _patch(objects: list[Manifest], patch: Any) -> None:
 
 
 def _merged(base: Any, patch: Any) -> Any:
-    """A JSON merge patch, except that lists of named things merge by name, as containers do in Kubernetes."""
+    """Apply a JSON merge patch, but merge lists of named items by name, as Kubernetes does for containers."""
     if isinstance(patch, dict):
         merged = dict(base) if isinstance(base, dict) else {}
         for key, value in patch.items():

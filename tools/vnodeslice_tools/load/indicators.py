@@ -22,7 +22,7 @@ LABELS = {
 
 
 def distribution(samples: Iterable[float]) -> Distribution:
-    """By nearest rank, so the p99 of fewer than 100 samples is their maximum."""
+    """Percentiles use the nearest rank, so the p99 of fewer than 100 samples is their maximum."""
     ordered = sorted(samples)
     count = len(ordered)
     return Distribution(
@@ -31,32 +31,32 @@ def distribution(samples: Iterable[float]) -> Distribution:
 
 
 class PauseTracker:
-    """Pairs the end of each slice's work with its next beginning, which another process may have seen."""
+    """Measures the pause from one owner closing a slice to the next owner opening it, across processes."""
 
     def __init__(self) -> None:
         self._ended: dict[str, SliceEvent] = {}
         self._epochs: dict[str, int] = {}
 
-    def pauses(self, turns: Iterable[SliceEvent], now: float) -> dict[str, list[float]]:
-        """A slice that has not been opened again counts with its wait so far."""
+    def pauses(self, events: Iterable[SliceEvent], now: float) -> dict[str, list[float]]:
+        """Return the pauses by indicator. A slice that is still closed counts with its pause so far."""
         pauses: defaultdict[str, list[float]] = defaultdict(list)
 
         def record(ended: SliceEvent, until: float) -> None:
-            pauses[FAILOVER if ended.what == "crashed" else HANDOFF].append(max(0, until - ended.time))
+            pauses[FAILOVER if ended.kind == "crashed" else HANDOFF].append(max(0, until - ended.time))
 
-        for turn in sorted(turns, key=lambda turn: (turn.epoch, turn.what != "opened")):
-            if turn.what == "opened":
-                self._epochs[turn.slice] = turn.epoch
-                if ended := self._ended.pop(turn.slice, None):
-                    record(ended, turn.time)
-            elif turn.epoch >= self._epochs.get(turn.slice, 0):
-                self._ended.setdefault(turn.slice, turn)
+        for event in sorted(events, key=lambda event: (event.epoch, event.kind != "opened")):
+            if event.kind == "opened":
+                self._epochs[event.slice] = event.epoch
+                if ended := self._ended.pop(event.slice, None):
+                    record(ended, event.time)
+            elif event.epoch >= self._epochs.get(event.slice, 0):
+                self._ended.setdefault(event.slice, event)
         for ended in self._ended.values():
             record(ended, now)
         return pauses
 
 
-def judge(
+def evaluate(
     durations: Mapping[str, Sequence[float]], leases_lost: int, objectives: Objectives
 ) -> tuple[dict[str, Indicator], dict[str, Distribution]]:
     distributions = {name: distribution(samples) for name, samples in sorted(durations.items()) if samples}
@@ -70,7 +70,7 @@ def judge(
     return indicators, distributions
 
 
-def show(name: str, value: float | None) -> str:
+def format_value(name: str, value: float | None) -> str:
     if value is None:
         return "-"
     if name == "leasesLost":

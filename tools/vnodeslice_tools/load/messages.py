@@ -1,4 +1,4 @@
-"""What passes between a run and its generator processes: one line of JSON each way for each order."""
+"""The commands that a run sends to its generator processes, and their replies. Each is one line of JSON."""
 
 from msgspec import Struct
 
@@ -10,27 +10,27 @@ class Login(Struct, frozen=True):
     kubeconfig: str | None
     context: str | None = None
     ports: tuple[int, ...] = ()
-    """Of the replicas, where these are called directly."""
+    """The ports of the server replicas, if requests bypass kube-apiserver."""
     account: str = ""
-    """A service account, of which each member is to have a token of its own."""
+    """If this names a service account, each member gets its own token for that account."""
 
 
 class Setup(Struct, tag=True, kw_only=True):
-    """The process is number `index` of `count` that have the same part: members, or all other traffic."""
+    """Makes the process worker `index` of `count`, among those that run members or those that do not."""
 
     members: bool
     index: int
     count: int
     login: Login
     cluster: Login
-    """For the watched objects."""
+    """The credentials for the ConfigMaps that members watch."""
     namespace: str
     label: str
-    """What the names of this run's rings and objects begin with."""
+    """The prefix of the names of this run's rings and objects."""
 
 
 class Prepare(Struct, tag=True):
-    """Make the objects of a state."""
+    """Create the objects and tokens that a state needs."""
 
     state: DesiredState
 
@@ -47,7 +47,7 @@ class HoldLoad(Struct, tag=True):
 
 class Poll(Struct, tag=True):
     due_before: float
-    """With 0, only `done` is wanted."""
+    """Only requests due before this time count as `busy`. With 0, slices are not counted either."""
 
 
 class Collect(Struct, tag=True):
@@ -59,9 +59,9 @@ Command = Setup | Prepare | RampUp | HoldLoad | Poll | Collect
 
 class Reply(Struct):
     done: int = 0
-    """Of the objects, tokens, members or watchers of the last Prepare or RampUp."""
+    """How many objects, tokens, members or watchers the last Prepare or RampUp has created."""
     busy: int = 0
-    """How many things are still under way."""
+    """How many operations are still in progress."""
     open_slices: int = 0
     leases_lost: int = 0
     observations: Observations | None = None
@@ -73,5 +73,5 @@ def ring_name(label: str, number: int) -> str:
 
 
 def canary_name(label: str) -> str:
-    """The Ring that `gets`, `writes` and `watchers` are about."""
+    """Return the name of the Ring that the `gets`, `writes` and `watchers` of a scenario use."""
     return f"{label}-canary"

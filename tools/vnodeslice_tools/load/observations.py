@@ -1,4 +1,4 @@
-"""What a generator process sees. All times are of the monotonic clock, which the processes share."""
+"""What a generator process measures. Times come from the monotonic clock, which all processes share."""
 
 from collections import Counter, defaultdict
 from typing import Literal, NamedTuple
@@ -10,19 +10,19 @@ WATCH = "watch"
 
 
 class SliceEvent(NamedTuple):
-    """A member began or ended its work on a slice. After a crash, `time` is when its lease was due to end."""
+    """A member opened or closed a slice, or crashed. For a crash, `time` is when its lease was to expire."""
 
     slice: str
     epoch: int
-    what: Literal["opened", "closed", "crashed"]
+    kind: Literal["opened", "closed", "crashed"]
     time: float
 
 
 class Observations(Struct):
     durations: dict[str, list[float]]
-    """By STARTUP, WATCH, or a call's verb and resource."""
+    """The keys are STARTUP, WATCH, or the verb and resource of a request."""
     failures: dict[str, int]
-    """Of attempts, by call and cause."""
+    """The number of failed attempts, by request and cause."""
     slice_events: list[SliceEvent]
     leases_lost: int
 
@@ -45,14 +45,14 @@ class LatencyRecorder:
             self.durations[begun[0]].append(now - begun[1])
 
     def forget(self, token: object) -> None:
-        """For what the scenario itself cut short."""
+        """Drop a measurement that the scenario itself interrupted."""
         self._unfinished.pop(token, None)
 
     def unfinished(self, due_before: float) -> int:
         return sum(due < due_before for _, due in self._unfinished.values())
 
     def take(self, now: float) -> Observations:
-        """What has not finished counts with its age, or a server that answers nothing would look fast."""
+        """Unfinished operations count with their age. Otherwise a hung server would look fast."""
         for what, due in self._unfinished.values():
             self.durations[what].append(now - due)
         taken = Observations(dict(self.durations), dict(self.failures), self.slice_events, len(self.lost))

@@ -1,4 +1,4 @@
-"""CPU profiles of the replicas, taken from outside by py-spy."""
+"""Records CPU profiles of the server replicas with py-spy."""
 
 import contextlib
 import shutil
@@ -16,12 +16,12 @@ _WRITE_SECONDS = 20
 def find_profiler() -> str:
     if program := shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent):
         return program
-    raise ToolError(f"--profile needs py-spy. To add it: {sys.executable} -m pip install py-spy")
+    raise ToolError(f"--profile needs py-spy. To install it: {sys.executable} -m pip install py-spy")
 
 
 @contextlib.contextmanager
 def profiled(program: str | None, pids: Mapping[str, int], stem: Path) -> Iterator[None]:
-    """Leaves STEM-NAME.folded for each process, which flame graph tools read."""
+    """Write STEM-NAME.folded for each process, in the format that flame graph tools read."""
     recorders = {}
     try:
         for name, pid in pids.items() if program else ():
@@ -39,9 +39,9 @@ def profiled(program: str | None, pids: Mapping[str, int], stem: Path) -> Iterat
             recorder.send_signal(signal.SIGINT)
         for output, recorder in recorders.items():
             try:
-                complaint = recorder.communicate(timeout=_WRITE_SECONDS)[1].strip()
+                stderr = recorder.communicate(timeout=_WRITE_SECONDS)[1].strip()
             except subprocess.TimeoutExpired:
                 recorder.kill()
-                complaint = f"it did not end. {recorder.communicate()[1]}"
+                stderr = f"it did not exit. {recorder.communicate()[1]}"
             if not output.exists():
-                print(f"warning: py-spy wrote no {output.name}: {complaint[:400]!r}", file=sys.stderr)
+                print(f"warning: py-spy wrote no {output.name}: {stderr[:400]!r}", file=sys.stderr)

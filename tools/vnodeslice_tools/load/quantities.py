@@ -1,4 +1,4 @@
-"""Numbers as people write them in a scenario. Each reader raises ValueError with what it expected."""
+"""Parses counts, sizes, rates and durations. Each parser's ValueError says what it expected."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def rate(text: str) -> float:
 def seconds(text: str) -> float:
     parts = re.split(r"(?<=[hms])\s*(?=[0-9])", text[: _MAX_LENGTH + 1].lower())
     if len(parts) > 1 and not parts[-1].rstrip()[-1].isalpha():
-        parts = [text]  # 1m30 could mean anything
+        parts = [text]  # "1m30" is ambiguous, so let it fail as a whole
     return sum(_read(part, _SECONDS, "a duration, such as 10, 10s, 500ms or 1m30s") for part in parts)
 
 

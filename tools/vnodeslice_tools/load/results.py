@@ -1,4 +1,4 @@
-"""What a run saves as results.json. Times are in seconds."""
+"""The format of results.json. Times are in seconds."""
 
 from msgspec import Struct
 
@@ -17,11 +17,11 @@ class Distribution(Struct, frozen=True):
 
 class Indicator(Struct, frozen=True):
     value: float | None
-    """None if the phase gave no occasion to measure it."""
+    """This is None if the phase produced no samples."""
     objective: float | None
     samples: int = 0
     of: str = ""
-    """Which kind of call was the slowest."""
+    """The verb and resource of the slowest kind of request."""
 
     @property
     def missed(self) -> bool:
@@ -29,7 +29,7 @@ class Indicator(Struct, frozen=True):
 
 
 class ProcessUsage(Struct, frozen=True, rename="camel"):
-    """Of one process. 1.0 is one core."""
+    """The CPU and memory that one process used. A value of 1.0 means one full core."""
 
     cores_reaching: float
     cores_holding: float
@@ -43,15 +43,15 @@ class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
     against: str = ""
     seconds: float
     settled: bool
-    """Whether all came to rest in the end, with every slice open and any restarted replica back."""
+    """Whether the phase ended with nothing in progress, every slice open and any restarted replica up."""
     indicators: dict[str, Indicator]
     distributions: dict[str, Distribution]
     failed_attempts: dict[str, int]
     processes: dict[str, ProcessUsage]
     machine_cores_holding: float | None
-    """All that ran on the generator's machine."""
+    """The CPU used by everything on the load generator's machine."""
     loop_lag_at_most: float | None
-    """The bound of the highest bucket that the replicas' event loop lag reached."""
+    """The upper bound of the highest histogram bucket that the replicas' event loop lag reached."""
 
     @property
     def misses(self) -> list[str]:
@@ -80,13 +80,13 @@ class RunResult(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 def passed(phases: list[PhaseResult]) -> bool:
-    """A miss after the first step of a raised phase is the limit that it was looking for."""
+    """A raised phase searches for a limit, so it fails the run only if its first step misses."""
     first_steps = {phase.name: phase for phase in reversed(phases)}
     return not any(phase.misses for phase in first_steps.values())
 
 
 def bottleneck(phase: PhaseResult, cores: int) -> str:
-    """The busiest process, and whether the machine had any CPU to spare."""
+    """Describe the busiest process, and how much of the machine's CPU was in use."""
     if not phase.processes:
         return ""
     name, usage = max(phase.processes.items(), key=lambda item: item[1].cores_holding)

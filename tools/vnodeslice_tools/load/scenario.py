@@ -1,4 +1,4 @@
-"""What a run is to do: phases, each with the state to reach and hold."""
+"""A load scenario is a list of phases. Each phase has a state to ramp up to and then hold."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 Route = Literal["apiserver", "direct"]
 Restart = Literal["", "graceful", "kill"]
 Objectives = dict[str, float | None]
-"""By indicator, the most that it may be. None measures it without judging it."""
+"""The highest acceptable value of each indicator. With None, it is measured but cannot fail."""
 
 OBJECTIVES: Objectives = {
     "call": 1.0,
@@ -21,16 +21,16 @@ OBJECTIVES: Objectives = {
 
 
 class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
-    """Times are in seconds, and rates for each second."""
+    """Times are in seconds, and rates are per second."""
 
     rings: int = 1
     slices: int = 256
     members: int = 0
-    """In each ring, like `slices`."""
+    """Like `slices`, this is per ring."""
     lease: int = 10
     settle: int = 1
     join_rate: float = 0
-    """0 lets the next member join as soon as an earlier one has started."""
+    """With 0, the next member joins as soon as an earlier one has started."""
     churn: float = 0
     crashes: float = 0
     watchers: int = 1
@@ -42,11 +42,11 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
     changes: float = 0
 
     def value_of(self, field: str) -> float:
-        """By the field's name in a scenario."""
+        """Look up a field by the name that it has in a scenario file."""
         return float(getattr(self, self.__struct_fields__[self.__struct_encode_fields__.index(field)]))
 
     def grows_from(self, old: "DesiredState") -> bool:
-        """Whether this state is reached by adding to the old one. Any other is built from nothing."""
+        """Return whether adding to the old state reaches this one. If not, the target must be reset."""
         return (
             (self.slices, self.lease, self.settle) == (old.slices, old.lease, old.settle)
             and (self.object_size, bool(self.objects)) == (old.object_size, bool(old.objects))
@@ -68,9 +68,9 @@ class Phase(Struct, frozen=True, kw_only=True):
     objectives: Objectives
     restart: Restart = ""
     raised: str = ""
-    """The field of the state that rises from step to step. The steps are phases of one name."""
+    """The field of the state that increases at each step. The steps are phases with the same name."""
     against: str = ""
-    """The field that the envelope's plot pairs it with."""
+    """The field that the report plots the raised field against."""
 
 
 class Scenario(Struct, frozen=True, kw_only=True):

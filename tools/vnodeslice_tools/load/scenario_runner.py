@@ -1,4 +1,4 @@
-"""A run: its phases in order, each on a stage that fits it, with results saved as they come."""
+"""Runs the phases of a scenario in order, and saves the results after each one."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from vnodeslice_certs import write_file
 from vnodeslice_tools.load import results
 from vnodeslice_tools.load.phase_runner import PhaseRunner
 from vnodeslice_tools.load.results import PhaseResult, RunResult
@@ -33,10 +34,11 @@ def new_folder(parent: Path, scenario: Scenario) -> Path:
     return folder
 
 
-def stages(phases: list[Phase]) -> list[list[Phase]]:
-    """What follows a raised phase starts from nothing, since that ends in overload.
+def group_phases(phases: list[Phase]) -> list[list[Phase]]:
+    """Split the phases into groups, each of which starts on an empty target.
 
-    So does each step of a rising joinRate, or nobody would be left to join.
+    A raised phase ends in overload, so the next phase starts a new group. So does each step of a raised
+    joinRate, because otherwise no member would be left to join.
     """
     groups = [[phases[0]]]
     for before, phase in itertools.pairwise(phases):
@@ -65,22 +67,22 @@ def run(
         machine=processor(),
         phases=[],
     )
-    crews = [(group, WorkerPool(phase.state for phase in group)) for group in stages(scenario.phases)]
+    groups = [(group, WorkerPool(phase.state for phase in group)) for group in group_phases(scenario.phases)]
     at_limit: set[str] = set()
 
-    def left(group: list[Phase]) -> Iterator[Phase]:
+    def remaining(group: list[Phase]) -> Iterator[Phase]:
         return (phase for phase in group if phase.name not in at_limit)
 
-    for group, crew in crews:
-        if not any(left(group)):
+    for group, workers in groups:
+        if not any(remaining(group)):
             continue
         show("starting", 0, 1)
-        # The generators start while the target does, and end before it is cleaned up.
-        with crew, open_target() as target, contextlib.ExitStack() as stack:
-            stack.push(crew)
-            stage = PhaseRunner(target, crew, show, profiler)
-            for phase in left(group):
-                result = stage.run(phase, folder / f"{len(record.phases) + 1:02}-{_slug(phase.name)}")
+        # The workers start up in parallel with the target, but must stop before the target is cleaned up.
+        with workers, open_target() as target, contextlib.ExitStack() as stack:
+            stack.push(workers)
+            runner = PhaseRunner(target, workers, show, profiler)
+            for phase in remaining(group):
+                result = runner.run(phase, folder / f"{len(record.phases) + 1:02}-{_slug(phase.name)}")
                 record.phases.append(result)
                 _save(record, folder)
                 finished(result)
@@ -92,9 +94,8 @@ def run(
 
 
 def _save(record: RunResult, folder: Path) -> None:
-    partial = folder / f"{results.FILE}.new"
-    partial.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-    partial.replace(folder / results.FILE)
+    encoded = msgspec.json.format(msgspec.json.encode(record))
+    write_file(folder / results.FILE, encoded + b"\n", private=False)
 
 
 def _slug(name: str) -> str:

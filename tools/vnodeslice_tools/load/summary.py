@@ -1,9 +1,9 @@
-"""A run's results for a terminal."""
+"""Formats the results of a phase for a terminal."""
 
 import textwrap
 
 from vnodeslice_tools._text import printable, table
-from vnodeslice_tools.load.indicators import LABELS, show
+from vnodeslice_tools.load.indicators import LABELS, format_value
 from vnodeslice_tools.load.results import PhaseResult
 
 
@@ -13,9 +13,9 @@ def describe(phase: PhaseResult) -> str:
     for name, each in phase.indicators.items():
         if each.value is not None:
             note = " ".join(filter(None, ["MISSED" * each.missed, each.of]))
-            objective = "any" if each.objective is None else show(name, each.objective)
+            objective = "any" if each.objective is None else format_value(name, each.objective)
             samples = f"{each.samples:,}" if each.samples else ""
-            indicators.append([LABELS[name], show(name, each.value), objective, samples, note])
+            indicators.append([LABELS[name], format_value(name, each.value), objective, samples, note])
     processes = [["PROCESS", "CORES REACHING", "CORES HOLDING", "PEAK MEMORY"]]
     for name, use in phase.processes.items():
         processes.append(
@@ -25,12 +25,12 @@ def describe(phase: PhaseResult) -> str:
         processes.append(["the whole machine", "", f"{phase.machine_cores_holding:.2f}", ""])
     parts = [table(indicators), table(processes)]
     if phase.loop_lag_at_most is not None:
-        parts.append(f"The replicas' event loops were at most {show('', phase.loop_lag_at_most)} late.")
+        parts.append(f"The replicas' event loop lag was at most {format_value('', phase.loop_lag_at_most)}.")
     if phase.failed_attempts:
         counts = ", ".join(f"{what} ({count:,})" for what, count in sorted(phase.failed_attempts.items()))
-        parts.append(f"Attempts that failed and were repeated: {counts}")
+        parts.append(f"Attempts that failed and were retried: {counts}")
     if not phase.settled:
-        parts.append("It had not come to rest when its time was up.")
+        parts.append("The phase timed out before it had settled.")
     return (
         printable(f"{phase.title}: {verdict}, in {phase.seconds:g} s\n")
         + textwrap.indent("\n".join(parts), "  ")

@@ -1,4 +1,4 @@
-"""What is put under load: a sandbox of the run's own, or a namespace of a given cluster."""
+"""The target of a load run: a temporary sandbox, or a namespace in an existing cluster."""
 
 import contextlib
 import secrets
@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from vnodeslice._api.kinds import API_VERSION, resource_path
-from vnodeslice_certs import PairFiles, issue, write_file
+from vnodeslice_certs import PairFiles, issue
+from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, ClusterError, wait_until
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.member import OBJECT_LABEL
 from vnodeslice_tools.load.messages import Login
 from vnodeslice_tools.load.scenario import Scenario
-from vnodeslice_tools.sandbox import Sandbox, _https
+from vnodeslice_tools.sandbox import Process, Sandbox, _folder, _https
 
 _NAMESPACE = "default"
 _CLEAN_UP_SECONDS = 600
@@ -36,7 +35,7 @@ class Target:
         return {process.name: process.pid for process in self.sandbox.processes()} if self.sandbox else {}
 
     def scrape(self) -> dict[str, str]:
-        """The metrics of each replica that answers. Through a cluster, that is any one of them."""
+        """Return the metrics of each replica that responds. In a cluster, one arbitrary replica does."""
         if self.sandbox is None:
             with contextlib.suppress(ClusterError):
                 return {"server": self.cluster.text(f"/apis/{API_VERSION}/metrics")}
@@ -46,15 +45,14 @@ class Target:
             process.name: _https.request(
                 process.port, "/metrics", ca=pki.serving_ca.certificate, client=pki.admin
             )
-            for process in self.sandbox.processes()
-            if process.name.startswith("server-")
+            for process in _servers(self.sandbox)
         }
         return {name: text for name, (status, text) in answers.items() if status == 200}
 
 
 @contextlib.contextmanager
-def own_sandbox(scenario: Scenario, binaries: Path | None, logs: Path) -> Iterator[Target]:
-    """Members and other traffic are service accounts, so RBAC and flow control treat them as in a cluster."""
+def temporary_sandbox(scenario: Scenario, binaries: Path | None, logs: Path) -> Iterator[Target]:
+    """Clients use service accounts, so that RBAC and flow control treat them as in a real cluster."""
     with (
         tempfile.TemporaryDirectory(prefix="vnodeslice-load-") as folder,
         Sandbox.up(
@@ -66,19 +64,9 @@ def own_sandbox(scenario: Scenario, binaries: Path | None, logs: Path) -> Iterat
         ) as sandbox,
         Cluster(sandbox.kubeconfig) as cluster,
     ):
-        binding = {
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "RoleBinding",
-            "metadata": {"name": "traffic", "namespace": _NAMESPACE},
-            "roleRef": {
-                "apiGroup": "rbac.authorization.k8s.io",
-                "kind": "ClusterRole",
-                "name": "vnodeslice-edit",
-            },
-            "subjects": [{"kind": "ServiceAccount", "namespace": _NAMESPACE, "name": "traffic"}],
-        }
-        cluster.apply(binding)
-        sandbox.grant_member(_NAMESPACE, "member")  # which waits, and so for the binding above too
+        cluster.apply(shipped.role_binding("vnodeslice-edit", _NAMESPACE, "traffic"))
+        # This waits for its own binding to take effect, and therefore for the earlier one too.
+        sandbox.grant_member(_NAMESPACE, "member")
         members, traffic = (
             direct_login(sandbox, name)
             if scenario.route == "direct"
@@ -90,49 +78,38 @@ def own_sandbox(scenario: Scenario, binaries: Path | None, logs: Path) -> Iterat
                 cluster, _NAMESPACE, "load", Login(str(sandbox.kubeconfig)), members, traffic, sandbox
             )
         finally:
-            with logs.open("a") as kept:
-                for name in (
-                    process.name for process in sandbox.processes() if process.name.startswith("server-")
-                ):
-                    lines = sandbox.log(name).read_text(errors="replace").splitlines()
-                    kept.writelines(
-                        f"{name}: {line}\n" for line in lines if not line.startswith('{"kind":"Event"')
+            with logs.open("a") as file:
+                for server in _servers(sandbox):
+                    lines = sandbox.log(server.name).read_text(errors="replace").splitlines()
+                    file.writelines(
+                        f"{server.name}: {line}\n" for line in lines if not line.startswith('{"kind":"Event"')
                     )
 
 
 def direct_login(sandbox: Sandbox, account: str) -> Login:
-    """A client certificate in a service account's name, for calling the replicas themselves."""
+    """Issue a client certificate in a service account's name, for calling the replicas directly."""
+    user = f"system:serviceaccount:{_NAMESPACE}:{account}"
     groups = ["system:serviceaccounts", f"system:serviceaccounts:{_NAMESPACE}"]
-    user, files = (
-        f"system:serviceaccount:{_NAMESPACE}:{account}",
-        PairFiles.named(sandbox.pki.directory, account),
-    )
+    files = PairFiles.named(sandbox.pki.directory, account)
     files.write(issue(sandbox.pki.cluster_ca.read(), user, client=True, organizations=groups))
-    cluster = {
-        "server": sandbox.url("server-0"),
-        "certificate-authority": str(sandbox.pki.serving_ca.certificate),
-    }
-    config = {
-        "clusters": [{"name": "direct", "cluster": cluster}],
-        "users": [
-            {
-                "name": "direct",
-                "user": {"client-certificate": str(files.certificate), "client-key": str(files.key)},
-            }
-        ],
-        "contexts": [{"name": "direct", "context": {"cluster": "direct", "user": "direct"}}],
-        "current-context": "direct",
-    }
     path = sandbox.directory / "accounts" / f"direct-{account}.kubeconfig"
-    write_file(path, yaml.safe_dump(config).encode(), private=True)
-    return Login(
-        str(path), ports=tuple(each.port for each in sandbox.processes() if each.name.startswith("server-"))
+    _folder.write_kubeconfig(
+        path,
+        server=sandbox.url("server-0"),
+        ca=sandbox.pki.serving_ca.certificate,
+        user={"client-certificate": str(files.certificate), "client-key": str(files.key)},
+        namespace=_NAMESPACE,
     )
+    return Login(str(path), ports=tuple(server.port for server in _servers(sandbox)))
+
+
+def _servers(sandbox: Sandbox) -> list[Process]:
+    return [process for process in sandbox.processes() if process.name.startswith("server-")]
 
 
 @contextlib.contextmanager
-def given_cluster(kubeconfig: Path | None, context: str | None, namespace: str | None) -> Iterator[Target]:
-    """All that the run makes carries a label of its own, and only that is deleted in the end."""
+def existing_cluster(kubeconfig: Path | None, context: str | None, namespace: str | None) -> Iterator[Target]:
+    """Everything that the run creates has a unique label, and only those objects are deleted afterwards."""
     with Cluster(kubeconfig, context) as cluster:
         if cluster.credentials.access().proxy:
             raise ToolError("the load generator cannot go through the kubeconfig's proxy-url")
@@ -140,19 +117,23 @@ def given_cluster(kubeconfig: Path | None, context: str | None, namespace: str |
             raise ToolError("vnodeslice is not installed in this cluster; run `vnodeslice install`")
         namespace, label = namespace or cluster.credentials.namespace, f"load-{secrets.token_hex(3)}"
         login = Login(str(kubeconfig) if kubeconfig else None, context)
-        rings, ours = resource_path("rings", namespace), {"labelSelector": f"{OBJECT_LABEL}={label}"}
+        rings, selector = resource_path("rings", namespace), {"labelSelector": f"{OBJECT_LABEL}={label}"}
         config_maps = f"/api/v1/namespaces/{namespace}/configmaps"
 
-        def left() -> str | None:
-            found = cluster.get(rings, **ours, limit=1)["items"]
-            return f"{found[0]['metadata']['name']} is still there" if found else None
+        def remaining() -> str | None:
+            found = cluster.get(rings, **selector, limit=1)["items"]
+            return f"{found[0]['metadata']['name']} still exists" if found else None
 
-        left()  # cleaning up needs this right, so nothing is made without it
+        remaining()  # cleanup needs this permission, so check it before creating anything
         try:
             yield Target(cluster, namespace, label, login, login, login)
         finally:
-            if left():
-                cluster.delete(rings, **ours)
-            with contextlib.suppress(ClusterError):  # a run without objects needs no right to them
-                cluster.delete(config_maps, **ours)
-            wait_until(left, f"the Rings with the label {ours['labelSelector']} to go", _CLEAN_UP_SECONDS)
+            if remaining():
+                cluster.delete(rings, **selector)
+            with contextlib.suppress(ClusterError):  # a run without objects may lack this permission
+                cluster.delete(config_maps, **selector)
+            wait_until(
+                remaining,
+                f"the Rings with the label {selector['labelSelector']} to be deleted",
+                _CLEAN_UP_SECONDS,
+            )

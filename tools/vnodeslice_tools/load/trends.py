@@ -1,8 +1,8 @@
-"""Saved runs, and how each indicator has moved over them."""
+"""Loads saved runs, and finds trends and regressions in their indicators."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import msgspec
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import results
 from vnodeslice_tools.load.indicators import LABELS
-from vnodeslice_tools.load.results import Indicator, PhaseResult, RunResult
+from vnodeslice_tools.load.results import Indicator, RunResult
 from vnodeslice_tools.load.scenario import DesiredState
 
 BASELINE_RUNS = 5
@@ -19,7 +19,7 @@ REGRESSION_FACTOR = 1.5
 NOISE_SECONDS = 0.05
 
 
-class Point(NamedTuple):
+class TrendPoint(NamedTuple):
     run: RunResult
     indicator: Indicator
     value: float
@@ -37,7 +37,7 @@ class Regression(msgspec.Struct):
 
 
 def read_runs(directory: Path, warn: Callable[[str], None]) -> list[RunResult]:
-    """Oldest first, from the folder and those directly in it."""
+    """Read the runs in a folder and in its immediate subfolders, oldest first."""
     if not directory.is_dir():
         raise ToolError(
             f"{directory} is not a folder; give the one that `vnodeslice load --results` wrote to"
@@ -49,9 +49,9 @@ def read_runs(directory: Path, warn: Callable[[str], None]) -> list[RunResult]:
             _check(run)
             runs.append(run)
         except (OSError, ValueError, RecursionError) as error:
-            warn(f"warning: leaving out {path}: {error}")
+            warn(f"warning: skipping {path}: {error}")
     if not runs:
-        raise ToolError(f"{directory} holds no run's {results.FILE}; make one with `vnodeslice load smoke`")
+        raise ToolError(f"{directory} has no {results.FILE}; create one with `vnodeslice load smoke`")
     return sorted(runs, key=lambda run: run.started)
 
 
@@ -71,17 +71,22 @@ def by_scenario(runs: list[RunResult]) -> dict[str, list[RunResult]]:
     return grouped
 
 
-def trends(runs: list[RunResult]) -> dict[str, dict[str, list[Point]]]:
-    """Of one scenario, by phase and indicator. Only runs of equal state, route and machine are compared."""
-    series: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+def trends(runs: list[RunResult]) -> dict[str, dict[str, list[TrendPoint]]]:
+    """Group one scenario's values by phase and indicator.
+
+    A value's baseline comes only from runs with the same state, route and machine.
+    """
+    series: dict[str, dict[str, list[TrendPoint]]] = defaultdict(lambda: defaultdict(list))
     earlier: dict[object, list[float]] = defaultdict(list)
-    for run, phase in _phases(runs):
+    for run, phase in [(each, phase) for each in runs for phase in each.phases]:
         for name, indicator in phase.indicators.items():
             if (value := indicator.value) is not None:
                 before = earlier[phase.title, name, phase.state, run.route, run.machine, run.cores]
                 baseline = statistics.median(before[-BASELINE_RUNS:]) if before else None
-                regressed = baseline is not None and _is_worse(name, value, baseline, indicator.objective)
-                series[phase.title][name].append(Point(run, indicator, value, baseline, regressed))
+                regressed = baseline is not None and _is_regression(
+                    name, value, baseline, indicator.objective
+                )
+                series[phase.title][name].append(TrendPoint(run, indicator, value, baseline, regressed))
                 before.append(value)
     return series
 
@@ -89,19 +94,15 @@ def trends(runs: list[RunResult]) -> dict[str, dict[str, list[Point]]]:
 def regressions(runs: list[RunResult]) -> list[Regression]:
     return [
         Regression(scenario, title, name, point.run.started, point.value, point.baseline)
-        for scenario, its_runs in by_scenario(runs).items()
-        for title, indicators in trends(its_runs).items()
+        for scenario, scenario_runs in by_scenario(runs).items()
+        for title, indicators in trends(scenario_runs).items()
         for name, points in indicators.items()
         for point in points
         if point.regressed
     ]
 
 
-def _phases(runs: list[RunResult]) -> Iterator[tuple[RunResult, PhaseResult]]:
-    return ((run, phase) for run in runs for phase in run.phases)
-
-
-def _is_worse(name: str, value: float, baseline: float, objective: float | None) -> bool:
+def _is_regression(name: str, value: float, baseline: float, objective: float | None) -> bool:
     if objective is not None and baseline <= objective < value:
         return True
     return value > REGRESSION_FACTOR * baseline and (name == "leasesLost" or value - baseline > NOISE_SECONDS)

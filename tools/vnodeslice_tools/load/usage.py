@@ -1,4 +1,4 @@
-"""The CPU and memory of processes on this machine, from /proc. Where there is none, nothing is known."""
+"""Reads the CPU and memory use of local processes from /proc. Without /proc, nothing is reported."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 MACHINE = "machine"
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_LEAST_SECONDS = 0.25
-"""CPU time comes in ticks, and one tick over a shorter time would look like whole cores."""
+_MIN_SECONDS = 0.25
+"""CPU time is counted in ticks. Over a shorter interval, a single tick would look like several cores."""
 
 
 class UsageSample(NamedTuple):
@@ -20,15 +20,14 @@ class UsageSample(NamedTuple):
 
     def cores_since(self, earlier: "UsageSample", name: str) -> float:
         used = self.cpu_seconds.get(name, 0) - earlier.cpu_seconds.get(name, 0)
-        return round(used / max(self.time - earlier.time, _LEAST_SECONDS), 3)
+        return round(used / max(self.time - earlier.time, _MIN_SECONDS), 3)
 
 
 def process_usage(pid: int) -> tuple[float, int]:
-    """Its CPU seconds, and the bytes that it has resident. Raises OSError if it has ended."""
+    """Return a process's CPU seconds and resident bytes. Raise OSError if it has exited."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, int(fields[21]) * os.sysconf(
-        "SC_PAGE_SIZE"
-    )
+    resident_bytes = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+    return (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, resident_bytes
 
 
 def processor() -> str:
@@ -40,7 +39,7 @@ def processor() -> str:
 
 
 class UsageSampler:
-    """A name's CPU time adds up over the processes that have had it."""
+    """Samples processes by name. The CPU time of a restarted process is added to its predecessor's."""
 
     def __init__(self) -> None:
         self.peak_bytes: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""Reads and writes whole bbolt files, in which etcd keeps its database: flat buckets of sorted keys."""
+"""Reads and writes bbolt, etcd's database format. Only flat buckets are supported, as etcd uses no others."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -12,10 +12,10 @@ _IS_BUCKET = 0x01
 _MAX_DEPTH = 32
 _PAGE_BYTES = 4096
 
-_HEADER = struct.Struct("<QHHI")  # id, type, elements, further pages
+_HEADER = struct.Struct("<QHHI")  # page id, page type, element count, overflow page count
 # magic, version, page size, flags, root bucket (page, sequence), freelist page, pages, transaction
 _META_FIELDS = struct.Struct("<IIIIQQQQQ")
-_BUCKET = struct.Struct("<QQ")  # its root page, or 0 if that follows inline; sequence
+_BUCKET = struct.Struct("<QQ")  # root page (0 if the bucket is inline), sequence
 _LEAF_ELEMENT = struct.Struct("<IIII")  # flags, distance to the key, key size, value size
 _BRANCH_ELEMENT = struct.Struct("<IIQ")  # distance to the key, key size, child page
 
@@ -26,8 +26,8 @@ class FormatError(Exception):
     """The bytes are not a bbolt file of the kind that etcd writes."""
 
 
-class Reader:
-    """For a snapshot, in which the first of the two meta pages is always current."""
+class BoltReader:
+    """Reads a snapshot. In a snapshot, the first of the two meta pages is always the current one."""
 
     def __init__(self, data: bytes | mmap) -> None:
         self._data = data
@@ -73,7 +73,7 @@ def encode(buckets: Mapping[bytes, Mapping[bytes, bytes]]) -> bytearray:
 
 
 def _append_tree(file: bytearray, pairs: Mapping[bytes, bytes], flags: int) -> int:
-    """Write the leaves, then each level of branches. Returns the root's page."""
+    """Write the leaves, then each level of branches. Return the id of the root page."""
     kind, level = _LEAF, sorted(pairs.items())
     while True:
         nodes = [(node, _append_node(file, kind, node, flags)) for node in _split(level)]
@@ -83,7 +83,7 @@ def _append_tree(file: bytearray, pairs: Mapping[bytes, bytes], flags: int) -> i
 
 
 def _split(pairs: list[tuple[bytes, bytes]]) -> list[list[tuple[bytes, bytes]]]:
-    """Into nodes of about a page. bbolt needs two elements in every branch."""
+    """Split pairs into nodes of about one page. bbolt needs at least two elements in every branch."""
     nodes: list[list[tuple[bytes, bytes]]] = [[]]
     used = _HEADER.size
     for index, (key, value) in enumerate(pairs):
@@ -119,4 +119,4 @@ def _unpack(layout: struct.Struct, data: bytes | mmap, at: int) -> tuple[int, ..
     try:
         return layout.unpack_from(data, at)
     except (struct.error, OverflowError):
-        raise FormatError("a page lies beyond its end") from None
+        raise FormatError("a page is beyond the end of the file") from None

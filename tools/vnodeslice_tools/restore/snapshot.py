@@ -1,8 +1,8 @@
-"""Rewrites an etcd snapshot, so that restoring it takes no token back and brings no Member back.
+"""Rewrites an etcd snapshot, so that restoring it neither reuses a fencing token nor revives a Member.
 
-etcd's own `--bump-revision` is not enough. It adds to the snapshot's revision, so that restoring one backup
-twice issues the same tokens twice. And it keeps leases, so that a process could renew its old registration
-and go on with slices that the snapshot gives to another.
+etcd's own `--bump-revision` is not enough. It adds to the snapshot's revision, so restoring one backup twice
+issues the same tokens twice. It also keeps leases, so a process could renew its old registration and keep
+working on slices that the snapshot assigns to another member.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.restore import bolt
 
 _DIGEST_BYTES = 32
-_REVISION_BYTES = 17  # a deletion has one more
+_REVISION_BYTES = 17  # the key of a tombstone is one byte longer
 # When etcd starts, it raises its revision to that of its last compaction.
 _COMPACTED = (b"scheduledCompactRev", b"finishedCompactRev")
 
@@ -32,13 +32,13 @@ class Prepared:
 
 
 def prepare(path: Path, *, now_microseconds: int, above: int | None) -> Prepared:
-    """The new revision is the time. That outruns every earlier one, as no etcd writes once a microsecond."""
+    """Use the time as the new revision. It exceeds every earlier one, since a write takes over 1 µs."""
     buckets, old_revision, dropped = _read(path)
     revision = max(now_microseconds, (above or 0) + 1)
     if revision <= old_revision:
         raise ToolError(
             f"the snapshot is at revision {old_revision}, which is ahead of this machine's clock. Set the "
-            "clock, or give --above a revision that etcd has surely never reached"
+            "clock, or set --above to a revision that etcd has certainly never reached"
         )
     buckets[b"meta"] |= dict.fromkeys(_COMPACTED, revision.to_bytes(8, "big") + b"_" + bytes(8))
     data = bytes(bolt.encode(buckets))
@@ -48,22 +48,22 @@ def prepare(path: Path, *, now_microseconds: int, above: int | None) -> Prepared
 
 
 def _read(path: Path) -> tuple[dict[bytes, dict[bytes, bytes]], int, int]:
-    """The buckets that are worth keeping, the snapshot's revision, and how many keys hung on leases."""
+    """Return the buckets to keep, the snapshot's revision, and the number of keys attached to leases."""
     with path.open("rb") as file:
         if path.stat().st_size % 512 != _DIGEST_BYTES:
-            raise ToolError(f"{path} is cut short, or was not made by `etcdctl snapshot save`")
+            raise ToolError(f"{path} is truncated, or was not made by `etcdctl snapshot save`")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if hashlib.sha256(memoryview(data)[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
-                raise ToolError(f"{path} is damaged: its checksum does not match")
+                raise ToolError(f"{path} is corrupt: its checksum does not match")
             try:
-                return _buckets(bolt.Reader(data))
+                return _buckets(bolt.BoltReader(data))
             except (bolt.FormatError, DecodeError) as error:
                 raise ToolError(f"{path} is not an etcd snapshot: {error}") from None
 
 
-def _buckets(reader: bolt.Reader) -> tuple[dict[bytes, dict[bytes, bytes]], int, int]:
+def _buckets(reader: bolt.BoltReader) -> tuple[dict[bytes, dict[bytes, bytes]], int, int]:
     buckets: dict[bytes, dict[bytes, bytes]] = {}
-    latest: dict[bytes, tuple[bytes, bytes] | None] = {}  # None for a key on a lease
+    latest: dict[bytes, tuple[bytes, bytes] | None] = {}  # None for a key that is attached to a lease
     revision = b""
     for name, pairs in reader.buckets():
         buckets[name] = {} if name in {b"key", b"lease", b"alarm"} else dict(pairs)

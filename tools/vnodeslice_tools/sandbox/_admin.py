@@ -1,4 +1,4 @@
-"""What the sandbox does as its cluster's administrator, and how it tells that a process is ready."""
+"""Sets up the sandbox's cluster as its administrator, and checks whether each process is ready."""
 
 import base64
 import json
@@ -19,7 +19,6 @@ APISERVER = "kube-apiserver"
 _READY_TIMEOUT_SECONDS = 120
 _TOKEN_SECONDS = 365 * 86_400
 _APPLY = "?fieldManager=vnodeslice-sandbox&force=true"
-_RBAC = "rbac.authorization.k8s.io"
 _DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json"
 
 
@@ -29,7 +28,7 @@ class Admin:
         self._pki = pki
 
     def prepare_cluster(self) -> None:
-        """Apply all of the shipped base that needs no node."""
+        """Apply the parts of the base manifests that need no node."""
         for path in ("default", "kube-system/configmaps/extension-apiserver-authentication"):
             self._await_path(f"/api/v1/namespaces/{path}")
         for name in ("namespace", "rbac", "user-roles", "flowcontrol"):
@@ -37,7 +36,7 @@ class Admin:
                 self._apply(item)
 
     def register(self, servers: list[str]) -> None:
-        """The servers must be ready: the aggregator never asks again for OpenAPI that it once missed."""
+        """Create the APIService. The servers must be ready: the aggregator never retries an OpenAPI 404."""
         (api_service,) = shipped.load("base/apiservice.yaml")
         bundle = self._pki.serving_ca.certificate.read_bytes()
         api_service["spec"]["caBundle"] = base64.b64encode(bundle).decode()
@@ -45,7 +44,7 @@ class Admin:
         self._apply(_touched_service())
         self._apply(api_service)
         self.await_api(servers)
-        self._await(self._undiscovered, "kube-apiserver's discovery of the API", [*servers, APISERVER])
+        self._await(self._discovery_problem, "kube-apiserver's discovery of the API", [*servers, APISERVER])
 
     def account_token(self, namespace: str, name: str) -> str:
         account = {
@@ -60,27 +59,19 @@ class Admin:
         return str(reply["status"]["token"])
 
     def grant_member(self, namespace: str, name: str) -> None:
-        self._apply(
-            {
-                "apiVersion": f"{_RBAC}/v1",
-                "kind": "RoleBinding",
-                "metadata": {"name": f"{shipped.MEMBER_ROLE}-{name}", "namespace": namespace},
-                "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": shipped.MEMBER_ROLE},
-                "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": name}],
-            }
-        )
+        self._apply(shipped.role_binding(shipped.MEMBER_ROLE, namespace, name))
         wanted = {"namespace": namespace, "group": GROUP, "resource": "heartbeats", "verb": "create"}
         review = {"spec": {"user": f"system:serviceaccount:{namespace}:{name}", "resourceAttributes": wanted}}
 
-        def refusal() -> str | None:
+        def denied() -> str | None:
             reply = self._send("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
             return None if reply["status"]["allowed"] else "still not allowed"
 
-        self._await(refusal, "the member role to be granted", [APISERVER])
+        self._await(denied, "the member role to be granted", [APISERVER])
 
     def await_ready(self, name: str) -> None:
-        if name != "balancer":  # which is given a socket that already listens
-            self._await(lambda: self._unready(name), f"{name} to be ready", [name])
+        if name != "balancer":  # the balancer inherits a socket that is already listening
+            self._await(lambda: self._readiness_problem(name), f"{name} to be ready", [name])
 
     def await_api(self, servers: list[str]) -> None:
         last_touch = 0.0
@@ -94,12 +85,12 @@ class Admin:
                 self._request("PATCH", object_path(service) + _APPLY, service)
             return None if status == 200 else text
 
-        self._await(problem, "the API to answer through kube-apiserver", [*servers, "balancer", APISERVER])
+        self._await(problem, "the API to respond through kube-apiserver", [*servers, "balancer", APISERVER])
 
-    def _unready(self, name: str) -> str | None:
+    def _readiness_problem(self, name: str) -> str | None:
         pki, port = self._pki, self._processes.get(name).port
         if "etcd" in name:
-            # Unlike /health, a read needs only a quorum: a member that is out of space has started too.
+            # A read needs only a quorum. /health would also fail on a running member that is out of space.
             ca, key = pki.etcd_ca.certificate, {"key": base64.b64encode(b"ready").decode()}
             status, text = _https.request(
                 port, "/v3/kv/range", ca=ca, client=pki.etcd_client, method="POST", body=key
@@ -111,11 +102,11 @@ class Admin:
             )
         return None if status == 200 else text
 
-    def _undiscovered(self) -> str | None:
+    def _discovery_problem(self) -> str | None:
         status, text = self._request("GET", "/apis", accept=_DISCOVERY)
         if status != 200:
             return text
-        # A kube-apiserver without aggregated discovery has no items, and asks our server each time.
+        # Without aggregated discovery there are no items, and kube-apiserver proxies each discovery request.
         groups = json.loads(text).get("items")
         if groups is None or any(
             g["metadata"]["name"] == GROUP and g["versions"][0].get("resources") for g in groups
@@ -130,15 +121,15 @@ class Admin:
 
         self._await(problem, path, [APISERVER])
 
-    def _await(self, problem: Callable[[], str | None], what: str, suspects: list[str]) -> None:
-        """Poll until there is no problem. Fail at once if a suspect ends, and show its log."""
+    def _await(self, problem: Callable[[], str | None], what: str, needed: list[str]) -> None:
+        """Poll until there is no problem. If a needed process exits, fail at once and show its log."""
         deadline = time.monotonic() + _READY_TIMEOUT_SECONDS
         while (last := problem()) is not None:
-            for name in suspects:
+            for name in needed:
                 if not self._processes.running(name):
-                    raise SandboxError(f"{name} ended unexpectedly.\n{log_tail(self._processes.log(name))}")
+                    raise SandboxError(f"{name} exited unexpectedly.\n{log_tail(self._processes.log(name))}")
             if time.monotonic() > deadline:
-                tail = log_tail(self._processes.log(suspects[0]))
+                tail = log_tail(self._processes.log(needed[0]))
                 raise SandboxError(f"waited {_READY_TIMEOUT_SECONDS} s for {what}: {last.strip()}\n{tail}")
             time.sleep(0.1)
 
@@ -168,7 +159,7 @@ class Admin:
 
 
 def _touched_service() -> shipped.Manifest:
-    """The Service, different each time: a change has the aggregator probe now, not in up to 30 s."""
+    """Return the Service with a new annotation. A change makes the aggregator probe now, not within 30 s."""
     annotations = {f"{GROUP}/touched": secrets.token_hex(4)}
     return {
         "apiVersion": "v1",

@@ -1,4 +1,4 @@
-"""Finds the control plane's programs: in the user's folder, else in a cache filled from conda-forge."""
+"""Finds the control plane binaries in the user's folder, or in a cache that is filled from conda-forge."""
 
 import asyncio
 import fcntl
@@ -24,14 +24,14 @@ _PACKAGES = {
     "kube-controller-manager": "kubernetes-server",
     "kubectl": "kubernetes-client",
 }
-# kubernetes-server depends on these, though none of its programs needs them.
+# kubernetes-server depends on these packages, but none of its binaries needs them.
 _UNNEEDED = {"kubernetes-node", "kubernetes-client"}
 
 
 def find_programs(
     names: Sequence[str], folder: Path | None, kubernetes_version: str | None, progress: Callable[[str], None]
 ) -> dict[str, Path]:
-    """The path of each program, downloading only what neither the folder nor the cache holds."""
+    """Return the path of each binary, downloading only those that are in neither the folder nor the cache."""
     if folder is None and (named := os.environ.get("VNODESLICE_BINARIES")):
         folder = Path(named)
     version = (kubernetes_version or os.environ.get("VNODESLICE_KUBERNETES_VERSION", "")).removeprefix("v")
@@ -51,7 +51,7 @@ def etcd_version(etcd: Path) -> tuple[int, ...]:
     )
     match = re.search(r"etcd Version: (\d+)\.(\d+)\.(\d+)", output.stdout)
     if match is None:
-        raise SandboxError(f"{etcd} does not tell its version: {output.stderr.strip()}")
+        raise SandboxError(f"{etcd} did not report its version: {output.stderr.strip()}")
     return tuple(map(int, match.groups()))
 
 
@@ -90,7 +90,7 @@ def _cached(package: str, asked_version: str, progress: Callable[[str], None]) -
 
 
 def _download(specs: list[str], prefix: Path, progress: Callable[[str], None]) -> None:
-    """Install the first of the specs that this platform has."""
+    """Install the first of the specs that is available for this platform."""
     import rattler
     from rattler.exceptions import SolverError
 
@@ -121,12 +121,12 @@ def _download(specs: list[str], prefix: Path, progress: Callable[[str], None]) -
         except Exception as error:
             outcome.set_exception(error)
 
-    # On a thread, since the caller may be in an event loop; a daemon, so that Ctrl-C need not wait for it.
+    # Use a thread because the caller may be in an event loop, and a daemon so that Ctrl-C does not wait.
     outcome: Future[None] = Future()
     threading.Thread(target=run, daemon=True).start()
     try:
         outcome.result()
-    except Exception as error:  # rattler's exceptions have no base class of their own
+    except Exception as error:  # rattler's exceptions have no common base class
         raise SandboxError(
             f"cannot download {specs[0].removesuffix('.*')}: {str(error) or 'timed out'}\n"
             "Without conda-forge, name a folder of binaries with --binaries or VNODESLICE_BINARIES."

@@ -1,4 +1,4 @@
-"""A sandbox's folder: made ready without touching anything that is not the sandbox's own."""
+"""Prepares a sandbox's folder, without touching any file that the sandbox did not create."""
 
 import base64
 import contextlib
@@ -13,14 +13,14 @@ import yaml
 from vnodeslice_certs import write_file
 from vnodeslice_tools.sandbox._processes import Processes, SandboxError
 
-LAUNCHES = "launches.json"  # also the mark by which a sandbox's folder is known
+LAUNCHES = "launches.json"  # this file also marks a folder as a sandbox
 _FOLDERS = ("accounts", "bin", "data", "logs", "pki", "run")
 _FILES = ("kubeconfig", "sandbox.json")
 
 
 @contextlib.contextmanager
 def claimed(directory: Path) -> Iterator[None]:
-    """Keep every other `up` out of a folder that is free for a new sandbox."""
+    """Lock the folder against a concurrent `up`, and check that a new sandbox may use it."""
     if directory.exists() and not directory.is_dir():
         raise SandboxError(f"{directory} is not a folder")
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,15 +40,15 @@ def _check_free(directory: Path) -> None:
     if (directory / LAUNCHES).exists():
         processes = Processes(directory)
         if any(processes.running(process.name) for process in processes.all()):
-            raise SandboxError(f"a sandbox is running in {directory}; end it with `vnodeslice sandbox down`")
+            raise SandboxError(f"a sandbox is running in {directory}; stop it with `vnodeslice sandbox down`")
     elif foreign := [name for name in (*_FOLDERS, *_FILES) if os.path.lexists(directory / name)]:
         raise SandboxError(
-            f"{directory} is no sandbox, yet holds {', '.join(foreign)}; choose another folder"
+            f"{directory} is not a sandbox, but contains {', '.join(foreign)}; choose another folder"
         )
 
 
 def reset(directory: Path, programs: dict[str, Path]) -> None:
-    """Clear away an earlier sandbox, and link the programs into bin/."""
+    """Delete any earlier sandbox, and link the binaries into bin/."""
     programs = {name: path.resolve() for name, path in programs.items()}
     if inside := [str(path) for path in programs.values() if path.is_relative_to(directory / "bin")]:
         raise SandboxError(f"a new sandbox would replace {', '.join(inside)}; keep binaries elsewhere")
@@ -63,14 +63,14 @@ def reset(directory: Path, programs: dict[str, Path]) -> None:
         (directory / "bin" / name).symlink_to(path)
 
 
-def write_kubeconfig(path: Path, *, server: str, ca: Path, token: str, namespace: str) -> None:
+def write_kubeconfig(path: Path, *, server: str, ca: Path, user: dict[str, str], namespace: str) -> None:
     cluster = {"server": server, "certificate-authority-data": base64.b64encode(ca.read_bytes()).decode()}
     context = {"cluster": "sandbox", "user": "sandbox", "namespace": namespace}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
         "clusters": [{"name": "sandbox", "cluster": cluster}],
-        "users": [{"name": "sandbox", "user": {"token": token}}],
+        "users": [{"name": "sandbox", "user": user}],
         "contexts": [{"name": "sandbox", "context": context}],
         "current-context": "sandbox",
     }

@@ -1,4 +1,4 @@
-"""Single HTTPS requests to the sandbox's own ports."""
+"""Sends one-off HTTPS requests to the sandbox's own ports."""
 
 import contextlib
 import http.client
@@ -22,7 +22,7 @@ def request(
     accept: str = "*/*",
     timeout_seconds: float = 5,
 ) -> tuple[int, str]:
-    """The reply's status and body; 0 and the reason if there was none. A PATCH is a server-side apply."""
+    """Return the status and body, or 0 and the error if the request failed. PATCH is a server-side apply."""
     context = ssl.create_default_context(cafile=ca)
     if client:
         context.load_cert_chain(client.certificate, client.key)

@@ -1,4 +1,4 @@
-"""The command line of each of a sandbox's processes."""
+"""Builds the command line of each of a sandbox's processes."""
 
 import sys
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ MAX_ETCD_MEMBERS = 9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
-    """What a sandbox is made of."""
+class Topology:
+    """The options that decide which processes a sandbox runs, and with which extra arguments."""
 
     replicas: int
     etcd_members: int
@@ -44,29 +44,31 @@ def _shipped_flags(file: str, kind: str, name: str) -> list[str]:
 
 
 def _overridden(flags: Sequence[str], own: list[str]) -> list[str]:
-    """A workload's flags, with the sandbox's addresses and paths in place of a pod's."""
+    """Return a workload's flags, with the sandbox's addresses and paths in place of the pod's."""
     return list({flag.partition("=")[0]: flag for flag in [*flags, *own]}.values())
 
 
 class Launches:
-    """Gives each process its ports, from the block that starts at `first_port`, and its arguments."""
+    """Assigns each process its arguments, and its ports from the block that starts at `first_port`."""
 
-    def __init__(self, directory: Path, shape: Shape, first_port: int, etcd_version: tuple[int, ...]) -> None:
+    def __init__(
+        self, directory: Path, topology: Topology, first_port: int, etcd_version: tuple[int, ...]
+    ) -> None:
         self._directory = directory
         self._pki = Pki(directory / "pki")
-        self._shape = shape
+        self._topology = topology
         self._first_port = self._last_port = first_port
         self._etcd_version = etcd_version
 
     def all(self) -> list[Launch]:
-        shape = self._shape
+        topology = self._topology
         core = self._etcd_cluster(["core-etcd"])
-        events = self._etcd_cluster(["events-etcd"]) if shape.events_etcd else []
-        members = [f"etcd-{i}" for i in range(shape.etcd_members)]
-        ours = self._etcd_cluster(members, self._shipped_etcd_flags(), shape.etcd_args)
+        events = self._etcd_cluster(["events-etcd"]) if topology.events_etcd else []
+        members = [f"etcd-{i}" for i in range(topology.etcd_members)]
+        ours = self._etcd_cluster(members, self._shipped_etcd_flags(), topology.etcd_args)
         apiserver = self._kube_apiserver(core[0], events[0] if events else None)
-        servers = [self._server(f"server-{i}", ours) for i in range(shape.replicas)]
-        manager = [self._controller_manager()] if shape.controller_manager else []
+        servers = [self._server(f"server-{i}", ours) for i in range(topology.replicas)]
+        manager = [self._controller_manager()] if topology.controller_manager else []
         command = [sys.executable, "-m", "vnodeslice_tools._tcp_balancer", *(str(s.port) for s in servers)]
         return [
             *core,
@@ -86,7 +88,7 @@ class Launches:
         return str(self._directory / "bin" / name)
 
     def _shipped_etcd_flags(self) -> list[str]:
-        """The StatefulSet's, less its plain-text port and what this version of etcd does not know."""
+        """Return the StatefulSet's flags, without the plain HTTP port or any that this etcd version lacks."""
         flags = _shipped_flags("base/etcd.yaml", "StatefulSet", shipped.ETCD)
         dropped = ["--listen-metrics-urls"]
         if self._etcd_version < (3, 5, 2):
@@ -167,18 +169,18 @@ class Launches:
             "--requestheader-extra-headers-prefix=X-Remote-Extra-",
             f"--proxy-client-cert-file={pki.front_proxy_client.certificate}",
             f"--proxy-client-key-file={pki.front_proxy_client.key}",
-            # Otherwise one open watch holds up a restart for a minute.
+            # Without this flag, one open watch delays a restart by a minute.
             "--shutdown-send-retry-after=true",
         ]
         if events:
             command.append(f"--etcd-servers-overrides=/events#{url(events.port)}")
-        if not self._shape.controller_manager:
-            # Nothing would make the default service accounts, without which this refuses every Pod.
+        if not self._topology.controller_manager:
+            # Nothing would create the default service accounts, so this plugin would reject every Pod.
             command.append("--disable-admission-plugins=ServiceAccount")
         if self._etcd_version < (3, 4, 31) or (3, 5) <= self._etcd_version < (3, 5, 13):
-            # These report a watch's progress wrongly, so WatchList cannot work, and plain watches can fail.
+            # These etcd versions report watch progress wrongly. WatchList fails, and plain watches can too.
             command.append("--feature-gates=WatchList=false")
-        return Launch("kube-apiserver", port, [*command, *self._shape.apiserver_args])
+        return Launch("kube-apiserver", port, [*command, *self._topology.apiserver_args])
 
     def _controller_manager(self) -> Launch:
         port = self._port()
@@ -206,5 +208,5 @@ class Launches:
         ]
         flags = _overridden(_shipped_flags("base/server.yaml", "Deployment", shipped.NAME), own)
         return Launch(
-            name, port, [sys.executable, "-m", "vnodeslice_server", *flags, *self._shape.server_args]
+            name, port, [sys.executable, "-m", "vnodeslice_server", *flags, *self._topology.server_args]
         )

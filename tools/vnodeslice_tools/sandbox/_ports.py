@@ -1,7 +1,7 @@
-"""Free ports that stay free, also while their process is being restarted.
+"""Reserves free ports, which stay reserved while their process restarts.
 
-Ports come in blocks, below the range that the kernel gives to outgoing connections. Whoever listens on a
-block's first port holds the whole block; in a running sandbox that is the balancer.
+Ports are allocated in blocks, below the kernel's ephemeral range. The process that listens on the first port
+of a block owns the whole block. In a running sandbox, that process is the balancer.
 """
 
 import random
@@ -20,7 +20,7 @@ def listen(port: int) -> socket.socket:
 
 
 def listen_again(port: int, seconds: float = 10.0) -> socket.socket:
-    """A process that is ending can give up its lock, and so count as ended, before it gives up its port."""
+    """Retry, because an exiting process can release its lock file before it releases its port."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -32,7 +32,7 @@ def listen_again(port: int, seconds: float = 10.0) -> socket.socket:
 
 
 def claim_block() -> socket.socket:
-    """A socket that listens on the first port of an unused block."""
+    """Return a socket that listens on the first port of an unused block."""
     for first in random.SystemRandom().sample(_BLOCKS, len(_BLOCKS)):
         try:
             claim = listen(first)

@@ -1,7 +1,7 @@
-"""Starts and ends a sandbox's processes, which outlive the command that started them.
+"""Starts and stops a sandbox's processes, which outlive the command that started them.
 
-Each process inherits a locked file, which the kernel unlocks when it ends. So a pid is signalled only while
-that very process is known to run: never after the pid has gone to another, or the machine has restarted.
+Each process inherits a locked file, which the kernel unlocks when the process exits. A pid is signalled only
+while its lock is held, and so never after the pid has been reused or the machine has rebooted.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Launch:
-    """How to start a process, and start it again."""
+    """The command that starts or restarts a process."""
 
     name: str
     port: int
@@ -48,12 +48,12 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class _Listing:
+class _SandboxJson:
     processes: list[Process]
 
 
 def environment() -> dict[str, str]:
-    """Ours, less what would send loopback traffic to a proxy or clash with etcd's flags."""
+    """Return this process's environment, without proxy settings or variables that override etcd's flags."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -64,7 +64,7 @@ def environment() -> dict[str, str]:
 
 
 class Processes:
-    """The processes of one sandbox. All state is on disk, so any number of these agree."""
+    """The processes of one sandbox. All state is on disk, so several instances can be used at once."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -73,11 +73,11 @@ class Processes:
 
     def all(self) -> list[Process]:
         try:
-            return msgspec.json.decode(self._listing.read_bytes(), type=_Listing).processes
+            return msgspec.json.decode(self._listing.read_bytes(), type=_SandboxJson).processes
         except FileNotFoundError:
             return []
         except msgspec.DecodeError as error:
-            raise SandboxError(f"{self._listing} is damaged: {error}") from error
+            raise SandboxError(f"{self._listing} is corrupt: {error}") from error
 
     def get(self, name: str) -> Process:
         processes = {process.name: process for process in self.all()}
@@ -102,12 +102,12 @@ class Processes:
         with self._locked_listing(), self._spawned(launch.name, launch.command, stdin) as pid:
             process = Process(launch.name, pid, launch.port)
             listed = {each.name: each for each in self.all()} | {process.name: process}
-            text = msgspec.json.format(msgspec.json.encode(_Listing(list(listed.values()))))
+            text = msgspec.json.format(msgspec.json.encode(_SandboxJson(list(listed.values()))))
             write_file(self._listing, text + b"\n", private=False)
         return process
 
     def start_watchdog(self) -> None:
-        """It reads a pipe that only this process holds open, and that until the watchdog has ended."""
+        """The watchdog reads a pipe whose write end only this process holds, until the watchdog exits."""
         read_end, write_end = os.pipe()
         command = [sys.executable, "-m", "vnodeslice_tools._watchdog", str(self._directory)]
         with (
@@ -117,17 +117,17 @@ class Processes:
             self._watchdog_pid.write_text(str(pid))
 
     def stop_watchdog(self) -> None:
-        """Left running, it would one day end a later sandbox in this folder."""
+        """A leftover watchdog would eventually stop a later sandbox in the same folder."""
         if self.running(_WATCHDOG) and (pid := int(self._watchdog_pid.read_text())) != os.getpid():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-            self._await_end([_WATCHDOG], _KILL_TIMEOUT_SECONDS)
+            self._await_exit([_WATCHDOG], _KILL_TIMEOUT_SECONDS)
 
     @contextlib.contextmanager
     def _spawned(
         self, name: str, command: list[str], stdin: int, ended: Callable[[], None] = lambda: None
     ) -> Iterator[int]:
-        """The block is to put the pid on record. If it fails, the process is killed: nobody else could."""
+        """The block must record the pid. If it fails, the process is killed, as nothing could find it."""
         if self.running(name):
             raise SandboxError(f"{name} is already running")
         with self.log(name).open("ab") as log, self._lock_file(name).open("wb") as lock:
@@ -155,23 +155,23 @@ class Processes:
             raise
 
     def stop(self, names: list[str], grace_seconds: float) -> None:
-        """Send SIGTERM, and SIGKILL to what still runs after the grace. Frozen processes end too."""
+        """Send SIGTERM, then SIGKILL after the grace period. Paused processes are resumed first."""
         if grace_seconds:
             self._signal(names, signal.SIGTERM)
             self._signal(names, signal.SIGCONT)
-            self._await_end(names, grace_seconds)
+            self._await_exit(names, grace_seconds)
         self._signal(names, signal.SIGKILL)
-        if left := self._await_end(names, _KILL_TIMEOUT_SECONDS):
-            raise SandboxError(f"{', '.join(left)} did not end on SIGKILL")
+        if left := self._await_exit(names, _KILL_TIMEOUT_SECONDS):
+            raise SandboxError(f"{', '.join(left)} did not exit on SIGKILL")
 
     def _signal(self, names: list[str], number: int) -> None:
         for name in names:
-            # Under the lock, since a process that is just starting is not yet listed with its new pid.
+            # Hold the lock, because a process that is just starting is not yet listed with its new pid.
             with self._locked_listing(), contextlib.suppress(ProcessLookupError):
                 if self.running(name):
                     os.kill(self.get(name).pid, number)
 
-    def _await_end(self, names: list[str], seconds: float) -> list[str]:
+    def _await_exit(self, names: list[str], seconds: float) -> list[str]:
         deadline = time.monotonic() + seconds
         while (left := [name for name in names if self.running(name)]) and time.monotonic() < deadline:
             time.sleep(0.02)

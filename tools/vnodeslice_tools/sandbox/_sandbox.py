@@ -1,4 +1,4 @@
-"""The sandbox itself: the order in which its parts start, and what tests may ask of it."""
+"""The public Sandbox class, which starts the processes in order and gives tests control over them."""
 
 import os
 import secrets
@@ -17,7 +17,7 @@ from vnodeslice_tools.sandbox._launches import (
     MAX_ETCD_MEMBERS,
     MAX_REPLICAS,
     Launches,
-    Shape,
+    Topology,
     account_kubeconfig,
     url,
 )
@@ -28,7 +28,7 @@ _COMMAND_TIMEOUT_SECONDS = 180
 
 
 class Sandbox:
-    """A control plane in a folder. As a context manager, it goes down at the end of the block."""
+    """A control plane in a folder. As a context manager, it is stopped at the end of the block."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -54,17 +54,17 @@ class Sandbox:
         end_with_caller: bool = False,
         progress: Callable[[str], None] = lambda message: None,
     ) -> Self:
-        """Start a new, empty sandbox. If that fails, nothing is left running, and the logs stay.
+        """Start a new, empty sandbox. If that fails, nothing is left running, and the logs are kept.
 
-        With no replicas there is no APIService either. The `_args` go last on the command lines of our
-        server, kube-apiserver and our etcd, so they override the sandbox's own. With `end_with_caller`, it
-        goes down when this process ends, even by SIGKILL.
+        With no replicas there is no APIService either. The `_args` are appended to the command lines of our
+        server, kube-apiserver and our etcd, so they override the sandbox's own flags. With `end_with_caller`,
+        the sandbox stops when this process exits, even by SIGKILL.
         """
         if not 0 <= replicas <= MAX_REPLICAS:
             raise SandboxError(f"replicas must be 0 to {MAX_REPLICAS}, not {replicas}")
         if not 1 <= etcd_members <= MAX_ETCD_MEMBERS:
             raise SandboxError(f"etcd members must be 1 to {MAX_ETCD_MEMBERS}, not {etcd_members}")
-        shape = Shape(
+        topology = Topology(
             replicas=replicas,
             etcd_members=etcd_members,
             controller_manager=controller_manager,
@@ -81,7 +81,7 @@ class Sandbox:
             _folder.reset(self.directory, programs)
             try:
                 with _ports.claim_block() as claim:
-                    launches = Launches(self.directory, shape, claim.getsockname()[1], etcd_version).all()
+                    launches = Launches(self.directory, topology, claim.getsockname()[1], etcd_version).all()
                     (self.directory / _folder.LAUNCHES).write_bytes(msgspec.json.encode(launches))
                     self._processes.start(self._launches()["balancer"], claim.fileno())
                 if end_with_caller:
@@ -94,7 +94,7 @@ class Sandbox:
 
     @classmethod
     def open(cls, directory: str | os.PathLike[str]) -> Self:
-        """The sandbox that was started in a folder, by any process."""
+        """Open the sandbox that any process has started in a folder."""
         path = Path(directory).expanduser().resolve()
         if not (path / _folder.LAUNCHES).is_file():
             raise SandboxError(f"there is no sandbox in {path}; start one with `vnodeslice sandbox up`")
@@ -107,7 +107,7 @@ class Sandbox:
         self.down()
 
     def down(self) -> None:
-        """End every process. Logs and data stay."""
+        """Stop every process. Logs and data are kept."""
         names = [process.name for process in self.processes()]
         try:
             self._processes.stop([name for name in names if name.startswith("server-")], grace_seconds=2)
@@ -116,7 +116,7 @@ class Sandbox:
             self._processes.stop_watchdog()
 
     def processes(self) -> list[Process]:
-        """What sandbox.json lists, running or not."""
+        """Return every process in sandbox.json, whether or not it is running."""
         return self._processes.all()
 
     def process(self, name: str) -> Process:
@@ -132,14 +132,14 @@ class Sandbox:
         return self._processes.log(self.process(name).name)
 
     def stop(self, name: str, *, grace_seconds: float = 10) -> None:
-        """End a process: SIGTERM, then SIGKILL after the grace. With no grace, only SIGKILL."""
+        """Stop a process with SIGTERM, then SIGKILL after the grace period. With 0, send only SIGKILL."""
         self._processes.stop([self.process(name).name], grace_seconds)
 
     def restart(self, name: str, *, wait: bool = True) -> Process:
-        """Start a process again on its port and data, ending it first if it runs.
+        """Restart a process with the same port and data, stopping it first if it is running.
 
-        This waits for it to be ready, and for the API to answer through kube-apiserver, as far as the
-        processes that those need are running.
+        This waits until the process is ready and the API responds through kube-apiserver. Either wait is
+        skipped if a process that it depends on is not running.
         """
         self.stop(name)
         launch = self._launches()[name]
@@ -176,13 +176,13 @@ class Sandbox:
         return self._run("etcdctl", own, args, input, check)
 
     def service_account_kubeconfig(self, namespace: str, name: str) -> Path:
-        """Make a service account, if it is not there, and a kubeconfig for it. This grants no rights."""
+        """Create a service account, if it is missing, and a kubeconfig for it. This grants no permissions."""
         kubeconfig = account_kubeconfig(self.directory, namespace, name)
         self._write_kubeconfig(kubeconfig, self._admin.account_token(namespace, name), namespace)
         return kubeconfig
 
     def grant_member(self, namespace: str, name: str) -> None:
-        """Bind the shipped member role to a service account, in its namespace, and wait for that to hold."""
+        """Bind the member role to a service account in its namespace, and wait until that takes effect."""
         self._admin.grant_member(namespace, name)
 
     def _start_all(self, progress: Callable[[str], None]) -> None:
@@ -220,7 +220,7 @@ class Sandbox:
         return [name for name in self._launches() if name.startswith(prefix)]
 
     def _can_be_ready(self, name: str) -> bool:
-        """Whether the processes that this one needs are running."""
+        """Return whether the processes that this one depends on are running."""
         members = self._named("etcd-")
         quorum = 2 * sum(map(self.running, members)) > len(members)
         if name.startswith("etcd-"):
@@ -234,7 +234,11 @@ class Sandbox:
     def _write_kubeconfig(self, path: Path, token: str, namespace: str) -> None:
         server = url(self._launches()[APISERVER].port)
         _folder.write_kubeconfig(
-            path, server=server, ca=self.pki.cluster_ca.certificate, token=token, namespace=namespace
+            path,
+            server=server,
+            ca=self.pki.cluster_ca.certificate,
+            user={"token": token},
+            namespace=namespace,
         )
 
     def _run(

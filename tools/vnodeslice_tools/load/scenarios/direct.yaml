@@ -1,4 +1,4 @@
-# 10,000 members of the largest ring, straight to two replicas over mTLS. Then the planner's replica is restarted.
+# 10,000 members of the largest ring call two replicas directly over mTLS. Then the planner's replica restarts.
 route: direct
 replicas: 2
 phases:
@@ -14,7 +14,7 @@ phases:
   - name: restart
     churn: 0
     restart: graceful
-    # Longer than the lease, so that one that was not renewed has run out.
+    # The hold is longer than the lease, so that any lease that was not renewed expires.
     hold: 65s
-    # Half of all connections are made anew at once. That may be slow, but must cost no lease.
+    # Half of all connections reconnect at once. Requests may be slow, but no lease may be lost.
     objectives: {call: any, list: any, watch: any}

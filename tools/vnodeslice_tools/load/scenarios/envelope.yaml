@@ -1,7 +1,8 @@
-# The limit of each dimension, and of the pairs that interact. Each phase starts from nothing, and rises until it
-# misses an objective. The steps suit two cores. What a phase sets carries over, but not what it raises.
+# Finds the limit of each dimension, and of each pair that interacts. Each phase starts on an empty target, and
+# raises one field until it misses an objective. The steps are sized for two cores. Later phases inherit the
+# fields that a phase sets, but not the field that it raises.
 phases:
-  # Members and their heartbeat rate. A member renews four times in a lease.
+  # Members and their heartbeat rate. A member sends four heartbeats per lease duration.
   - {name: members at 4 s, lease: 4, slices: 1536, settle: 0, hold: 5s, against: lease,
      raise: {members: [200, 300, 450, 700, 1000]}}
   - {name: members at 10 s, lease: 10, slices: 3072, hold: 10s, against: lease,
@@ -14,13 +15,13 @@ phases:
   - {name: churn of 1000, members: 1000, slices: 4000, hold: 5s, against: members, raise: {churn: [2, 5, 10, 20, 40]}}
   - {name: crashes, members: 100, slices: 400, lease: 4, hold: 5s, raise: {crashes: [2, 5, 10, 20, 40]}}
 
-  # Slices, and lists of all of them. The hold is long enough for a backlog to pass the objective of 5 s.
+  # Slices, and lists of all of them. The hold is long enough for a backlog to exceed the objective of 5 s.
   - {name: lists of 1024, members: 0, lease: 10, slices: 1024, hold: 15s, against: slices,
      raise: {lists: [100, 200, 400, 800]}}
   - {name: lists of 8192, slices: 8192, hold: 15s, against: slices, raise: {lists: [20, 40, 80, 160]}}
   - {name: lists of 65536, slices: 65536, hold: 15s, against: slices, raise: {lists: [2, 4, 8, 16]}}
 
-  # One dimension each.
+  # Single dimensions.
   - {name: rings, members: 1, slices: 4, lease: 60, hold: 5s, raise: {rings: [1000, 2000, 4000]}}
   - {name: watchers, members: 4, slices: 256, lease: 10, hold: 5s, raise: {watchers: [1000, 2000, 4000, 8000]}}
   - {name: gets, hold: 5s, raise: {gets: [250, 500, 1000, 2000, 4000]}}

@@ -1,4 +1,4 @@
-# Nothing, a usual size, and ten times that. What each costs beyond the first should grow no faster than it does.
+# Compares an idle ring, a typical one and one ten times as large. The cost above idle should grow linearly at most.
 phases:
   - {name: idle, slices: 1, settle: 0, joinRate: 10/s, hold: 10s}
   - {name: usual, slices: 256, members: 50, hold: 10s}

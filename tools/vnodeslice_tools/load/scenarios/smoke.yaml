@@ -1,4 +1,4 @@
-# Half a minute that touches every indicator. It also fits a given cluster.
+# A run of half a minute that measures every indicator. It is small enough for an existing cluster.
 phases:
   - name: joining
     slices: 256

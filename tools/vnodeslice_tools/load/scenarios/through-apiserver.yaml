@@ -1,5 +1,5 @@
 # 2,000 members with their watches, through kube-apiserver.
-# settle is 0, since a stream of joins would otherwise be held for up to 5 s, which is all that a start-up may take.
+# settle is 0. Otherwise the planner would delay a stream of joins by up to 5 s, the whole start-up objective.
 phases:
   - name: joining
     slices: 4,096
@@ -7,7 +7,7 @@ phases:
     lease: 20s
     settle: 0
     hold: 5s
-  # Unscheduled joins take all the CPU that there is, and from here on the members need most of two cores.
+  # Joins are rate-limited from here: unlimited joins use all spare CPU, and the members need most of two cores.
   - name: growing
     members: 2,000
     joinRate: 2/s

@@ -1,4 +1,4 @@
-"""Asks the cluster for the facts, all through kube-apiserver. It stores nothing there."""
+"""Collects the doctor's facts through kube-apiserver. It changes nothing in the cluster."""
 
 import asyncio
 import json
@@ -16,10 +16,11 @@ from vnodeslice._kube.connection import Connection, Params
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 from vnodeslice_tools import shipped
-from vnodeslice_tools.doctor.access import server_rights
+from vnodeslice_tools.cluster import check_name
+from vnodeslice_tools.doctor.access import server_permissions
 from vnodeslice_tools.doctor.facts import Facts, Unknown
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.installation.rendering import check_namespace, secret_name
+from vnodeslice_tools.installation.rendering import secret_name
 from vnodeslice_tools.shipped import Manifest
 
 _T = TypeVar("_T")
@@ -29,13 +30,15 @@ _FLOW_CONTROL = "/apis/flowcontrol.apiserver.k8s.io/v1"
 _PAGE_ITEMS = 500
 
 
-def gather(kubeconfig: Path | None, context: str | None, namespace: str | None, timeout: float) -> Facts:
+def collect_facts(
+    kubeconfig: Path | None, context: str | None, namespace: str | None, timeout: float
+) -> Facts:
     if namespace is not None:
-        check_namespace(namespace)
+        check_name("namespace", namespace)
 
     async def run(credentials: Credentials) -> Facts:
         async with Connection(credentials) as connection:
-            return await _Gatherer(connection, timeout).facts(namespace)
+            return await _Collector(connection, timeout).facts(namespace)
 
     try:
         return asyncio.run(run(Credentials.load(kubeconfig, context)))
@@ -43,22 +46,22 @@ def gather(kubeconfig: Path | None, context: str | None, namespace: str | None, 
         raise ToolError(str(error)) from None
 
 
-async def _attempt(call: Awaitable[_T]) -> _T | Unknown:
+async def _or_unknown(call: Awaitable[_T]) -> _T | Unknown:
     try:
         return await call
-    except Unknown as lack:
-        return lack
+    except Unknown as unknown:
+        return unknown
 
 
-class _Gatherer:
+class _Collector:
     def __init__(self, connection: Connection, timeout_seconds: float) -> None:
         self._connection = connection
         self._timeout_seconds = timeout_seconds
 
     async def facts(self, asked: str | None) -> Facts:
-        api_service = await _attempt(self._find(shipped.API_SERVICE_PATH))
+        api_service = await _or_unknown(self._find(shipped.API_SERVICE_PATH))
         if isinstance(api_service, Unknown) and api_service.code in {0, 401}:
-            raise ToolError(f"no check could be made: {api_service.why}")
+            raise ToolError(f"cannot run any check: {api_service.reason}")
         namespace = await self._server_namespace(api_service, asked)
         core, apps = (
             f"{root}/namespaces/{quote(namespace, safe='')}" for root in ("/api/v1", "/apis/apps/v1")
@@ -78,26 +81,26 @@ class _Gatherer:
             "priority_levels": self._list(f"{_FLOW_CONTROL}/prioritylevelconfigurations"),
         }
         found: dict[str, Any] = dict(
-            zip(calls, await asyncio.gather(*map(_attempt, calls.values())), strict=True)
+            zip(calls, await asyncio.gather(*map(_or_unknown, calls.values())), strict=True)
         )
 
         pod = found["deployment"]["spec"]["template"]["spec"] if isinstance(found["deployment"], dict) else {}
         account = f"system:serviceaccount:{namespace}:{pod.get('serviceAccountName', shipped.NAME)}"
-        found["lacking_rights"] = await _attempt(self._lacking_rights(account, namespace))
+        found["missing_permissions"] = await _or_unknown(self._missing_permissions(account, namespace))
 
         own, scope = "", _API
         if isinstance(found["rings"], Unknown) and found["rings"].code == 403:
             own = self._connection.credentials.namespace
             scope = f"{_API}/namespaces/{quote(own, safe='')}"
-            found["rings"] = await _attempt(self._list(f"{scope}/rings"))
+            found["rings"] = await _or_unknown(self._list(f"{scope}/rings"))
         found["moving_slices"] = found["rings"]
         if not isinstance(found["rings"], Unknown):
             moving = "status.phase!=Active,status.phase!=Pending"
-            found["moving_slices"] = await _attempt(
+            found["moving_slices"] = await _or_unknown(
                 self._list(f"{scope}/virtualnodeslices", fieldSelector=moving)
             )
         if found["request_failure"]:
-            down = Unknown("only the server can tell, and it does not answer", "Mend what failed above.")
+            down = Unknown("this check needs the server, which does not respond", "Fix the failures above.")
             found |= {name: down for name in ("samples", "rings") if isinstance(found[name], Unknown)}
         return Facts(
             now=datetime.now(UTC),
@@ -113,18 +116,18 @@ class _Gatherer:
             return asked
         if isinstance(api_service, dict) and api_service["spec"].get("service"):
             return str(api_service["spec"]["service"]["namespace"])
-        binding = await _attempt(self._find(f"{_RBAC}/clusterrolebindings/vnodeslice-server"))
+        binding = await _or_unknown(self._find(f"{_RBAC}/clusterrolebindings/vnodeslice-server"))
         subjects = binding.get("subjects") if isinstance(binding, dict) else None
         return str(subjects[0].get("namespace", shipped.NAMESPACE)) if subjects else shipped.NAMESPACE
 
     async def _real_request(self) -> None:
-        """A consistent list, which passes TLS, both servers' authentication and authorization, and etcd."""
+        """A consistent list exercises TLS, both servers' authentication and authorization, and etcd."""
         try:
             await self._json(f"{_API}/rings", {"limit": 1})
-        except Unknown as lack:
-            if lack.code != 403:
+        except Unknown as unknown:
+            if unknown.code != 403:
                 raise
-            await self._json(_API)  # everyone may read this, and it takes the same way to the server
+            await self._json(_API)  # any user may read discovery, which takes the same route
 
     async def _samples(self) -> list[Sample]:
         text = (await self._send(f"{_API}/metrics")).decode(errors="replace")
@@ -133,21 +136,21 @@ class _Gatherer:
         except ValueError as error:
             raise Unknown(f"the server's metrics cannot be read: {error}") from None
 
-    async def _lacking_rights(self, account: str, namespace: str) -> list[str]:
+    async def _missing_permissions(self, account: str, namespace: str) -> list[str]:
         groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{namespace}"]
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        lacking = []
-        for right in server_rights():
-            spec = {"user": account, "groups": groups, "resourceAttributes": right._asdict()}
+        missing = []
+        for permission in server_permissions():
+            spec = {"user": account, "groups": groups, "resourceAttributes": permission._asdict()}
             if not (await self._json(path, body={"spec": spec}))["status"]["allowed"]:
-                lacking.append(str(right))
-        return lacking
+                missing.append(str(permission))
+        return missing
 
     async def _find(self, path: str) -> Any:
         try:
             return await self._json(path)
-        except Unknown as lack:
-            if lack.code != 404:
+        except Unknown as unknown:
+            if unknown.code != 404:
                 raise
             return None
 
@@ -165,9 +168,7 @@ class _Gatherer:
         try:
             return json.loads(await self._send(path, params, body))
         except ValueError:
-            raise Unknown(
-                f"{self._connection.credentials.server} does not answer as Kubernetes does"
-            ) from None
+            raise Unknown(f"{self._connection.credentials.server} is not a Kubernetes API server") from None
 
     async def _send(self, path: str, params: Params | None = None, body: Manifest | None = None) -> bytes:
         method, encoded = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
@@ -177,7 +178,7 @@ class _Gatherer:
             )
         except ApiError as error:
             if error.code == 403:
-                raise Unknown(str(error), "Run the doctor as a user who has this right.", 403) from None
+                raise Unknown(str(error), "Run the doctor as a user who has this permission.", 403) from None
             raise Unknown(f"{method} {path}: {error}", "Run the doctor again.", error.code) from None
         except Unreachable as error:
             raise Unknown(str(error), "Run the doctor again, with a longer --timeout.") from None

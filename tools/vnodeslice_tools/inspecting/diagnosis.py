@@ -1,0 +1,198 @@
+"""Works out the most likely reason why a key is not being reconciled. This module does no I/O."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from vnodeslice_tools._text import table
+from vnodeslice_tools.shipped import Manifest
+
+_MAX_ERROR_LENGTH = 200
+
+
+class _MemberSection(Struct, rename="camel"):
+    name: str
+    registered: bool
+    deadline_seconds: float
+    waiting: str
+
+
+class _GateSection(Struct):
+    open: bool
+    stage: str | None
+    token: int | None
+    reason: str
+
+
+class _BarrierSection(Struct):
+    resource: str
+    warm: bool
+    fresh: bool
+    error: str
+
+
+class _QueueSection(Struct, rename="camel"):
+    name: str
+    cached: bool
+    queue_depth: int
+    state: str
+    due_seconds: float | None
+    failures: int
+    last_error: str
+
+
+class KeyPage(Struct):
+    """The response of a member's health port to `/key`."""
+
+    key: str
+    member: _MemberSection
+    gate: _GateSection
+    barrier: list[_BarrierSection]
+    controllers: list[_QueueSection]
+
+
+@dataclass(kw_only=True)
+class KeyFacts:
+    ring: Manifest
+    key: str
+    hash: str
+    slice_name: str
+    vslice: Manifest | None
+    owner: Manifest | None = None
+    """The owner's Member object, if the slice has an owner that still exists."""
+    address: str = ""
+    page: KeyPage | None = None
+    health_error: str = ""
+    """The reason why `page` could not be fetched from the address."""
+
+    @property
+    def status(self) -> Manifest:
+        return self.vslice["status"] if self.vslice else {}
+
+
+def likely_cause(facts: KeyFacts) -> str:
+    """Return the most likely cause, ready to print."""
+    if facts.owner is None:
+        return f"No member is working on this key: {_unowned_cause(facts)}."
+    owner, spec = facts.owner["spec"]["identity"], facts.ring["spec"]
+    if facts.owner["status"]["phase"] == "Evicted":
+        return f"{owner} was evicted for not releasing a slice. The key moves when its lease expires."
+    if facts.status["phase"] == "Draining":
+        target = facts.status.get("target", {}).get("identity", "the next member that has room")
+        if target == owner:
+            owner, target = (facts.status[role]["name"] for role in ("owner", "target"))
+        return (
+            f"Its slice is moving from {owner} to {target}. Work resumes when the reconciles on {owner} have "
+            f"finished, or are cancelled after {spec['drainTimeoutSeconds']} s."
+        )
+    if facts.page is None:
+        reason = "its health port gave no answer" if facts.address else "it has no health_port"
+        return f"The ring shows nothing wrong. Check the log of {owner}, because {reason}."
+    return (
+        f"{_gate_cause(owner, facts.page, facts.status['epoch']) or _queue_cause(owner, facts, facts.page)}."
+    )
+
+
+def _unowned_cause(facts: KeyFacts) -> str:
+    if holder := facts.status.get("owner"):
+        return f"its owner {holder['identity']} is gone, and the planner has not reassigned the slice yet"
+    conditions = facts.ring["status"].get("conditions", [])
+    reason = next((each["reason"] for each in conditions if each["type"] == "Ready"), "")
+    return {
+        "NoMembers": "the ring has no Active member with a weight above 0",
+        "NoRoom": "every member is full, so add one or raise spec.maxSlicesPerMember",
+        "Deleting": "the Ring is being deleted",
+    }.get(reason, "its slice is waiting for the planner, so if this persists, run `vnodeslice doctor`")
+
+
+def _gate_cause(owner: str, page: KeyPage, epoch: int) -> str:
+    if not page.member.registered or page.member.deadline_seconds <= 0:
+        return f"{owner} has stopped all work, because it cannot renew its lease"
+    if page.gate.token != epoch:
+        return f"{owner} does not hold this epoch of the slice: its watch lags, or it has just released it"
+    if failing := next((each for each in page.barrier if each.error), None):
+        effect = "its cache may be stale" if page.gate.open else "it waits at the freshness barrier"
+        return f"{owner} cannot read {failing.resource}, so {effect} ({_truncate(failing.error)})"
+    if page.gate.stage == "opening":
+        lagging = ", ".join(each.resource for each in page.barrier if not each.fresh) or "its resources"
+        return f"{owner} waits at the freshness barrier until its cache of {lagging} has caught up"
+    return "" if page.gate.open else f"{owner} is not accepting work on this key: {page.gate.reason}"
+
+
+def _queue_cause(owner: str, facts: KeyFacts, page: KeyPage) -> str:
+    if not page.controllers:
+        return f"Nothing is blocking this key: {owner} owns it, and runs its own loop instead of a Controller"
+    by_state = {queue.state: queue for queue in page.controllers}
+    if queue := next((each for each in page.controllers if each.failures or each.state == "failed"), None):
+        retry = "is being retried"
+        if queue.state == "failed":
+            retry = "is not retried until the object changes"
+        elif queue.due_seconds is not None:
+            retry = f"is retried in {queue.due_seconds:.1f} s"
+        return f"Its reconcile fails on {owner} ({_truncate(queue.last_error)}), and {retry}"
+    if "running" in by_state:
+        return f"It is being reconciled on {owner} now. If this persists, the handler is slow or stuck"
+    if queue := by_state.get("queued"):
+        return f"It is waiting for a free worker on {owner}, in a queue of {queue.queue_depth:,}"
+    if queue := by_state.get("delayed"):
+        return (
+            f"Nothing is wrong: {owner} reconciles it again in {queue.due_seconds or 0:.1f} s, as scheduled"
+        )
+    if any(queue.cached for queue in page.controllers):
+        return f"Nothing is wrong, unless a predicate hides a change: {owner} has it cached, and not queued"
+    if facts.ring["spec"]["shardBy"] == "Namespace" and "/" not in facts.key:
+        return f"Nothing is blocking this namespace on {owner}. Ask about one object, as NAMESPACE/NAME"
+    if facts.key.startswith("/"):
+        return f"{owner} has no cluster-scoped object with this name. If it is namespaced, use NAMESPACE/NAME"
+    return f"{owner} has no such object: it does not exist, or a selector or watch_namespace excludes it"
+
+
+def _truncate(error: str) -> str:
+    return error if len(error) <= _MAX_ERROR_LENGTH else f"{error[:_MAX_ERROR_LENGTH]}..."
+
+
+def as_text(facts: KeyFacts, cause: str) -> str:
+    status, page = facts.status, facts.page
+    pin = facts.vslice and facts.vslice["spec"].get("pinnedTo")
+    scope = ", taken as cluster-scoped" if facts.key.startswith("/") else ""
+    rows = [
+        ["Key:", f"{facts.key}{scope} (hash {facts.hash})"],
+        ["Slice:", facts.slice_name + (f", pinned to {pin}" if pin else "")],
+        ["Phase:", status.get("phase", "not created yet")],
+    ]
+    if holder := status.get("owner"):
+        rows.append(
+            ["Owner:", f"{holder['name']}, {facts.owner['status']['phase'] if facts.owner else 'gone'}"]
+        )
+        rows.append(["Token:", str(status["epoch"])])
+    else:
+        rows.append(["Owner:", "none"])
+    if target := status.get("target"):
+        rows.append(["Target:", target["name"]])
+    if facts.owner and facts.health_error:
+        port = facts.owner["spec"].get("address", "").rpartition(":")[2]
+        rows.append(["Health:", f"{facts.address}: {facts.health_error}"])
+        if port.isdigit():
+            rows.append(["", f"From outside the cluster, port-forward to {port} and give --address."])
+    if page:
+        rows += [["Health:", facts.address], *_page_rows(page)]
+    return f"{table(rows)}\n\n{table([[cause]])}"
+
+
+def _page_rows(page: KeyPage) -> list[list[str]]:
+    rows = [["Gate:", "open" if page.gate.open else f"closed: {page.gate.reason}"]]
+    for each in page.barrier:
+        state = "fresh" if each.fresh else "warm, not yet proved fresh" if each.warm else "cold"
+        rows.append(["Barrier:", f"{each.resource}: {state}" + (f"; {each.error}" if each.error else "")])
+    for queue in page.controllers:
+        parts = [
+            queue.state,
+            "cached" if queue.cached else "not cached",
+            f"{queue.queue_depth:,} keys queued",
+        ]
+        if queue.failures:
+            parts.append(f"failures in a row: {queue.failures}")
+        rows.append(["Queue:", f"{queue.name}: {', '.join(parts)}"])
+        if queue.last_error:
+            rows.append(["Last error:", queue.last_error])
+    return rows
