@@ -26,11 +26,11 @@ test: lint
 
 # Installs a wheel and a git URL outside the checkout, and runs the demo from each.
 test-package: install
-	$(BIN)/pytest tests/tools/installed.py
+	$(BIN)/pytest tests/integration/tools/pip_install.py
 
 # Replaces etcd's CA under load, rolling three members and two replicas for each step.
 test-rotation: install
-	$(BIN)/pytest tests/tools/etcd_rotation.py
+	$(BIN)/pytest tests/integration/tools/etcd_rotation.py
 
 simulate: install
 	$(BIN)/python -m tests.simulation 0 100000
@@ -41,7 +41,7 @@ model:
 
 # Needs promtool.
 alerts: install
-	sh tests/operations/check-alerts.sh $(BIN)/python
+	sh tests/integration/operations/check-alerts.sh $(BIN)/python
 
 # An hour of faults on real processes. VNODESLICE_BINARIES must name a folder with etcd 3.5.13 or later.
 # Options go in CHAOS, such as CHAOS="--minutes 10 --seed 7".

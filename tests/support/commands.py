@@ -1,4 +1,4 @@
-"""Running the `vnodeslice` command."""
+"""Runs the `vnodeslice` command."""
 
 import contextlib
 import io
@@ -11,14 +11,14 @@ COMMAND = [sys.executable, "-m", "vnodeslice_tools"]
 
 
 def call(*args):
-    """Run it in this process, which is quick, and return what it printed. Its errors are raised."""
+    """Run the command in this process, which is fast, and return its output. Errors are raised."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         app([str(arg) for arg in args], standalone_mode=False)
     return output.getvalue()
 
 
 def run(*args, **options):
-    """Run it as a user does. However it ends, it must show no traceback."""
+    """Run the command in a subprocess, as a user does. Fail if it prints a traceback."""
     result = subprocess.run(
         [*COMMAND, *map(str, args)], capture_output=True, text=True, check=False, **options
     )

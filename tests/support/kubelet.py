@@ -26,7 +26,7 @@ _FIRST_OFFSET = {2379: 10, 2380: 20, 2381: 30, 8443: 40}
 
 
 def loopback(tmp_path, port):
-    """A patch that keeps kube-apiserver from dialling a ClusterIP."""
+    """Return the arguments for a patch that keeps kube-apiserver from dialling a ClusterIP."""
     service = {"type": "ExternalName", "externalName": "localhost", "selector": None, "ports": None}
     patches = [
         {"kind": "Service", "metadata": {"name": shipped.NAME}, "spec": service},
@@ -42,7 +42,7 @@ def loopback(tmp_path, port):
 
 
 def rolled_out(workload):
-    """The status of a workload whose pods are all current and available."""
+    """Return the status of a workload whose pods are all up to date and available."""
     counts = dict.fromkeys(
         ["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], workload["spec"]["replicas"]
     )
@@ -50,7 +50,7 @@ def rolled_out(workload):
 
 
 class Kubelet:
-    """A context manager. `port` is where the server's Service would be."""
+    """A context manager. `port` stands in for the server's Service."""
 
     def __init__(self, sandbox, namespace, directory):
         self.sandbox, self.namespace, self.directory = sandbox, namespace, directory
@@ -149,7 +149,7 @@ class Kubelet:
             argument = re.sub(
                 r"(?<=[:=])(2379|2380|2381|8443)$", lambda m: str(self.pod_port(int(m[1]), index)), argument
             )
-            assert ".svc" not in argument, f"{argument} names a host that is not here"
+            assert ".svc" not in argument, f"{argument} names a host that does not exist on loopback"
             return argument.replace("0.0.0.0", "127.0.0.1")
 
         program, *arguments = container["command"] + [local(argument) for argument in container["args"]]
@@ -185,7 +185,7 @@ class Kubelet:
 
 
 class Heartbeats(threading.Thread):
-    """One member that renews its lease through kube-apiserver, as fast as is decent."""
+    """One member that renews its lease through kube-apiserver every 50 ms, and records the failures."""
 
     def __init__(self, sandbox):
         super().__init__()

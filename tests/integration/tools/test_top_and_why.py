@@ -1,0 +1,236 @@
+"""`top`, `why` and the kubectl plugin, on a real ring."""
+
+import asyncio
+import fcntl
+import json
+import os
+import pty
+import socket
+import struct
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+import yaml
+from aiohttp import web
+
+from tests.client.conftest import proxy, world  # noqa: F401
+from tests.client.proxy import answer
+from tests.support import wait_for, wait_for_async
+from tests.support.commands import COMMAND, call
+from vnodeslice import PermanentError
+from vnodeslice_tools.errors import ToolError
+
+# ruff: noqa: F811
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def health():
+    return {"health_host": "127.0.0.1", "health_port": free_port()}
+
+
+def register(world, identity, **spec):
+    """Create a Member that has no process behind it."""
+    body = {"metadata": {"name": identity}, "spec": {"ring": "web", "identity": identity, **spec}}
+    world.api.create(f"{world.ours}/members", body)
+
+
+@pytest.fixture
+def command(sandbox, namespace):
+    async def run(*args):
+        return await asyncio.to_thread(call, *args, "--kubeconfig", sandbox.kubeconfig, "-n", namespace)
+
+    return run
+
+
+@pytest.fixture
+def why(command):
+    async def until(expected, key, *options):
+        async def said():
+            text = await command("why", "web", key, *options)
+            seen[:] = [text]
+            return expected in text.splitlines()[-1] and text
+
+        seen = []
+        try:
+            return await wait_for_async(said, repr(expected), interval=0.1)
+        finally:
+            print(*seen, file=sys.stderr)
+
+    return until
+
+
+async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handler(world, proxy, command, why):
+    async def reconcile(request):
+        if request.name == "bad":
+            raise PermanentError("no \x1b[31mcolour")
+        if request.name == "flaky":
+            raise OSError("try again")
+        if request.name == "slow":
+            await finish.wait()
+
+    finish = asyncio.Event()
+    world.ring()
+    good, bad, flaky, slow = world.create("good", "bad", "flaky", "slow")
+    assert "cluster-scoped" not in await why("no Active member", good)
+    assert "/good, taken as cluster-scoped" in await why("no Active member", "good")
+
+    refusal = proxy.inject("configmaps", answer(403, "Forbidden"), lambda r: r.query.get("limit") != "1")
+    member = (await world.start(reconcile, identity="web-0", kubeconfig=proxy.kubeconfig, **health())).member
+    assert "v1/configmaps: cold; Cannot list" in await why(
+        "web-0 cannot read v1/configmaps, so it waits", good
+    )
+    refusal["times"] = 0
+
+    await why("Nothing is wrong", good)
+    text = await why("is not retried until the object changes", bad)
+    assert "\x1b" not in text
+    assert "Last error:" in text
+    await why("try again", flaky)
+    await why("is being reconciled on web-0 now", slow)
+    await why("has no such object", f"{world.namespace}/absent")
+    await why("If it is namespaced", "good")
+
+    report = json.loads(await command("why", "web", slow, "-o", "json"))
+    stored = world.api.read(f"{world.ours}/virtualnodeslices/{report['slice']}")
+    assert stored["spec"]["start"] <= report["hash"] and int(report["hash"], 16) < int(
+        stored["spec"]["end"], 16
+    )
+    assert (report["owner"], report["phase"]) == (member.name, "Active")
+    assert report["token"] == report["health"]["gate"]["token"] == stored["status"]["epoch"]
+
+    await world.start(reconcile, identity="web-1")
+    world.api.merge(f"{world.ours}/members/{member.name}", {"spec": {"weight": 0}})
+    await why("moving from web-0 to web-1", slow)
+    assert ">" in (await command("top", "web")).splitlines()[4]
+    finish.set()
+    await why("web-1, because it has no health_port", slow)
+
+
+async def test_why_distinguishes_two_members_with_the_same_identity(world, why):
+    world.ring(slices=1)
+    first = await world.join(world.member(identity="laptop"))
+    await wait_for_async(lambda: first.owns("a/b"), "ownership")
+    async with first.hold("a/b"):
+        second = await world.join(world.member(identity="laptop"))
+        world.api.merge(f"{world.ours}/members/{first.name}", {"spec": {"weight": 0}})
+        await why(f"moving from {first.name} to {second.name}", "a/b")
+
+
+async def test_why_on_a_uid_ring(world, why):
+    world.ring(shardBy="UID")
+    (key,) = world.create("a")
+    uid = world.read("a")["metadata"]["uid"]
+    await world.start(lambda request: None, **health())
+    assert await why("Nothing is wrong", uid) == await why(
+        "Nothing is wrong", key, "--resource", "v1/configmaps"
+    )
+    with pytest.raises(ToolError, match="sharded by UID"):
+        await why("", key)
+    with pytest.raises(ToolError, match="has no object"):
+        await why("", f"{key}-absent", "--resource", "v1/configmaps")
+
+
+async def test_why_never_shows_a_response_that_is_not_from_the_owners_health_port(world, why):
+    async def redirect(request):
+        requests.append(request)
+        raise web.HTTPFound("/elsewhere", text="secret")
+
+    requests, port, other = [], free_port(), health()
+    world.ring(leaseDurationSeconds=600)
+    register(world, "silent", address=f"127.0.0.1:{port}")
+    assert "cannot connect" in await why("its health port gave no answer", "a/b")
+    await world.join(world.member(weight=0, **other))
+    assert "another member" in await why("no answer", "a/b", "--address", f"127.0.0.1:{other['health_port']}")
+    runner = web.ServerRunner(web.Server(redirect))
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        text = await why("no answer", "a/b")
+    finally:
+        await runner.cleanup()
+    assert "not a member's health port" in text
+    assert "secret" not in text
+    assert [(request.path, "Authorization" in request.headers) for request in requests] == [("/key", False)]
+    world.api.merge(f"{world.ours}/members/silent", {"spec": {"address": f"127.0.0.1:{port}/admin?"}})
+    assert "not HOST:PORT" in await why("no answer", "a/b")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["top", "wob"], "no Ring wob in the namespace test-.*Try: "),
+        (["top", "../web"], "not a valid Ring name"),
+        (["why", "web", "a/b/c"], "not a valid key"),
+        (["why", "web", "a/b", "--address", "nonsense"], "HOST:PORT"),
+    ],
+)
+async def test_the_error_for_bad_input_gives_the_cause(world, command, arguments, cause):
+    world.ring(slices=1)
+    with pytest.raises(ToolError, match=cause):
+        await command(*arguments)
+
+
+async def test_top_prints_once_through_kubectl_and_for_a_user_who_may_not_see_events(world, sandbox, command):
+    world.ring(slices=2, leaseDurationSeconds=600)
+    register(world, "web-0")
+    await wait_for_async(lambda: [s["phase"] for s in world.slices()] == ["Active"] * 2, "an owner")
+
+    async def joined():
+        report = json.loads(await command("top", "web", "-o", "json"))
+        return "MemberJoined" in [event["reason"] for event in report["events"]] and report
+
+    report = await wait_for_async(joined, "the Event")
+    whole = {"firstSlice": 0, "lastSlice": 1, "phase": "Active", "owner": "web-0", "target": None}
+    assert (report["ranges"], report["members"][0]["slices"]) == ([whole], 2)
+
+    kubeconfig = sandbox.service_account_kubeconfig(world.namespace, "viewer")
+    sandbox.grant_member(world.namespace, "viewer")
+    config = yaml.safe_load(kubeconfig.read_text())
+    context = config.pop("current-context")
+    kubeconfig.write_text(yaml.safe_dump(config))
+    plugin = [sandbox.directory / "bin" / "kubectl", "vnodeslice"]
+    environment = {"PATH": str(Path(sys.executable).parent)}
+    arguments = [f"--kubeconfig={kubeconfig}", "top", "web", "--context", context]
+    lines = subprocess.check_output([*plugin, *arguments], env=environment, text=True).splitlines()
+    assert {f"0x00 {'a' * 64}", "You may not list events."} <= set(lines)
+    assert "Usage: kubectl vnodeslice" in subprocess.check_output([*plugin, "-h"], env=environment, text=True)
+
+
+def test_top_updates_live_on_a_terminal_and_restores_it_on_exit(world, sandbox):
+    world.ring(slices=2, leaseDurationSeconds=600)
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    before, shown = termios.tcgetattr(theirs), bytearray()
+
+    def shows(text):
+        def found():
+            try:
+                shown.extend(os.read(ours, 1 << 16))
+            except BlockingIOError:
+                return text.encode() in shown
+
+        wait_for(found, repr(text), interval=0.01)
+
+    command = [*COMMAND, "top", "web", "--kubeconfig", sandbox.kubeconfig, "-n", world.namespace]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as top:
+        try:
+            shows("No member has joined.")
+            register(world, "web-0")
+            shows("aaaa")
+            register(world, "web-1")
+            shows("~~~~")
+            os.write(ours, b"q")
+            shows("\x1b[?1049l")
+            assert (top.wait(30), termios.tcgetattr(theirs)) == (0, before)
+        finally:
+            top.kill()
+            os.close(ours)
+            os.close(theirs)
