@@ -96,7 +96,7 @@ class Replay(BaseHTTPRequestHandler):
         self.end_headers()
         if parse_qs(urlsplit(self.path).query)["resourceVersion"] == ["1"]:
             self.wfile.write(self.chunks)
-        self.rfile.read()  # until the reader hangs up
+        self.rfile.read()  # This blocks until the client closes the connection.
 
     def log_message(self, format: str, *args: object) -> None:
         pass
@@ -115,7 +115,7 @@ def stock(server: str) -> float:
 
 
 async def ours(credentials: Credentials, *, owned: bool) -> float:
-    """An owned event is cached, and decoded whole as for a handler."""
+    """An event for an owned object is cached, and then fully decoded as it would be for a handler."""
     span, store, decoded = EVERYTHING if owned else Range(0, 1), Store(), []
     feed = Feed(Resource("v1/pods"), "", True, "")
     store.keep(span, 0)
@@ -161,8 +161,8 @@ def main() -> None:
     peer, foreign, owned = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
     print(f"CPU for an event of {len(event(0))} bytes, median of {ROUNDS} rounds of {EVENTS}")
     print(f"  kubernetes.watch  {peer:6.1f} µs")
-    print(f"  foreign           {foreign:6.1f} µs  {peer / foreign:.1f} times less (target: 15)")
-    print(f"  owned             {owned:6.1f} µs  {peer / owned:.1f} times less (target: 8)")
+    print(f"  foreign           {foreign:6.1f} µs  {peer / foreign:.1f} times less")
+    print(f"  owned             {owned:6.1f} µs  {peer / owned:.1f} times less")
 
 
 if __name__ == "__main__":

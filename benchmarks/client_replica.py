@@ -7,14 +7,17 @@ import sys
 import time
 import tracemalloc
 
+from member_metrics import HOST, free_port
+
 from vnodeslice import Controller, Request, Requeue
 
 HOT_SECONDS = 0.02
 IO_SECONDS = 0.02
 
 
-async def main(kubeconfig: str, ring: str, mode: str, weight: str) -> None:
-    spans: dict[tuple[str, int], list[float]] = {}  # the first and last work on a hot key under a token
+async def main(ring: str, mode: str) -> None:
+    # Each (hot key, token) maps to the times of its first and last reconcile.
+    spans: dict[tuple[str, int], list[float]] = {}
     progress = {"done": 0, "at": 0.0}
 
     async def reconcile(request: Request) -> Requeue | None:
@@ -27,28 +30,22 @@ async def main(kubeconfig: str, ring: str, mode: str, weight: str) -> None:
         progress.update(done=progress["done"] + 1, at=now)
         return None
 
+    port = free_port()
     controller = Controller(
         ring=ring,
         namespace="default",
         watch_namespace="bench",
         resource="v1/configmaps",
         reconcile=reconcile,
-        weight=int(weight),
-        kubeconfig=kubeconfig,
+        weight=0,
+        health_host=HOST,
+        health_port=port,
     )
-    runtime = controller.member._runtime
     async with controller.member as member:
         if mode == "memory":
             tracemalloc.start()
         while command := (await asyncio.to_thread(sys.stdin.readline)).strip():
-            answer: dict[str, object] = {
-                "name": member.name,
-                "open": sum(tenure.stage.value == "open" for tenure in runtime.membership.tenures.values()),
-                "queued": controller._dispatcher.queue.depth,
-                "objects": len(runtime.feeds[0].store.cache.entries),
-                "lists": runtime.feeds[0].reflector.lists,
-                **progress,
-            }
+            answer: dict[str, object] = {"name": member.name, "port": port, **progress}
             if command == "sweep":
                 controller.enqueue_all()
             elif command == "spans":
@@ -56,7 +53,6 @@ async def main(kubeconfig: str, ring: str, mode: str, weight: str) -> None:
             elif command == "memory":
                 gc.collect()
                 answer["bytes"] = tracemalloc.get_traced_memory()[0]
-                answer["json"] = sum(len(e.json) for e in runtime.feeds[0].store.cache.entries.values())
             print(json.dumps(answer), flush=True)
 
 

@@ -15,9 +15,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from member_metrics import read_state
+
 from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
+from vnodeslice_tools.fleet.replicas import Fleet, Replica
 from vnodeslice_tools.sandbox import Sandbox
 
 CONFIG_MAPS = "/api/v1/namespaces/bench/configmaps"
@@ -40,18 +44,16 @@ print([len(cache), began, time.monotonic()])
 """
 
 
-class Replica:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self.process = process
-
-    async def ask(self, command: str = "state") -> dict[str, Any]:
-        self.process.stdin.write(f"{command}\n".encode())
-        return json.loads(await self.process.stdout.readline())
+async def ask(replica: Replica, command: str = "state") -> dict[str, Any]:
+    """Send a command to client_replica.py, and return its answer together with its metrics."""
+    replica.send(command)
+    answer = json.loads(await asyncio.to_thread(replica.receive))
+    return answer | await asyncio.to_thread(read_state, answer["port"])
 
 
 class Bench:
     def __init__(self, sandbox: Sandbox, connection: Connection) -> None:
-        self.kubeconfig = str(sandbox.kubeconfig)
+        self.sandbox = sandbox
         self.connection = connection
         self.objects = 0
         self.rings = itertools.count()
@@ -75,27 +77,21 @@ class Bench:
         self.objects = count
 
     @asynccontextmanager
-    async def ring(self, mode: str, size: int) -> AsyncIterator[tuple[str, list[Replica]]]:
-        """Replicas that get their shares together, so that none has ever held more."""
+    async def ring(self, mode: str, size: int) -> AsyncIterator[list[Replica]]:
+        """Start replicas with weight 0 and then raise all weights, so that none holds more than its share."""
         ring, program = f"ring-{next(self.rings)}", Path(__file__).with_name("client_replica.py")
         spec = {"slices": SLICES, "leaseDurationSeconds": 30}
         body = {"apiVersion": API_VERSION, "kind": "Ring", "metadata": {"name": ring}, "spec": spec}
         await self.create(resource_path("rings", "default"), body)
-        pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "limit": 1 << 24}
-        command = (sys.executable, program, self.kubeconfig, ring, mode, "0")
-        replicas = [Replica(await asyncio.create_subprocess_exec(*command, **pipes)) for _ in range(size)]
-        try:
-            await asyncio.gather(*(replica.ask() for replica in replicas))
-            await asyncio.gather(*(self.weigh(replica, 100) for replica in replicas))
+        with Fleet(self.sandbox.directory / ring, self.sandbox.kubeconfig) as fleet:
+            replicas = [fleet.launch(f"replica-{number}", program, ring, mode) for number in range(size)]
+            await asyncio.gather(*map(ask, replicas))
+            await asyncio.gather(*(self.set_weight(replica, 100) for replica in replicas))
             await until(replicas, lambda states: settled(states, [SLICES / size] * size))
-            yield ring, replicas
-        finally:
-            for replica in replicas:
-                replica.process.kill()
-                await replica.process.wait()
+            yield replicas
 
-    async def weigh(self, replica: Replica, weight: int) -> None:
-        name = (await replica.ask())["name"]
+    async def set_weight(self, replica: Replica, weight: int) -> None:
+        name = (await ask(replica))["name"]
         await self.merge(resource_path("members", "default", name), {"spec": {"weight": weight}})
 
     async def churn(self, path: Callable[[int], str], per_second: float) -> None:
@@ -109,34 +105,35 @@ class Bench:
         await asyncio.gather(*map(writer, range(4)))
 
     async def cold_start(self) -> tuple[float, float]:
-        """A new process of the stock client, until it holds every object as a model; and its list alone."""
+        """Time a new process of the stock client until it holds every object as a model, and its list."""
         command = (sys.executable, "-c", STOCK_CLIENT)
-        await (await asyncio.create_subprocess_exec(*command)).wait()  # compiling is no part of a start
+        # The first run only compiles the client's modules, which a real cold start would not have to do.
+        await (await asyncio.create_subprocess_exec(*command)).wait()
         began = time.monotonic()
         process = await asyncio.create_subprocess_exec(
-            *command, self.kubeconfig, stdout=asyncio.subprocess.PIPE
+            *command, self.sandbox.kubeconfig, stdout=asyncio.subprocess.PIPE
         )
         count, listing_at, done_at = json.loads((await process.communicate())[0])
         assert count == self.objects
         return done_at - began, done_at - listing_at
 
     async def pause(self, *, quiet: bool) -> None:
-        """Hot keys are reconciled every 20 ms, so the gap in their work is the pause that a move costs."""
-        # A quiet resource in a cluster that is not: its watch never reaches the cluster's version.
+        """Hot keys are reconciled every 20 ms, so a gap in their work is the pause of a handoff."""
+        # If only other resources change, the ConfigMap watch never reaches the cluster's resourceVersion.
         changes = (
             self.churn(lambda _: "/api/v1/namespaces/bench", 20)
             if quiet
             else self.churn(lambda count: f"{CONFIG_MAPS}/hot-{count % HOT_KEYS}", CHANGES_PER_SECOND)
         )
         cold = None if quiet else await self.cold_start()
-        async with self.ring("hot", 2) as (_, replicas):
+        async with self.ring("hot", 2) as replicas:
             churning, began = asyncio.create_task(changes), time.monotonic()
             lists = sum(state["lists"] for state in await until(replicas, bool))
             for move in range(MOVES):
-                await self.weigh(replicas[1], 100 * (move % 2))
+                await self.set_weight(replicas[1], 100 * (move % 2))
                 shares = [SLICES / 2] * 2 if move % 2 else [SLICES, 0]
                 await until(replicas, lambda states, shares=shares: settled(states, shares))
-            states = [await replica.ask("spans") for replica in replicas]
+            states = [await ask(replica, "spans") for replica in replicas]
             assert not churning.done(), churning.result()
             churning.cancel()
         by_key = defaultdict(list)
@@ -148,35 +145,40 @@ class Bench:
         median, p99 = pauses[len(pauses) // 2], pauses[math.ceil(0.99 * len(pauses)) - 1]
         lists = sum(state["lists"] for state in states) - lists
         print(f"Pause of a moved key, {self.objects} objects, {'quiet' if quiet else 'under steady change'}")
-        print(f"  {len(pauses)} moved keys in {MOVES} plans; {lists} lists, metadata-only ones included")
+        print(f"  {len(pauses)} moved keys in {MOVES} plans; {lists:.0f} lists, metadata-only ones included")
         print(f"  load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
-        print(f"  median {median * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms (target: {500 if quiet else 100})")
+        print(f"  median {median * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms")
         if cold is not None:
             whole, listing = cold
             print(f"  stock cold start {whole:.2f} s: {whole / p99:.1f} times the p99 (target: 20)")
             print(f"  its list alone   {listing:.2f} s: {listing / p99:.1f} times the p99")
 
     async def memory(self) -> None:
-        """All that Python allocated since joining and still holds, by tracemalloc."""
-        async with self.ring("memory", 1) as (_, (replica,)):
-            lone = await replica.ask("memory")
-        async with self.ring("memory", 4) as (_, replicas):
-            most = max([(await replica.ask("memory"))["bytes"] for replica in replicas])
+        """Measure with tracemalloc what Python has allocated since the member joined, and still holds."""
+        async with self.ring("memory", 1) as (replica,):
+            lone = await ask(replica, "memory")
+        async with self.ring("memory", 4) as replicas:
+            most = max([(await ask(replica, "memory"))["bytes"] for replica in replicas])
         assert lone["objects"] == self.objects
-        size, alone = lone["json"], lone["bytes"]
+        size, alone = await self.json_bytes(), lone["bytes"]
         print(f"Cache memory, {self.objects} objects, {size / 1e6:.1f} MB of JSON")
         print(f"  a lone member     {alone / 1e6:.1f} MB  {alone / size:.2f} of the JSON (target: 1.5)")
         print(f"  the largest of 4  {most / 1e6:.1f} MB  {most / alone:.3f} of the lone one (target: 0.3)")
 
+    async def json_bytes(self) -> int:
+        """Return the total size of the objects, as a list from the API server encodes them."""
+        listing = await self.connection.request("GET", CONFIG_MAPS, timeout=120)
+        return len(msgspec.json.decode(listing, type=dict[str, msgspec.Raw])["items"])
+
     async def throughput(self) -> None:
-        """One sweep of every object, with 8 workers and a handler that waits 20 ms."""
+        """Time one reconcile of every object, with 8 workers and a handler that waits 20 ms."""
         rates = []
         for size in (1, 5):
-            async with self.ring("io", size) as (_, replicas):
-                await asyncio.sleep(0.5)  # for the last handlers of the first sweep
+            async with self.ring("io", size) as replicas:
+                await asyncio.sleep(0.5)  # This lets the last handlers of the first sweep finish.
                 began = time.monotonic()
                 before = sum(
-                    state["done"] for state in await asyncio.gather(*(r.ask("sweep") for r in replicas))
+                    state["done"] for state in await asyncio.gather(*(ask(r, "sweep") for r in replicas))
                 )
                 goal = before + self.objects
                 states = await until(
@@ -196,7 +198,7 @@ def settled(states: list[dict[str, Any]], shares: list[float]) -> bool:
 
 async def until(replicas: list[Replica], condition: Callable[[Any], bool]) -> list[dict[str, Any]]:
     async with asyncio.timeout(600):
-        while not condition(states := await asyncio.gather(*(replica.ask() for replica in replicas))):
+        while not condition(states := await asyncio.gather(*map(ask, replicas))):
             await asyncio.sleep(0.25)
     return states
 
@@ -223,7 +225,7 @@ def main() -> None:
     parser.add_argument("--large", type=int, default=50_000, help="objects in the second part; 0 skips it")
     parser.add_argument("--only-pauses", action="store_true", help="skip throughput and memory")
     arguments = parser.parse_args()
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # it would slow the peer's cold start
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # It would slow the stock client's cold start.
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder, Sandbox.up(folder, end_with_caller=True) as sandbox:
         asyncio.run(run(sandbox, arguments.small, arguments.large, only_pauses=arguments.only_pauses))

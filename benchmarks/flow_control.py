@@ -1,4 +1,4 @@
-"""Heartbeats and another user's requests, while one user floods a replica with big lists.
+"""Measures heartbeats and another user's requests while one user floods a replica with big lists.
 
 The flood goes straight to the replica, so that only our own flow control stands in its way. Heartbeats and
 the bystander go through kube-apiserver, on a schedule, so that a stall counts as latency.
@@ -30,7 +30,8 @@ NAMESPACE = "default"
 LEASE_SECONDS = 10
 HEARTBEAT_SECONDS = 1.0
 BYSTANDER_SECONDS = 0.2
-ONSET_SECONDS = 5.0  # the flood opens its connections, and TLS comes before flow control
+# The start of the flood is reported apart: its TLS handshakes come before flow control can queue them.
+ONSET_SECONDS = 5.0
 RINGS, MEMBERS, SLICES, HEARTBEATS = (
     resource_path(plural, NAMESPACE) for plural in ("rings", "members", "virtualnodeslices", "heartbeats")
 )
@@ -84,10 +85,10 @@ async def call(session: aiohttp.ClientSession, path: str, body: Any = None) -> A
         return await reply.json()
 
 
-def flood(caller: Caller, lists: int, received: ctypes.c_longlong, together: Barrier) -> None:
-    """Keep this many lists going until ended. It ignores Retry-After."""
+def flood(caller: Caller, lists: int, received: ctypes.c_longlong, barrier: Barrier) -> None:
+    """Keep this many lists in flight until the process is killed, ignoring Retry-After."""
 
-    async def again_and_again(session: aiohttp.ClientSession) -> None:
+    async def list_for_ever(session: aiohttp.ClientSession) -> None:
         while True:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with session.get(SLICES) as reply:
@@ -97,10 +98,10 @@ def flood(caller: Caller, lists: int, received: ctypes.c_longlong, together: Bar
 
     async def run() -> None:
         async with caller.session() as session:
-            await asyncio.gather(*(again_and_again(session) for _ in range(lists)))
+            await asyncio.gather(*(list_for_ever(session) for _ in range(lists)))
 
-    together.wait()  # this process has started
-    together.wait()  # the members have registered
+    barrier.wait()  # The parent waits here until this process has started.
+    barrier.wait()  # This process waits here until the members have registered.
     asyncio.run(run())
 
 
@@ -115,38 +116,38 @@ async def make_rings(admin: Caller, slices: int) -> None:
 
 
 async def measure(title: str, callers: dict[str, Caller], lists: int, options: argparse.Namespace) -> bool:
-    """Print one row. True if no lease was lost and the bystander was always served."""
+    """Print one row, and return True if no lease was lost and the bystander was always served."""
     processes = multiprocessing.get_context("spawn")
-    received, together = processes.RawValue("q", 0), processes.Barrier(2, timeout=120)
+    received, barrier = processes.RawValue("q", 0), processes.Barrier(2, timeout=120)
     flooder = processes.Process(
-        target=flood, args=(callers["flooder"], lists, received, together), daemon=True
+        target=flood, args=(callers["flooder"], lists, received, barrier), daemon=True
     )
     flooder.start()
-    together.wait()
+    barrier.wait()
     heartbeats, others = Samples(), Samples()
     async with callers["member"].session() as member, callers["bystander"].session() as bystander:
         body = {"metadata": {"generateName": "m-"}, "spec": {"ring": "small", "identity": "m", "weight": 0}}
         made = await asyncio.gather(*(call(member, MEMBERS, body) for _ in range(options.members)))
         references = [{key: each["metadata"][key] for key in ("name", "uid")} for each in made]
 
-        def beat(number: int) -> Awaitable[Any]:
+        def send_heartbeat(number: int) -> Awaitable[Any]:
             return call(member, HEARTBEATS, {"spec": {"member": references[number % len(references)]}})
 
         async def flood_then_count_losses() -> tuple[float, int]:
-            together.wait()
+            barrier.wait()
             try:
                 await asyncio.sleep(options.seconds)
             finally:
                 flooder.kill()
                 flooder.join()
-            # Straight from the replica, since kube-apiserver may have given up on it.
+            # Ask the replica directly, because kube-apiserver may have marked the APIService unavailable.
             async with callers["admin"].session() as direct:
                 left = {each["metadata"]["uid"] for each in (await call(direct, MEMBERS))["items"]}
             return received.value / options.seconds / 1e6, sum(each["uid"] not in left for each in references)
 
         (rate, lost), _, _ = await asyncio.gather(
             flood_then_count_losses(),
-            heartbeats.collect(beat, HEARTBEAT_SECONDS / len(references), options.seconds),
+            heartbeats.collect(send_heartbeat, HEARTBEAT_SECONDS / len(references), options.seconds),
             others.collect(lambda _: call(bystander, f"{RINGS}/small"), BYSTANDER_SECONDS, options.seconds),
         )
     print(
@@ -161,11 +162,15 @@ async def measure(title: str, callers: dict[str, Caller], lists: int, options: a
 
 def run(flag: str, phases: dict[str, int], options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as directory, Sandbox.up(directory, server_args=[flag]) as sandbox:
-        front = (sandbox.url(), sandbox.pki.cluster_ca.certificate)
+        through_apiserver = (sandbox.url(), sandbox.pki.cluster_ca.certificate)
         direct = (sandbox.url("server-0"), sandbox.pki.serving_ca.certificate)
         callers = {"admin": Caller(*direct, sandbox.kubeconfig)}
-        for name, way in (("member", front), ("bystander", front), ("flooder", direct)):
-            callers[name] = Caller(*way, sandbox.service_account_kubeconfig(NAMESPACE, name))
+        for name, route in (
+            ("member", through_apiserver),
+            ("bystander", through_apiserver),
+            ("flooder", direct),
+        ):
+            callers[name] = Caller(*route, sandbox.service_account_kubeconfig(NAMESPACE, name))
             sandbox.grant_member(NAMESPACE, name)
         asyncio.run(make_rings(callers["admin"], options.slices))
         held = [asyncio.run(measure(title, callers, lists, options)) for title, lists in phases.items()]
@@ -174,10 +179,10 @@ def run(flag: str, phases: dict[str, int], options: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slices", type=int, default=8_192, help="in each list")
-    parser.add_argument("--lists", type=int, default=500, help="that the flood keeps going at once")
+    parser.add_argument("--slices", type=int, default=8_192, help="how many slices each list returns")
+    parser.add_argument("--lists", type=int, default=500, help="how many lists the flood keeps in flight")
     parser.add_argument("--members", type=int, default=10)
-    parser.add_argument("--seconds", type=float, default=35, help="for each row")
+    parser.add_argument("--seconds", type=float, default=35, help="how long to measure each row")
     options = parser.parse_args()
     if options.seconds <= 2 * ONSET_SECONDS:
         parser.error(f"--seconds must be above {2 * ONSET_SECONDS:g}")

@@ -1,4 +1,4 @@
-"""`balanceBy: Load` beside `Count`, on real controllers whose objects have Zipf-distributed costs.
+"""Compares `balanceBy: Load` with `Count`, on real controllers whose objects have Zipf-distributed costs.
 
 All rings reconcile the same ConfigMaps, and begin balanced by count. A handler sleeps for its object's cost,
 and every figure comes from the time that the handlers themselves measured.
@@ -25,12 +25,12 @@ from vnodeslice_tools.sandbox import Sandbox
 NAMESPACE = "default"
 SLICES = 256
 PERIOD_SECONDS = 4.0
-HOTTEST_OBJECT = 0.7  # the share of the time that it is at work
+HOTTEST_OBJECT = 0.7  # The most expensive object is being reconciled for this share of the time.
 TOLERANCE, SECONDS_TO_BALANCE, MOST_MOVED = 1.1, 90, 0.1
 
 
 @dataclass
-class Ring:
+class MeasuredRing:
     balance_by: str
     members: int
     by_member: Counter[str] = field(default_factory=Counter)
@@ -52,8 +52,8 @@ class Ring:
         self.by_slice[hash_key("Name", request.key) * SLICES >> 64] += took
         return Requeue(after=max(0, PERIOD_SECONDS * random.uniform(0.9, 1.1) - took))
 
-    async def note_moves(self, cluster: Cluster) -> bool:
-        """Whether it is at rest, with slices on every member."""
+    async def record_moves(self, cluster: Cluster) -> bool:
+        """Record new moves, and return whether every slice is Active and the counts are even."""
         path = resource_path("virtualnodeslices", NAMESPACE)
         items = (await asyncio.to_thread(cluster.get, path, fieldSelector=f"spec.ring={self.name}"))["items"]
         for item in items:
@@ -66,15 +66,15 @@ class Ring:
         return even and owners.total() == SLICES
 
 
-async def watch_moves(cluster: Cluster, rings: list[Ring], until: float) -> None:
+async def watch_moves(cluster: Cluster, rings: list[MeasuredRing], until: float) -> None:
     while (left := until - time.monotonic()) > 0:
         await asyncio.sleep(min(3, left))
         for ring in rings:
-            await ring.note_moves(cluster)
+            await ring.record_moves(cluster)
 
 
-async def run(kubeconfig: Path, cluster: Cluster, rings: list[Ring], quiet_seconds: float) -> bool:
-    """Whether the targets were met."""
+async def run(kubeconfig: Path, cluster: Cluster, rings: list[MeasuredRing], quiet_seconds: float) -> bool:
+    """Return whether each ring balanced by load came within the tolerance in time, with few moves."""
     async with AsyncExitStack() as stack:
         for ring in rings:
             for identity in (f"{ring.name}-{number}" for number in range(ring.members)):
@@ -90,7 +90,7 @@ async def run(kubeconfig: Path, cluster: Cluster, rings: list[Ring], quiet_secon
                 )
                 await stack.enter_async_context(controller.member)
         async with asyncio.timeout(180):
-            while not all([await ring.note_moves(cluster) for ring in rings]):
+            while not all([await ring.record_moves(cluster) for ring in rings]):
                 await asyncio.sleep(2)
         for ring in rings:
             ring.moves.clear()
@@ -107,12 +107,12 @@ async def run(kubeconfig: Path, cluster: Cluster, rings: list[Ring], quiet_secon
         return all(met)
 
 
-def manifest(ring: Ring, balance_by: str) -> dict[str, object]:
+def manifest(ring: MeasuredRing, balance_by: str) -> dict[str, object]:
     metadata, spec = {"name": ring.name, "namespace": NAMESPACE}, {"slices": SLICES, "balanceBy": balance_by}
     return {"apiVersion": API_VERSION, "kind": "Ring", "metadata": metadata, "spec": spec}
 
 
-def report(ring: Ring, began: float) -> bool:
+def report(ring: MeasuredRing, began: float) -> bool:
     mean, hottest = ring.by_member.total() / ring.members, max(ring.by_slice.values())
     ratio = max(ring.by_member.values()) / max(mean, hottest)
     early = [(at - began, index) for at, index in ring.moves if at - began <= SECONDS_TO_BALANCE]
@@ -129,10 +129,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, nargs="+", default=[5, 10])
     parser.add_argument("--objects", type=int, default=500)
-    parser.add_argument("--exponent", type=float, default=1.0, help="of the Zipf distribution")
+    parser.add_argument("--exponent", type=float, default=1.0, help="the exponent of the Zipf distribution")
     parser.add_argument("--quiet-seconds", type=float, default=300)
     options = parser.parse_args()
-    rings = [Ring(balance_by, members) for members in options.members for balance_by in ("Count", "Load")]
+    rings = [
+        MeasuredRing(balance_by, members) for members in options.members for balance_by in ("Count", "Load")
+    ]
     with (
         tempfile.TemporaryDirectory() as directory,
         Sandbox.up(directory, replicas=2) as sandbox,

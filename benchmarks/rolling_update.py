@@ -1,6 +1,6 @@
 """How often a slice moves while kube-controller-manager rolls a Deployment of real replicas.
 
-A sandbox has no nodes, so this plays the kubelet: it runs a process for each pod, marks the pod ready some
+A sandbox has no nodes, so this acts as the kubelet: it runs a process for each pod, marks the pod ready some
 time after that process has joined the ring, and sends SIGTERM when the pod is deleted.
 """
 
@@ -36,14 +36,14 @@ class Rollout:
         self._members, self._strategy, self._ready_after = members, strategy, ready_after
         self._pods = f"/api/v1/namespaces/{fleet.namespace}/pods"
         self._joined_at: dict[str, float] = {}
-        self._ending: dict[str, Future[None]] = {}
+        self._terminating: dict[str, Future[None]] = {}
 
     def to(self, version: str) -> None:
         deployment = self._cluster.apply(self._deployment(version))
         with ThreadPoolExecutor(self._members) as pool:
 
             def unfinished() -> str | None:
-                self._play_kubelet(pool)
+                self._sync_pods(pool)
                 status = self._cluster.get(object_path(deployment))["status"]
                 counts = {status.get(name) for name in ("replicas", "updatedReplicas", "availableReplicas")}
                 current = status.get("observedGeneration") == deployment["metadata"]["generation"]
@@ -51,18 +51,18 @@ class Rollout:
                 return None if done else str(status)
 
             wait_until(unfinished, "the rollout", 900)
-        for ending in self._ending.values():
-            ending.result()
+        for termination in self._terminating.values():
+            termination.result()
         self._fleet.settle()
 
-    def _play_kubelet(self, pool: ThreadPoolExecutor) -> None:
+    def _sync_pods(self, pool: ThreadPoolExecutor) -> None:
         pods = {pod["metadata"]["name"]: pod for pod in self._cluster.get(self._pods)["items"]}
         for member in self._cluster.get(resource_path("members", self._fleet.namespace))["items"]:
             self._joined_at.setdefault(member["spec"]["identity"], time.monotonic())
         live = self._fleet.live
         for name in live:
-            if name not in pods and name not in self._ending:
-                self._ending[name] = pool.submit(self._fleet.terminate, name)
+            if name not in pods and name not in self._terminating:
+                self._terminating[name] = pool.submit(self._fleet.terminate, name)
         for name, pod in pods.items():
             due = self._joined_at.get(name, float("inf")) + self._ready_after
             if name not in live:
@@ -88,7 +88,7 @@ class Rollout:
 
 @contextlib.contextmanager
 def counting_moves(sandbox: Sandbox, namespace: str) -> Iterator[Counter[str]]:
-    """By slice, filled in when the block ends. Each grant has an epoch of its own."""
+    """Count each slice's moves by its epochs, one for each grant. The counts are set after the block."""
     moves: Counter[str] = Counter()
     command = [
         *(sandbox.directory / "bin" / "kubectl", f"--kubeconfig={sandbox.kubeconfig}", "-n", namespace),
@@ -98,12 +98,12 @@ def counting_moves(sandbox: Sandbox, namespace: str) -> Iterator[Counter[str]]:
     with path.open("w") as output, path.open() as log:
         watch, lines = subprocess.Popen(command, stdout=output), []
 
-        def unlisted() -> str | None:
+        def not_listed_yet() -> str | None:
             lines.extend(log.readlines())
             return None if len(lines) >= SLICES else f"{len(lines)} slices"
 
         try:
-            wait_until(unlisted, "kubectl to list the slices", 60)
+            wait_until(not_listed_yet, "kubectl to list the slices", 60)
             yield moves
             if watch.poll() is not None:
                 sys.exit("the watch ended early, so moves may have been missed")
@@ -134,11 +134,11 @@ def main() -> None:
                 findings = fleet.verdict().findings
             print(
                 f"Rolling {arguments.members} members, {STRATEGIES[strategy]}: a slice moved "
-                f"{moves.total() / SLICES:.2f} times on average (target: 2), at most {max(moves.values())}",
+                f"{moves.total() / SLICES:.2f} times on average, at most {max(moves.values())}",
                 flush=True,
             )
             if findings:
-                sys.exit(f"the promise was broken: {findings[0]}")
+                sys.exit(f"the history has a violation: {findings[0]}")
 
 
 if __name__ == "__main__":

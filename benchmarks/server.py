@@ -1,4 +1,4 @@
-"""The server beside kube-apiserver's own storage: heartbeats, fan-out, and reads of a full ring."""
+"""Compares the server with kube-apiserver's own storage: heartbeats, fan-out, and reads of a full ring."""
 
 import argparse
 import asyncio
@@ -38,14 +38,14 @@ RINGS, MEMBERS, SLICES, HEARTBEATS = (
 API_SERVICE = "/apis/apiregistration.k8s.io/v1/apiservices/v1.loadbalance.k8s.io"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
-TWIN_GROUP = "twin.example.com"
-TWINS = f"/apis/{TWIN_GROUP}/v1/namespaces/default/virtualnodeslices"
+CRD_GROUP = "twin.example.com"
+CRD_SLICES = f"/apis/{CRD_GROUP}/v1/namespaces/default/virtualnodeslices"
 WATCH_LIST = "watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
 BURST = 50
 CONCURRENT_LISTS = 16
 
 
-class Listed(Exception):
+class InitialEventsEnded(Exception):
     """A WatchList has sent its initial events."""
 
 
@@ -65,7 +65,7 @@ class Bench:
         self.direct = Server(Credentials.load(direct_login(sandbox, "member").kubeconfig))
 
     async def bypass_balancer(self) -> None:
-        """The sandbox's stand-in for a Service is a process, where a real one is rules in the kernel."""
+        """Skip the sandbox's TCP balancer, a process whose cost a real Service would not have."""
         patch = {"spec": {"service": {"port": self.sandbox.process("server-0").port}}}
         await call(self.admin, "PATCH", API_SERVICE, patch)
         self.sandbox.stop("balancer")
@@ -91,7 +91,7 @@ class Bench:
         return contextlib.aclosing(etcd)
 
     async def member(self, ring: str, slices: int, *, weight: int) -> bytes:
-        """Make a ring and its one member. Returns a heartbeat."""
+        """Create a ring and its one member, and return the body of a heartbeat."""
         spec = {"slices": slices, "leaseDurationSeconds": 3600}
         await call(self.admin, "POST", RINGS, {"metadata": {"name": ring}, "spec": spec})
         body = {
@@ -116,7 +116,7 @@ class Bench:
             lease = await call(self.user, "PUT", f"{LEASES}/peer", lease)
 
         class NewPod(Server):
-            """Each pod's token makes a user of its own, whose heartbeats are reviewed once in 5 minutes."""
+            """Impersonates a new pod each time, so that no cached access review (kept 5 minutes) applies."""
 
             def encode(self, method: str, path: str, body: bytes) -> bytes:
                 extra = "Impersonate-User: system:serviceaccount:default:member\r\n"
@@ -136,7 +136,7 @@ class Bench:
         samples = {row: [] for row in rows}
         used, writes = {row: [0.0] * len(names) for row in rows}, {row: [0, 0] for row in rows}
         async with self.etcd("etcd-0", "/") as ours, self.etcd("core-etcd", "/") as core:
-            # In turns, so that noise is shared.
+            # The rows take turns, so that noise affects them all alike.
             for _, (row, send) in itertools.product(range(5), rows.items()):
                 before, revisions = self.cpu(*names), [await each.revision() for each in (core, ours)]
                 samples[row] += [await timed(send) for _ in range(count // 5)]
@@ -181,22 +181,22 @@ class Bench:
             )
 
     async def _fan_out(self, process: str, server: Server, path: str, watchers: int) -> list[float]:
-        await asyncio.sleep(1)  # for the rings' first statuses
+        await asyncio.sleep(1)  # This lets the planner write the first status of each ring.
         version, marks = (
             (await call(server, "GET", f"{path}?limit=1"))["metadata"]["resourceVersion"],
             itertools.count(),
         )
-        owed, arrived, wires = 0, asyncio.Event(), [Wire(server) for _ in range(watchers)]
+        outstanding, arrived, wires = 0, asyncio.Event(), [Wire(server) for _ in range(watchers)]
 
         async def watch(wire: Wire) -> None:
             """kube-apiserver ends a watch that falls ten events behind, so this resumes as clients do."""
             since, lines, last = version, LineSplitter(), b""
 
             def count(data: bytes) -> None:
-                nonlocal owed, last
+                nonlocal outstanding, last
                 if whole := lines.feed(data):
-                    owed, last = owed - len(whole), whole[-1]
-                    if not owed:
+                    outstanding, last = outstanding - len(whole), whole[-1]
+                    if not outstanding:
                         arrived.set()
 
             while True:
@@ -224,7 +224,7 @@ class Bench:
         for burst, rounds in ((1, 60), (BURST, 8)):
             (before,) = self.cpu(process)
             for _ in range(rounds):
-                owed = burst * watchers
+                outstanding = burst * watchers
                 arrived.clear()
                 await asyncio.gather(*map(change, range(burst)), asyncio.wait_for(arrived.wait(), 60))
             costs.append((self.cpu(process)[0] - before) / (rounds * burst * watchers))
@@ -235,7 +235,7 @@ class Bench:
     async def reads(self, slices: int) -> None:
         await self.member("web", slices, weight=1)
         await until(lambda: self._is_ready("web"))
-        await self._make_twins(
+        await self._copy_to_crd(
             json.loads(await self.admin.call("GET", f"{SLICES}?fieldSelector=spec.ring%3Dweb", timeout=60))[
                 "items"
             ]
@@ -253,7 +253,7 @@ class Bench:
         for row, (count, send) in rows.items():
             try:
                 pairs = [
-                    [await timed(lambda p=path, send=send: send(p)) for path in (SLICES, TWINS)]
+                    [await timed(lambda p=path, send=send: send(p)) for path in (SLICES, CRD_SLICES)]
                     for _ in range(count)
                 ]
             except ApiError as error:
@@ -270,7 +270,7 @@ class Bench:
             line(f"memory for each {row}", f"{await self._memory(f'{SLICES}?{query}') / 1e6:.2f} MB", "", "")
 
     async def _memory(self, path: str) -> float:
-        """How much the replica grows while it serves many at once, straight to this process."""
+        """Return how much the replica's memory grows for each of many concurrent, direct requests."""
         pid = self.sandbox.process("server-0").pid
         before = peak = process_usage(pid)[1]
         send = (
@@ -288,41 +288,43 @@ class Bench:
     async def _watch_list(self, path: str, server: Server | None = None) -> None:
         tail = b""
 
-        def look(data: bytes) -> None:
+        def find_end_bookmark(data: bytes) -> None:
             nonlocal tail
             tail = (tail + data[-512:])[-512:]
             if b"initial-events-end" in tail:
-                raise Listed
+                raise InitialEventsEnded
 
-        with contextlib.suppress(Listed):
-            await Wire(server or self.user).call("GET", path, timeout=120, sink=look)
+        with contextlib.suppress(InitialEventsEnded):
+            await Wire(server or self.user).call("GET", path, timeout=120, sink=find_end_bookmark)
             raise ApiError(500, message=tail.decode())
 
-    async def _make_twins(self, items: list[dict]) -> None:
-        """Straight into the cluster's etcd, before their CRD exists, which saves minutes."""
+    async def _copy_to_crd(self, items: list[dict]) -> None:
+        """Store the slices as custom resources. Writing to etcd before the CRD exists saves minutes."""
         left, count = iter(items), len(items)
 
         async def copy(etcd: Etcd) -> None:
             for item in left:
                 del item["metadata"]["resourceVersion"]
-                value = json.dumps({**item, "apiVersion": f"{TWIN_GROUP}/v1"}, separators=(",", ":")).encode()
+                value = json.dumps({**item, "apiVersion": f"{CRD_GROUP}/v1"}, separators=(",", ":")).encode()
                 await etcd.commit(Write(item["metadata"]["name"], value, 0))
 
-        async with self.etcd("core-etcd", f"/registry/{TWIN_GROUP}/virtualnodeslices/default") as etcd:
+        async with self.etcd("core-etcd", f"/registry/{CRD_GROUP}/virtualnodeslices/default") as etcd:
             await asyncio.gather(*(copy(etcd) for _ in range(64)))
         schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
         spec = {
-            "group": TWIN_GROUP,
+            "group": CRD_GROUP,
             "scope": "Namespaced",
             "names": {"plural": "virtualnodeslices", "kind": "VirtualNodeSlice"},
             "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
         }
-        definition = {"metadata": {"name": f"virtualnodeslices.{TWIN_GROUP}"}, "spec": spec}
+        definition = {"metadata": {"name": f"virtualnodeslices.{CRD_GROUP}"}, "spec": spec}
         await call(self.admin, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
 
         async def cached() -> bool:
             with contextlib.suppress(ApiError):
-                return len((await call(self.admin, "GET", f"{TWINS}?resourceVersion=0"))["items"]) == count
+                return (
+                    len((await call(self.admin, "GET", f"{CRD_SLICES}?resourceVersion=0"))["items"]) == count
+                )
             return False
 
         await until(cached)
@@ -376,7 +378,7 @@ async def run(sandbox: Sandbox, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=1_000, help="of each kind of renewal; 0 skips a part")
+    parser.add_argument("--calls", type=int, default=1_000, help="calls of each kind; 0 skips this part")
     parser.add_argument("--watchers", type=int, default=1_000)
     parser.add_argument("--slices", type=int, default=MAX_SLICES)
     options = parser.parse_args()

@@ -1,20 +1,20 @@
-"""Takeover: from a signal to one of two replicas until the other has handled every ConfigMap.
+"""Signals one of two replicas, and times how long the other takes to handle every ConfigMap.
 
 Handlers do nothing. A kill -9 comes right after the victim has renewed its lease, which is the worst case.
-kopf's default is spared that, as its next renewal is most of a minute away.
+With kopf's default peering the kill does not wait, because the next renewal is almost a minute away.
 """
 
 import argparse
-import asyncio
 import itertools
 import signal
-import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
+from vnodeslice._api.kinds import API_VERSION
 from vnodeslice_tools.cluster import Cluster, ClusterError, wait_until
+from vnodeslice_tools.fleet.replicas import Fleet, Replica
 from vnodeslice_tools.sandbox import Sandbox
 
 CONTENDERS = {
@@ -46,50 +46,47 @@ PEERING_DEFINITION = {
 }
 
 
-async def hear(replica: asyncio.subprocess.Process, word: str, after: float = 0) -> float:
-    """When the replica next said this."""
-    async with asyncio.timeout(180):
-        while line := await replica.stdout.readline():
-            said, when = line.decode().split()
-            if said == word and float(when) > after:
-                return float(when)
-    raise RuntimeError(f"a replica ended before it said {word!r}")
+def wait_for_event(replica: Replica, event: str, after: float = 0) -> float:
+    """Return the time of the replica's next event of this kind."""
+    deadline = time.monotonic() + 180
+    while (seconds_left := deadline - time.monotonic()) > 0:
+        reported, when = replica.receive(seconds_left).split()
+        if reported == event and float(when) > after:
+            return float(when)
+    raise replica.error(f"did not report {event!r}")
 
 
-async def trial(
-    sandbox: Sandbox, library: str, lease: int, name: str, objects: int, how: signal.Signals
-) -> float:
-    replicas = []
-
-    async def start(role: str) -> asyncio.subprocess.Process:
-        program = Path(__file__).with_name("takeover_replica.py")
-        arguments = map(str, (program, sandbox.kubeconfig, library, lease, name, role, objects))
-        replicas.append(
-            await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=asyncio.subprocess.PIPE)
-        )
-        return replicas[-1]
-
-    try:
-        victim = await start("victim")
-        await hear(victim, "all")
-        survivor = await start("survivor")
-        await hear(survivor, "ready")
-        await asyncio.sleep(1)
+def trial(sandbox: Sandbox, library: str, lease: int, name: str, objects: int, how: signal.Signals) -> float:
+    program = Path(__file__).with_name("takeover_replica.py")
+    with Fleet(sandbox.directory / name, sandbox.kubeconfig) as fleet:
+        victim = fleet.launch("victim", program, library, lease, name, "victim", objects)
+        wait_for_event(victim, "handled-all")
+        survivor = fleet.launch("survivor", program, library, lease, name, "survivor", objects)
+        wait_for_event(survivor, "ready")
+        time.sleep(1)
         if how == signal.SIGKILL and lease < 60:
-            await hear(victim, "renewed", after=time.monotonic())
+            wait_for_event(victim, "renewed", after=time.monotonic())
         began = time.monotonic()
-        victim.send_signal(how)
-        ended = await hear(survivor, "all")
-        assert ended > began, "the survivor had not waited for its turn"
-        return ended - began
-    finally:
-        for replica in replicas:
-            if replica.returncode is None:
-                replica.kill()
-            await replica.wait()
+        victim.process.send_signal(how)
+        ended = wait_for_event(survivor, "handled-all")
+    assert ended > began, "the survivor handled every object before the victim was signalled"
+    return ended - began
 
 
-def unserved(cluster: Cluster) -> str | None:
+def coordination_objects(name: str, lease: int) -> list[dict[str, object]]:
+    """Return the Ring and the KopfPeering for one trial."""
+    ring = {"metadata": {"name": name, "namespace": "default"}, "spec": {"leaseDurationSeconds": lease}}
+    return [
+        {"apiVersion": API_VERSION, "kind": "Ring", **ring},
+        {
+            "apiVersion": "kopf.dev/v1",
+            "kind": "KopfPeering",
+            "metadata": {"name": name, "namespace": "bench"},
+        },
+    ]
+
+
+def peerings_not_served(cluster: Cluster) -> str | None:
     try:
         cluster.get(PEERINGS)
     except ClusterError as error:
@@ -99,8 +96,10 @@ def unserved(cluster: Cluster) -> str | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--objects", type=int, nargs="+", default=[2_000, 20_000], help="of 2 KB each")
-    parser.add_argument("--only", default="", help="the contenders whose titles hold this text")
+    parser.add_argument(
+        "--objects", type=int, nargs="+", default=[2_000, 20_000], help="how many ConfigMaps of 2 KB"
+    )
+    parser.add_argument("--only", default="", help="run only the contenders whose title contains this text")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -110,10 +109,10 @@ def main() -> None:
         cluster.create(
             [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "bench"}}, PEERING_DEFINITION]
         )
-        wait_until(partial(unserved, cluster), "kopf's CRD", 60)
+        wait_until(partial(peerings_not_served, cluster), "kopf's CRD", 60)
         names = (f"trial-{number}" for number in itertools.count())
         print("| objects | replicas | after SIGTERM | after kill -9 |\n|---|---|---|---|")
-        for made, objects in itertools.pairwise([0, *sorted(options.objects)]):
+        for existing, objects in itertools.pairwise([0, *sorted(options.objects)]):
             cluster.create(
                 {
                     "apiVersion": "v1",
@@ -121,18 +120,15 @@ def main() -> None:
                     "metadata": {"name": f"item-{n}", "namespace": "bench"},
                     "data": {"pad": "x" * 1650},
                 }
-                for n in range(made, objects)
+                for n in range(existing, objects)
             )
             for title, (library, lease) in CONTENDERS.items():
                 if options.only not in title:
                     continue
                 seconds = []
                 for how, name in zip((signal.SIGTERM, signal.SIGKILL), names, strict=False):
-                    metadata = {"name": name, "namespace": "bench"}
-                    cluster.create(
-                        [{"apiVersion": "kopf.dev/v1", "kind": "KopfPeering", "metadata": metadata}]
-                    )
-                    seconds.append(asyncio.run(trial(sandbox, library, lease, name, objects, how)))
+                    cluster.create(coordination_objects(name, lease))
+                    seconds.append(trial(sandbox, library, lease, name, objects, how))
                 print(f"| {objects:,} | {title} | {seconds[0]:.2f} s | {seconds[1]:.2f} s |", flush=True)
 
 

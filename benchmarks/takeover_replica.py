@@ -1,27 +1,29 @@
-"""One replica for takeover.py. It prints a word and the time: `ready`, `renewed`, or `all` (handled)."""
+"""One replica for takeover.py. It prints an event and its time: `ready`, `renewed` or `handled-all`."""
 
 import asyncio
 import json
 import logging
 import os
-import signal
 import sys
 import time
 
-kubeconfig, library, lease, name, role, objects = sys.argv[1:]
-os.environ["KUBECONFIG"] = kubeconfig
+from member_metrics import HOST, free_port, read_state
+
+SLICES = 256  # This is the default for a Ring.
+
+library, lease, name, role, objects = sys.argv[1:]
 handled: set[str] = set()
 
 
-def say(word: str) -> None:
-    os.write(1, f"{word} {time.monotonic()}\n".encode())
+def report(event: str) -> None:
+    os.write(1, f"{event} {time.monotonic()}\n".encode())
 
 
 def handle(key: str) -> None:
     if key not in handled:
         handled.add(key)
         if len(handled) == int(objects):
-            say("all")
+            report("handled-all")
 
 
 async def with_vnodeslice() -> None:
@@ -30,31 +32,34 @@ async def with_vnodeslice() -> None:
     async def reconcile(request: Request) -> None:
         handle(request.name)
 
+    port = free_port()
     controller = Controller(
         ring=name,
         namespace="default",
         watch_namespace="bench",
         resource="v1/configmaps",
         reconcile=reconcile,
-        create_ring=True,
+        health_host=HOST,
+        health_port=port,
     )
-    runtime, sent_at, ready = controller.member._runtime, 0.0, False
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, runtime.leave)
-    serving = asyncio.create_task(controller.serve())
-    while not serving.done():
-        await asyncio.sleep(0.02)
-        if sent_at != (sent_at := runtime.gate.lease.sent_at):
-            say("renewed")
-        opened = sum(tenure.stage.value == "open" for tenure in runtime.membership.tenures.values())
-        if (
-            not ready
-            and opened == runtime.membership.spec.slices // 2
-            and not controller._dispatcher.queue.depth
-        ):
-            assert runtime.membership.spec.lease_duration_seconds == int(lease)
-            ready = True
-            say("ready")
-    await serving
+
+    async def report_renewals() -> None:
+        """The time left to the deadline only goes up when a heartbeat succeeds."""
+        seconds_left = 0.0
+        while not controller.member.leaving:
+            if seconds_left < (seconds_left := (await asyncio.to_thread(read_state, port))["deadline"]):
+                report("renewed")
+            await asyncio.sleep(0.02)
+
+    async def report_ready() -> None:
+        while (state := await asyncio.to_thread(read_state, port))["open"] != SLICES // 2 or state["queued"]:
+            await asyncio.sleep(0.1)
+        report("ready")
+
+    async with controller.member:
+        reporting = asyncio.create_task(report_renewals() if role == "victim" else report_ready())
+        await controller.serve()
+        reporting.cancel()
 
 
 def with_kopf() -> None:
@@ -63,14 +68,15 @@ def with_kopf() -> None:
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if record.getMessage().startswith("Keep-alive"):
-                say("renewed")
-                say("ready")  # it starts paused, and stays so while it sees the victim
+                report("renewed")
+                report("ready")  # kopf starts paused, and stays paused while it sees the victim.
 
     peering = logging.getLogger("kopf._core.engines.peering")
     peering.setLevel(logging.DEBUG)
     peering.addHandler(Listener())
 
-    @kopf.on.event("v1", "configmaps")  # its cheapest kind of handler, which stores no progress
+    # This is kopf's cheapest kind of handler, because it stores no progress.
+    @kopf.on.event("v1", "configmaps")
     async def on_event(name: str, **_: object) -> None:
         handle(name)
 
@@ -87,12 +93,12 @@ def with_leaderelection() -> None:
     from kubernetes.leaderelection import electionconfig, leaderelection
     from kubernetes.leaderelection.resourcelock.leaselock import LeaseLock
 
-    config.load_kube_config(kubeconfig)
+    config.load_kube_config()
     logging.disable(logging.INFO)
     api = client.CoreV1Api()
 
     def lead() -> None:
-        """Plain JSON, which is far quicker than the client's models."""
+        """List as plain JSON, which is much faster than building the client's models."""
         token = None
         while token != "":
             page = json.load(
@@ -105,10 +111,10 @@ def with_leaderelection() -> None:
     class Election(leaderelection.LeaderElection):
         def try_acquire_or_renew(self) -> bool:
             leading = super().try_acquire_or_renew()
-            say("renewed" if leading else "ready")
+            report("renewed" if leading else "ready")
             return leading
 
-    # It has no way to give a lease up, so SIGTERM simply ends it.
+    # This library cannot release a lease, so SIGTERM simply kills the process.
     Election(
         electionconfig.Config(
             LeaseLock(name, "default", role), int(lease), int(lease) * 2 // 3, 2, lead, sys.exit
