@@ -150,7 +150,7 @@ class Bench:
         print(f"  median {median * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms")
         if cold is not None:
             whole, listing = cold
-            print(f"  stock cold start {whole:.2f} s: {whole / p99:.1f} times the p99 (target: 20)")
+            print(f"  stock cold start {whole:.2f} s: {whole / p99:.1f} times the p99")
             print(f"  its list alone   {listing:.2f} s: {listing / p99:.1f} times the p99")
 
     async def memory(self) -> None:
@@ -162,8 +162,8 @@ class Bench:
         assert lone["objects"] == self.objects
         size, alone = await self.json_bytes(), lone["bytes"]
         print(f"Cache memory, {self.objects} objects, {size / 1e6:.1f} MB of JSON")
-        print(f"  a lone member     {alone / 1e6:.1f} MB  {alone / size:.2f} of the JSON (target: 1.5)")
-        print(f"  the largest of 4  {most / 1e6:.1f} MB  {most / alone:.3f} of the lone one (target: 0.3)")
+        print(f"  a lone member     {alone / 1e6:.1f} MB  {alone / size:.2f} of the JSON")
+        print(f"  the largest of 4  {most / 1e6:.1f} MB  {most / alone:.3f} of the lone one")
 
     async def json_bytes(self) -> int:
         """Return the total size of the objects, as a list from the API server encodes them."""
@@ -187,7 +187,7 @@ class Bench:
                 rates.append(self.objects / (max(state["at"] for state in states) - began))
         one, five = rates
         print(f"Throughput, {self.objects} objects, handlers waiting on I/O")
-        print(f"  1 member {one:.0f}/s, 5 members {five:.0f}/s: {five / one:.2f} times (target: 4.5)")
+        print(f"  1 member {one:.0f}/s, 5 members {five:.0f}/s: {five / one:.2f} times")
 
 
 def settled(states: list[dict[str, Any]], shares: list[float]) -> bool:

@@ -1,4 +1,4 @@
-"""Fixtures for the source of each release, and for the current source."""
+"""Fixtures for the source of each release and the current source."""
 
 import pytest
 

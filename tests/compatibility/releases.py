@@ -37,17 +37,15 @@ class MissingRelease(Exception):
 
 
 class SourceTree:
-    """A checkout of vnodeslice. Python processes that get its `environment()` import their code from it."""
+    """A checkout of vnodeslice. A process that has its `pythonpath` imports its code from this checkout."""
 
     def __init__(self, root, scratch):
         self.root = root
+        folders = [*(root / folder for folder in SOURCE_FOLDERS.values()), scratch]
+        self.pythonpath = os.pathsep.join(map(str, folders))
         self._scratch = scratch
         scratch.mkdir()
         shutil.copy(PROGRAMS / "record_origins.py", scratch / "sitecustomize.py")
-
-    def environment(self, **variables):
-        folders = [*(self.root / folder for folder in SOURCE_FOLDERS.values()), self._scratch]
-        return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables
 
     def assert_imported_by(self, pid):
         """Fail unless that process found all four packages in this tree, and not in the installed one."""
@@ -62,7 +60,7 @@ class SourceTree:
         """Run Python on this tree until it exits, and return its standard output."""
         with subprocess.Popen(
             [sys.executable, *map(str, arguments)],
-            env=self.environment(),
+            env=os.environ | {"PYTHONPATH": self.pythonpath},
             cwd=self._scratch,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
