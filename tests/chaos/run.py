@@ -42,7 +42,7 @@ class Run:
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
             await self.plane.open(stack, self._silence_seconds)
-            self.api_checker = ApiChecker(self.plane, self.rng("observers"))
+            self.api_checker = ApiChecker(self.plane, self.rng("API checker"))
             self.workload = Workload(self.plane, self.api_checker, self.rng("workload"))
             sandbox = self.plane.sandbox
             fleet = stack.enter_context(Fleet(sandbox.directory / "members", await self.workload.create()))
