@@ -1,4 +1,4 @@
-"""Raw requests to a sandbox."""
+"""An HTTP client for the API servers of a sandbox."""
 
 import contextlib
 import json
@@ -10,10 +10,10 @@ API = "/apis/loadbalance.k8s.io/v1"
 
 
 class Api(requests.Session):
-    """A `requests` session that takes paths: `api.get(f"{API}/rings").json()`. It raises on no status.
+    """A `requests` session that takes paths: `api.get(f"{API}/rings").json()`. No status code raises.
 
-    By default it is the administrator, through kube-apiserver. `process="server-0"` goes straight to a
-    replica. `kubeconfig=` takes another user's token, and `cert=` (a PairFiles) sends that and no token.
+    By default it calls kube-apiserver as the administrator. `process="server-0"` calls a replica directly.
+    `kubeconfig=` uses another user's token. `cert=` (a PairFiles) sends a client certificate and no token.
     """
 
     def __init__(self, sandbox, process="kube-apiserver", *, kubeconfig=None, cert=None):
@@ -33,22 +33,22 @@ class Api(requests.Session):
         return super().request(method, self.url + url, **options)
 
     def read(self, path, **params):
-        """GET, which must succeed, decoded."""
+        """Send a GET that must succeed, and return the decoded body."""
         return _decoded(self.get(path, params=params))
 
     def create(self, path, body):
-        """POST, which must succeed, decoded."""
+        """Send a POST that must succeed, and return the decoded body."""
         return _decoded(self.post(path, json=body))
 
     def merge(self, path, patch):
-        """A merge patch, which must succeed, decoded."""
+        """Send a merge patch that must succeed, and return the decoded body."""
         return _decoded(
             self.patch(path, json=patch, headers={"Content-Type": "application/merge-patch+json"})
         )
 
     @contextlib.contextmanager
     def watch(self, path, headers=None, **params):
-        """An iterator over a watch's decoded events. The watch is open when the block begins."""
+        """Yield an iterator over a watch's decoded events. The watch is open when the block begins."""
         with self.get(path, params={"watch": "true", **params}, headers=headers, stream=True) as reply:
             assert reply.status_code == 200, reply.text
             yield (json.loads(line) for line in reply.iter_lines(chunk_size=None) if line)

@@ -1,4 +1,4 @@
-"""Reading a replica's metrics."""
+"""Scrapes and parses the metrics of a replica."""
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,5 +17,5 @@ class Scrape:
         return cls(reply.text)
 
     def sum(self, name, **labels):
-        """Over the series that have these labels."""
+        """Add up the series of this name that have these labels."""
         return sum(s.value for s in self.samples if s.name == name and labels.items() <= s.labels.items())

@@ -1,4 +1,4 @@
-"""Waiting on a condition, never on the clock."""
+"""Helpers that poll for a condition, so that no test needs a fixed sleep."""
 
 import asyncio
 import inspect
@@ -6,7 +6,7 @@ import time
 
 
 def wait_for(condition, what, timeout=30, interval=0.05):
-    """Return the condition's first true value, or fail, saying what was awaited."""
+    """Return the condition's first true value, or fail with a message that names what was awaited."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}; last saw {value!r}"
@@ -15,7 +15,7 @@ def wait_for(condition, what, timeout=30, interval=0.05):
 
 
 async def wait_for_async(condition, what, timeout=30, interval=0.02):
-    """The same inside an event loop. The condition may be a coroutine function."""
+    """Like `wait_for`, inside an event loop. The condition may be a coroutine function."""
     deadline = time.monotonic() + timeout
     while True:
         value = condition()

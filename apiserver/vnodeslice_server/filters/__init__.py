@@ -1,1 +1,1 @@
-"""What every request passes before an endpoint sees it: who asks, and may they?"""
+"""The filters before the endpoints: authentication, flow control, authorization, audit and metrics."""

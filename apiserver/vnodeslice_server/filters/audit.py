@@ -1,4 +1,4 @@
-"""One line on standard output for each write: an audit.k8s.io/v1 Event at the level Metadata."""
+"""The audit log. Each write prints one audit.k8s.io/v1 Event, at the level Metadata, to standard output."""
 
 import contextlib
 import json
@@ -16,20 +16,20 @@ _MAX_TEXT = 1_024
 _MAX_ADDRESSES = 8
 
 
-class _Name(msgspec.Struct):
+class _Metadata(msgspec.Struct):
     name: str
 
 
-class _Named(msgspec.Struct):
-    metadata: _Name
+class _CreatedObject(msgspec.Struct):
+    metadata: _Metadata
 
 
 def is_audited(info: RequestInfo) -> bool:
     return info.verb in WRITES and info.resource not in ("", HEARTBEATS.plural)
 
 
-def line(scope: Scope, call: Call, audit_id: str, code: int, created: bytes, seconds: float) -> str:
-    """Pure ASCII, so that no caller's text can forge a line. `created` is the body of a 201."""
+def format_event(scope: Scope, call: Call, audit_id: str, code: int, created: bytes, seconds: float) -> str:
+    """Format an event as ASCII, so that no client's text can forge a line. `created` is a 201's body."""
     info, user, headers, now = call.info, call.user, Headers(scope=scope), datetime.now(UTC)
     target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
     forwarded = [part.strip() for part in headers.get("x-forwarded-for", "").split(",") if part.strip()]
@@ -61,13 +61,14 @@ def line(scope: Scope, call: Call, audit_id: str, code: int, created: bytes, sec
 
 
 def write(text: str) -> None:
-    with contextlib.suppress(OSError):  # the request has been served, whether or not anyone reads this
+    # The request has already been served, so a closed standard output must not fail it.
+    with contextlib.suppress(OSError):
         print(text + "\n", end="", flush=True)
 
 
 def _name_in(created: bytes) -> str:
     try:
-        return msgspec.json.decode(created, type=_Named).metadata.name
+        return msgspec.json.decode(created, type=_CreatedObject).metadata.name
     except msgspec.DecodeError:
         return ""
 

@@ -1,4 +1,4 @@
-"""Finds out who asks: the user that the front proxy names, a client certificate's, or a token's."""
+"""Authenticates a request by the front proxy's headers, a client certificate, or a bearer token."""
 
 import asyncio
 import hashlib
@@ -11,33 +11,33 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_certs import CertificateError
 from vnodeslice_server.endpoints.call import ANONYMOUS, Call, User
-from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY, Peer, Trust
+from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY, ClusterAuthenticationInfo, Peer
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.review_cache import Verdicts
+from vnodeslice_server.filters.review_cache import ReviewCache
 from vnodeslice_server.machinery import errors
 
 log = logging.getLogger(__name__)
 
 _CONFIG_MAP = "extension-apiserver-authentication"
 _AUTHENTICATED = "system:authenticated"
-_MAX_OPEN_REVIEWS = 32
-"""Anyone can send a token, and flow control comes only after this."""
+_MAX_REVIEWS_IN_FLIGHT = 32
+"""TokenReviews need their own limit: anyone can send a token, and flow control runs after authentication."""
 
 
 class Authenticator:
-    def __init__(self, cluster: Cluster, trust_changed: Callable[[Trust], None]) -> None:
-        self.trust = Trust()
+    def __init__(self, cluster: Cluster, on_change: Callable[[ClusterAuthenticationInfo], None]) -> None:
+        self.info = ClusterAuthenticationInfo()
         self.loaded = asyncio.Event()
         self._cluster = cluster
-        self._trust_changed = trust_changed
-        self._tokens: Verdicts[bytes, User | None] = Verdicts(_MAX_OPEN_REVIEWS)
+        self._on_change = on_change
+        self._tokens: ReviewCache[bytes, User | None] = ReviewCache(_MAX_REVIEWS_IN_FLIGHT)
 
     async def run(self) -> None:
         selector = {"fieldSelector": f"metadata.name={_CONFIG_MAP}"}
         await self._cluster.follow("/api/v1/namespaces/kube-system/configmaps", selector, self._reload)
 
     async def authenticate(self, peer: Peer | None, headers: Headers) -> User:
-        user = self.trust.user(peer, headers, time.time()) if peer else None
+        user = self.info.authenticate(peer, headers, time.time()) if peer else None
         scheme, _, token = headers.get("authorization", "").strip().partition(" ")
         if user is None and scheme.lower() == "bearer" and token:
             user = await self._tokens.get(
@@ -60,27 +60,27 @@ class Authenticator:
         return User(user["username"], tuple(user.get("groups", ())), user.get("uid", ""), extra)
 
     def _reload(self, config_maps: list[Json]) -> None:
-        """A ConfigMap that is missing or unreadable changes nothing: kube-apiserver writes it again."""
+        """Keep the old settings if the ConfigMap is missing or invalid. kube-apiserver will rewrite it."""
         try:
             if not config_maps:
                 raise ValueError("it does not exist")
-            trust = Trust.parse(config_maps[0].get("data", {}))
+            info = ClusterAuthenticationInfo.parse(config_maps[0].get("data", {}))
         except (CertificateError, ValueError) as error:
             log.error("cannot use the ConfigMap kube-system/%s: %s", _CONFIG_MAP, error)
             return
-        if trust != self.trust:
-            if not trust.proxy_authorities:
+        if info != self.info:
+            if not info.proxy_authorities:
                 log.error(
                     "the cluster names no front-proxy CA: "
                     "start kube-apiserver with --requestheader-client-ca-file"
                 )
-            elif not trust.proxy_names and trust.proxy_authorities & trust.client_authorities:
+            elif not info.proxy_names and info.proxy_authorities & info.client_authorities:
                 log.error(
-                    "one CA signs both clients and the front proxy, so no proxied request is believed: "
+                    "one CA signs both clients and the front proxy, so no proxied request is trusted: "
                     "start kube-apiserver with --requestheader-allowed-names"
                 )
-            self.trust = trust
-            self._trust_changed(trust)
+            self.info = info
+            self._on_change(info)
         self.loaded.set()
 
 

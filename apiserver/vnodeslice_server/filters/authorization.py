@@ -1,4 +1,4 @@
-"""Asks the cluster whether the user may, with a SubjectAccessReview."""
+"""Authorizes a request by sending a SubjectAccessReview to kube-apiserver."""
 
 import time
 from collections.abc import Callable
@@ -9,37 +9,39 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.review_cache import MAX_VERDICTS, Verdicts
+from vnodeslice_server.filters.review_cache import MAX_CACHED_REVIEWS, ReviewCache
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, quoted
 
 PROBE_PATHS = frozenset({"/healthz", "/livez", "/readyz"})
-_MAX_OPEN_REVIEWS = 1_024
-ROUTINE_SECONDS = 300.0
-"""How long an allow holds for a member's routine. kube-apiserver keeps a webhook's as long."""
+_MAX_REVIEWS_IN_FLIGHT = 1_024
+PROXIED_ALLOW_TTL_SECONDS = 300.0
+"""How long a proxied heartbeat or watch stays allowed. kube-apiserver caches a webhook's allow as long."""
 
 
 class Authorizer:
     def __init__(self, cluster: Cluster, clock: Callable[[], float] = time.monotonic) -> None:
         self._cluster = cluster
-        self._verdicts: Verdicts[tuple[User, RequestInfo], Json] = Verdicts(_MAX_OPEN_REVIEWS, clock)
-        self._routines: TTLCache[tuple[User, RequestInfo], None] = TTLCache(
-            MAX_VERDICTS, ROUTINE_SECONDS, clock
+        self._reviews: ReviewCache[tuple[User, RequestInfo], Json] = ReviewCache(
+            _MAX_REVIEWS_IN_FLIGHT, clock
+        )
+        self._proxied_allows: TTLCache[tuple[User, RequestInfo], None] = TTLCache(
+            MAX_CACHED_REVIEWS, PROXIED_ALLOW_TTL_SECONDS, clock
         )
 
     async def authorize(self, user: User, info: RequestInfo) -> None:
-        routine = _is_routine(user, info)
-        if _always_allowed(user, info) or (routine and (user, info) in self._routines):
+        long_lived = _is_proxied_heartbeat_or_watch(user, info)
+        if _always_allowed(user, info) or (long_lived and (user, info) in self._proxied_allows):
             return
-        verdict = await self._verdicts.get((user, info), lambda: self._review(user, info))
-        if not verdict.get("allowed"):
-            reason = f": {verdict['reason']}" if verdict.get("reason") else ""
-            why = f"User {quoted(user.name)} cannot {errors.escaped(info.verb)} {_what(info)}{reason}"
+        status = await self._reviews.get((user, info), lambda: self._review(user, info))
+        if not status.get("allowed"):
+            reason = f": {status['reason']}" if status.get("reason") else ""
+            why = f"User {quoted(user.name)} cannot {errors.escaped(info.verb)} {_target(info)}{reason}"
             raise errors.forbidden(
                 ResourceOrKind(errors.escaped(info.group), errors.escaped(info.resource)), info.name, why
             )
-        if routine:
-            self._routines[user, info] = None
+        if long_lived:
+            self._proxied_allows[user, info] = None
 
     async def _review(self, user: User, info: RequestInfo) -> Json:
         spec: Json = {"user": user.name, "groups": user.groups, "uid": user.uid, "extra": dict(user.extra)}
@@ -66,18 +68,21 @@ class Authorization:
 def _always_allowed(user: User, info: RequestInfo) -> bool:
     if "system:masters" in user.groups or info.path in PROBE_PATHS:
         return True
-    # The aggregator fetches OpenAPI under this name, in no group, and never asks again after a refusal.
+    # The aggregator fetches OpenAPI as this user, with no groups, and never retries after a 403.
     return user.name == "system:aggregator" and info.verb == "get" and info.path.startswith("/openapi/")
 
 
-def _is_routine(user: User, info: RequestInfo) -> bool:
-    """What each member asks again and again. kube-apiserver has just allowed it, so revoking is prompt."""
+def _is_proxied_heartbeat_or_watch(user: User, info: RequestInfo) -> bool:
+    """Every member repeats these requests, so an allow is cached for longer.
+
+    That delays no revocation, because kube-apiserver authorizes each request before it proxies it.
+    """
     return user.proxied and (
         info.verb == "watch" or (info.verb, info.resource) == ("create", HEARTBEATS.plural)
     )
 
 
-def _what(info: RequestInfo) -> str:
+def _target(info: RequestInfo) -> str:
     if not info.resource:
         return f"path {quoted(info.path)}"
     resource = "/".join(filter(None, (info.resource, info.subresource)))

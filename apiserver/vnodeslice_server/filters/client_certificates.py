@@ -1,7 +1,7 @@
-"""Whose certificates the cluster trusts, and for what. Pure.
+"""Authenticates client certificates against the cluster's client CA and front-proxy CA. It does no I/O.
 
-TLS has checked that a peer's chain is sound and ends in one of the two bundles. Which of them it is,
-and so whether the peer may speak for others, is decided here, for each request.
+TLS has already verified that a peer's chain ends in one of the two CA bundles. For each request, this module
+decides which bundle that is, and therefore whether the peer is the front proxy and may name another user.
 """
 
 import json
@@ -24,7 +24,7 @@ _Identity = tuple[bytes, bytes]
 
 
 def _identity(certificate: x509.Certificate) -> _Identity:
-    """What stays the same when an authority's certificate is renewed."""
+    """Return the subject and the public key, which stay the same when a CA's certificate is renewed."""
     key = certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
     return certificate.subject.public_bytes(), key
 
@@ -53,11 +53,11 @@ class Peer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trust:
+class ClusterAuthenticationInfo:
     """The contents of the ConfigMap kube-system/extension-apiserver-authentication."""
 
     bundle: str = ""
-    """Both kinds of authority, for TLS."""
+    """The client CAs and the front-proxy CAs together, for the TLS context."""
     client_authorities: frozenset[_Identity] = frozenset()
     proxy_authorities: frozenset[_Identity] = frozenset()
     proxy_names: tuple[str, ...] = ()
@@ -66,11 +66,11 @@ class Trust:
     group_headers: tuple[str, ...] = ()
     extra_prefixes: tuple[str, ...] = ()
     expiries: Mapping[str, float] = field(default_factory=dict)
-    """When the last authority of each kind expires."""
+    """When the last CA of each bundle expires."""
 
     @classmethod
-    def parse(cls, data: Mapping[str, str]) -> "Trust":
-        """Raises CertificateError or ValueError."""
+    def parse(cls, data: Mapping[str, str]) -> "ClusterAuthenticationInfo":
+        """Parse the ConfigMap's data. Raises CertificateError or ValueError if it is invalid."""
 
         def authorities(key: str) -> list[x509.Certificate]:
             return parse_certificates(data[key].encode(), key) if data.get(key) else []
@@ -98,13 +98,13 @@ class Trust:
             },
         )
 
-    def user(self, peer: Peer, headers: Headers, now: float) -> User | None:
-        """Who the peer is or speaks for. None if its certificate proves nothing."""
+    def authenticate(self, peer: Peer, headers: Headers, now: float) -> User | None:
+        """Return the peer's user, or the one that the front proxy names. None if the peer is not trusted."""
         known = self.client_authorities | self.proxy_authorities
         authority = next((identity for identity in peer.chain if identity in known), None)
         if authority is None or now > peer.expires:
             return None
-        if self._is_front_proxy(peer, authority) and (user := self._forwarded(headers)):
+        if self._is_front_proxy(peer, authority) and (user := self._user_from_headers(headers)):
             return user
         if authority in self.client_authorities and peer.name:
             return User(peer.name, peer.organizations)
@@ -113,10 +113,10 @@ class Trust:
     def _is_front_proxy(self, peer: Peer, authority: _Identity) -> bool:
         if authority not in self.proxy_authorities:
             return False
-        # Where one authority signs both, only a name can tell the proxy from any user with a certificate.
+        # If one CA signs both clients and the front proxy, only the allowed names can tell them apart.
         return peer.name in self.proxy_names if self.proxy_names else authority not in self.client_authorities
 
-    def _forwarded(self, headers: Headers) -> User | None:
+    def _user_from_headers(self, headers: Headers) -> User | None:
         def values(names: Sequence[str]) -> list[str]:
             return [_text(value) for name in names for value in headers.getlist(name) if value]
 
@@ -135,5 +135,5 @@ class Trust:
 
 
 def _text(header_value: str) -> str:
-    """Go sends names as UTF-8, and Starlette reads headers as Latin-1."""
+    """Go sends user names as UTF-8, but Starlette decodes headers as Latin-1."""
     return header_value.encode("latin-1").decode(errors="replace")

@@ -1,4 +1,4 @@
-"""API Priority and Fairness: a request goes on once it has seats at its priority level."""
+"""The API Priority and Fairness filter. A request proceeds once it has seats at its priority level."""
 
 import asyncio
 import time
@@ -10,27 +10,27 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_server.endpoints.call import HUNG_UP_STATE_KEY, MAX_SECONDS, Call
 from vnodeslice_server.filters.cluster import Cluster, Json
-from vnodeslice_server.filters.flow_metrics import FlowMetrics, Meter
-from vnodeslice_server.filters.work_estimator import Estimator
+from vnodeslice_server.filters.flow_control_metrics import FlowControlMetrics, SchemaMetrics
+from vnodeslice_server.filters.work_estimator import WorkEstimator
 from vnodeslice_server.flowcontrol.borrowing import PERIOD_SECONDS
 from vnodeslice_server.flowcontrol.policy import Policy
-from vnodeslice_server.flowcontrol.queues import Level, Refusal, Ticket
+from vnodeslice_server.flowcontrol.queue_set import FlowRequest, QueueSet, RejectReason
 from vnodeslice_server.flowcontrol.shuffle_sharding import flow_hash
 
 _API = "/apis/flowcontrol.apiserver.k8s.io/v1"
 _KINDS = ("flowschemas", "prioritylevelconfigurations")
 _WAIT_SHARE = 0.25
-"""Of a request's timeout."""
-_REFUSAL_SECONDS = 1.0
-"""A refusal is held so long. A client that ignores Retry-After would otherwise fill the loop with them."""
+"""The share of its timeout that a request may spend in a queue."""
+_REJECTION_DELAY_SECONDS = 1.0
+"""A 429 is delayed by this long. Otherwise a client that ignores Retry-After would fill the event loop."""
 
 
-class Governor:
-    """Keeps the policy equal to the cluster's. Until that is read, only the built-in levels exist."""
+class ConfigController:
+    """Watches the cluster's flow control objects. Until they have loaded, only the built-in levels exist."""
 
     def __init__(self, cluster: Cluster, total_seats: int, registry: CollectorRegistry) -> None:
         self.policy = Policy(total_seats, time.monotonic())
-        self.metrics = FlowMetrics(self.policy, registry)
+        self.metrics = FlowControlMetrics(self.policy, registry)
         self.loaded = asyncio.Event()
         self._cluster = cluster
         self._objects: dict[str, list[Json]] = {}
@@ -48,61 +48,63 @@ class Governor:
         if len(self._objects) == len(_KINDS):
             schemas, levels = (self._objects[each] for each in _KINDS)
             self.policy.configure(schemas, levels, time.monotonic())
-            self.metrics.forget_removed()
+            self.metrics.remove_stale_series()
             self.loaded.set()
 
 
-class _Seats:
-    """Those of one request that has started."""
+class _HeldSeats:
+    """The seats of one executing request."""
 
-    def __init__(self, level: Level, ticket: Ticket, meter: Meter, arrived: float, started: float) -> None:
-        self._level, self._ticket, self._meter, self._started = level, ticket, meter, started
+    def __init__(
+        self, level: QueueSet, request: FlowRequest, metrics: SchemaMetrics, arrived: float, started: float
+    ) -> None:
+        self._level, self._request, self._metrics, self._started = level, request, metrics, started
         self._held = True
-        meter.started(ticket.work.width, started - arrived)
+        metrics.started(request.work.width, started - arrived)
 
     def release(self) -> None:
         if self._held:
             self._held = False
-            if seconds := self._ticket.work.linger_seconds:
-                asyncio.get_running_loop().call_later(seconds, self._leave)
+            if seconds := self._request.work.additional_latency:
+                asyncio.get_running_loop().call_later(seconds, self._finish)
             else:
-                self._leave()
+                self._finish()
 
-    def _leave(self) -> None:
+    def _finish(self) -> None:
         now = time.monotonic()
-        self._meter.ended(self._ticket.work.width, now - self._started)
-        self._level.leave(self._ticket, now)
+        self._metrics.ended(self._request.work.width, now - self._started)
+        self._level.finish_request(self._request, now)
 
 
 class FlowControl:
-    def __init__(self, app: ASGIApp, governor: Governor, estimator: Estimator) -> None:
+    def __init__(self, app: ASGIApp, config_controller: ConfigController, estimator: WorkEstimator) -> None:
         self._app = app
-        self._governor = governor
+        self._config_controller = config_controller
         self._estimator = estimator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, arrived = Call.of(scope), time.monotonic()
-        schema, level = self._governor.policy.classify(call.user, call.info)
-        named = level.configuration.metadata
+        schema, level = self._config_controller.policy.classify(call.user, call.info)
+        level_metadata = level.configuration.metadata
         call.response_headers += [
             (b"x-kubernetes-pf-flowschema-uid", schema.metadata.uid.encode()),
-            (b"x-kubernetes-pf-prioritylevel-uid", named.uid.encode()),
+            (b"x-kubernetes-pf-prioritylevel-uid", level_metadata.uid.encode()),
         ]
-        meter = self._governor.metrics.of(named.name, schema.metadata.name)
+        metrics = self._config_controller.metrics.for_schema(level_metadata.name, schema.metadata.name)
         flow = flow_hash(schema.metadata.name, schema.distinguisher(call.user, call.info))
-        outcome = level.arrive(flow, self._estimator.estimate(call, level.widest), arrived)
-        if isinstance(outcome, Ticket) and outcome.started is None:
-            outcome = await _wait(level, outcome, meter, scope)
-        if isinstance(outcome, Refusal):
+        outcome = level.start_request(flow, self._estimator.estimate(call, level.max_seats), arrived)
+        if isinstance(outcome, FlowRequest) and outcome.started is None:
+            outcome = await _wait(level, outcome, metrics, scope)
+        if isinstance(outcome, RejectReason):
             now = time.monotonic()
-            meter.refused(outcome, now - arrived)
-            headers = {"Retry-After": str(level.retry_after.refuse(now))}
-            refusal = PlainTextResponse("Too many requests, please try again later.\n", 429, headers)
-            due = arrived + min(_REFUSAL_SECONDS, call.timeout_seconds * _WAIT_SHARE)
+            metrics.rejected(outcome, now - arrived)
+            headers = {"Retry-After": str(level.retry_after.record_rejection(now))}
+            rejection = PlainTextResponse("Too many requests, please try again later.\n", 429, headers)
+            due = arrived + min(_REJECTION_DELAY_SECONDS, call.timeout_seconds * _WAIT_SHARE)
             await asyncio.wait([scope["state"][HUNG_UP_STATE_KEY]], timeout=max(0, due - now))
-            await refusal(scope, receive, send)
+            await rejection(scope, receive, send)
             return
-        seats = _Seats(level, outcome, meter, arrived, outcome.started or arrived)
+        seats = _HeldSeats(level, outcome, metrics, arrived, outcome.started or arrived)
         call.release_seats = seats.release
         try:
             if call.info.verb == "watch":
@@ -113,28 +115,30 @@ class FlowControl:
             seats.release()
 
     async def _watch(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-        """It gives its seats up after its initial events, or when any other request would have timed out."""
-        latest = asyncio.get_running_loop().call_later(MAX_SECONDS, call.release_seats)
+        """A watch releases its seats after its initial events, or at the longest request timeout."""
+        timer = asyncio.get_running_loop().call_later(MAX_SECONDS, call.release_seats)
         try:
             with self._estimator.watching(call):
                 await self._app(scope, receive, send)
         finally:
-            latest.cancel()
+            timer.cancel()
 
 
-async def _wait(level: Level, ticket: Ticket, meter: Meter, scope: Scope) -> Ticket | Refusal:
-    """Unless this returns the ticket, it has left the level."""
-    turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    hung_up: asyncio.Future[None] = scope["state"][HUNG_UP_STATE_KEY]
-    ticket.on_start = partial(turn.set_result, None)
-    meter.queued(1, ticket.work.width)
+async def _wait(
+    level: QueueSet, request: FlowRequest, metrics: SchemaMetrics, scope: Scope
+) -> FlowRequest | RejectReason:
+    """Wait in the queue. If this raises or returns a RejectReason, the request has left the queue."""
+    dispatched: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    disconnected: asyncio.Future[None] = scope["state"][HUNG_UP_STATE_KEY]
+    request.on_start = partial(dispatched.set_result, None)
+    metrics.queued(1, request.work.width)
     admitted = False
     try:
         seconds = Call.of(scope).timeout_seconds * _WAIT_SHARE
-        await asyncio.wait([turn, hung_up], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        admitted = turn.done() and not hung_up.done()
+        await asyncio.wait([dispatched, disconnected], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        admitted = dispatched.done() and not disconnected.done()
     finally:
-        meter.queued(-1, -ticket.work.width)
+        metrics.queued(-1, -request.work.width)
         if not admitted:
-            level.leave(ticket, time.monotonic())
-    return ticket if admitted else Refusal.CANCELLED if hung_up.done() else Refusal.TIME_OUT
+            level.finish_request(request, time.monotonic())
+    return request if admitted else RejectReason.CANCELLED if disconnected.done() else RejectReason.TIME_OUT

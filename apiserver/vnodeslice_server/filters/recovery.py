@@ -1,4 +1,4 @@
-"""Whatever goes wrong further in, the client gets a Status."""
+"""Turns any exception from an inner filter or an endpoint into a Status response."""
 
 import logging
 
@@ -27,7 +27,7 @@ class Recovery:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
 
-        async def sending(message: Message) -> None:
+        async def wrapped_send(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
@@ -37,12 +37,14 @@ class Recovery:
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
+            await self._app(scope, receive, wrapped_send)
         except Exception as error:
             if not isinstance(error, StatusError | StorageError):
                 log.exception("%s %r failed", scope["method"], scope["path"])
             elif started:
-                log.info("%s %r was cut short: %s", scope["method"], scope["path"], error)
-            # Once begun, a response is left unfinished, which tells the client that it is not whole.
+                log.info(
+                    "%s %r failed after its response had started: %s", scope["method"], scope["path"], error
+                )
+            # A response that has started is left unfinished, so the client can tell that it is incomplete.
             if not started:
-                await status_response(as_status(error))(scope, receive, sending)
+                await status_response(as_status(error))(scope, receive, wrapped_send)

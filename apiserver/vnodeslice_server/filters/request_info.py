@@ -1,4 +1,4 @@
-"""Reads the verb, resource, namespace and name out of a request."""
+"""Parses the verb, resource, namespace and name of a request."""
 
 from collections.abc import Mapping
 from urllib.parse import parse_qsl
@@ -20,7 +20,7 @@ _VERBS = {
 }
 _MAX_PARAMETERS = 100
 _MAX_PATH_LENGTH = 2_048
-"""No object has a longer one, and paths and names are kept with the verdicts on them."""
+"""No object has a longer path. Paths and names are bounded because they are keys of the review cache."""
 _MAX_NAME_LENGTH = 253
 
 
@@ -60,10 +60,10 @@ def request_info(method: str, path: str, query: Mapping[str, str]) -> RequestInf
 
 
 def _selected_name(query: Mapping[str, str]) -> str:
-    """A list of one name is authorized as that name, so RBAC's resourceNames can allow it."""
+    """A list that selects one name is authorized for that name, so RBAC's resourceNames can allow it."""
     try:
         terms = parse_fields(query.get("fieldSelector", ""))
     except StatusError:
-        return ""  # the endpoint reports it, once the caller is known to be allowed to list
+        return ""  # The endpoint rejects the selector after the list has been authorized.
     name = next((term.value for term in terms if term.field == "metadata.name" and not term.negated), "")
     return name if len(name) <= _MAX_NAME_LENGTH else ""

@@ -1,4 +1,4 @@
-"""Ends any request but a watch after its `timeout`, or a minute."""
+"""Ends every request except a watch after its `timeout` parameter, or after a minute at most."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ _PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
 _MAX_LENGTH = 64
 
 
-class Deadline:
+class RequestTimeout:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -31,12 +31,12 @@ class Deadline:
 
 
 def timeout_seconds(text: str) -> float:
-    """From a Go duration, such as `1m30s`."""
+    """Parse a Go duration, such as `1m30s`."""
     if text in ("", "0"):
         return MAX_SECONDS
     if len(text) > _MAX_LENGTH or _PART.sub("", text):
         raise errors.bad_request(
-            f"invalid timeout specified in the request URL: {errors.quoted(text)} is no duration"
+            f"invalid timeout specified in the request URL: {errors.quoted(text)} is not a duration"
         )
     return min(
         sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text)) or MAX_SECONDS, MAX_SECONDS

@@ -1,4 +1,4 @@
-"""Remembers the cluster's answers for a short while, and asks each question only once at a time."""
+"""Caches TokenReviews and SubjectAccessReviews briefly. Concurrent requests for one key share a review."""
 
 import asyncio
 import time
@@ -12,35 +12,35 @@ from vnodeslice_server.machinery import errors
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-VERDICT_SECONDS = 10.0
-_ASK_AGAIN_SECONDS = 3.0
-"""Before a verdict ends. If it ran out, all who share it would wait for the next, each holding a seat."""
-MAX_VERDICTS = 32_768
-"""Each pod's token makes a user of its own, so there is at least one for each member."""
+REVIEW_TTL_SECONDS = 10.0
+_REFRESH_BEFORE_SECONDS = 3.0
+"""A result is refreshed this long before it expires. Otherwise its requests would all wait, holding seats."""
+MAX_CACHED_REVIEWS = 32_768
+"""Each pod's token is a distinct user, so the cache needs at least one entry for each member."""
 
 
-class Verdicts(Generic[K, V]):
-    def __init__(self, max_open_questions: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._most_open, self._clock = max_open_questions, clock
-        self._open: dict[K, asyncio.Future[V]] = {}
-        self._known: TLRUCache[K, tuple[V, float]] = TLRUCache(
-            MAX_VERDICTS, lambda key, known, now: known[1], clock
+class ReviewCache(Generic[K, V]):
+    def __init__(self, max_in_flight: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._max_in_flight, self._clock = max_in_flight, clock
+        self._in_flight: dict[K, asyncio.Future[V]] = {}
+        self._cached: TLRUCache[K, tuple[V, float]] = TLRUCache(
+            MAX_CACHED_REVIEWS, lambda key, cached, now: cached[1], clock
         )
-        """Each with its end, which counts from the asking."""
+        """Each result with its expiry time, which counts from when the review was sent."""
 
-    async def get(self, key: K, ask: Callable[[], Awaitable[V]]) -> V:
-        known, now = self._known.get(key), self._clock()
-        wanted = known is None or now >= known[1] - _ASK_AGAIN_SECONDS
-        if wanted and key not in self._open and len(self._open) < self._most_open:
-            question = self._open[key] = asyncio.ensure_future(ask())
-            question.add_done_callback(lambda _: self._answered(key, now))
-        if known is not None:
-            return known[0]
-        if key not in self._open:
+    async def get(self, key: K, send_review: Callable[[], Awaitable[V]]) -> V:
+        cached, now = self._cached.get(key), self._clock()
+        stale = cached is None or now >= cached[1] - _REFRESH_BEFORE_SECONDS
+        if stale and key not in self._in_flight and len(self._in_flight) < self._max_in_flight:
+            review = self._in_flight[key] = asyncio.ensure_future(send_review())
+            review.add_done_callback(lambda _: self._store_result(key, now))
+        if cached is not None:
+            return cached[0]
+        if key not in self._in_flight:
             raise errors.too_many_requests("too many reviews are waiting for the cluster", 1)
-        return await asyncio.shield(self._open[key])
+        return await asyncio.shield(self._in_flight[key])
 
-    def _answered(self, key: K, asked_at: float) -> None:
-        question = self._open.pop(key)
-        if not question.cancelled() and not question.exception():
-            self._known[key] = question.result(), asked_at + VERDICT_SECONDS
+    def _store_result(self, key: K, sent_at: float) -> None:
+        review = self._in_flight.pop(key)
+        if not review.cancelled() and not review.exception():
+            self._cached[key] = review.result(), sent_at + REVIEW_TTL_SECONDS

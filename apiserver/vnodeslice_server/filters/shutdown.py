@@ -1,4 +1,4 @@
-"""Turns away the requests that arrive once the server has stopped listening."""
+"""Rejects the requests that arrive after the server has stopped listening."""
 
 from collections.abc import Callable
 

@@ -7,47 +7,46 @@ from contextlib import contextmanager
 from vnodeslice_server.endpoints import read_options
 from vnodeslice_server.endpoints.call import Call
 from vnodeslice_server.filters.audit import WRITES
-from vnodeslice_server.flowcontrol import work
-from vnodeslice_server.flowcontrol.work import ONE_SEAT, Work
+from vnodeslice_server.flowcontrol.work_estimate import ONE_SEAT, WorkEstimate, estimate_list, estimate_write
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.records import prefix_end
 
 
-class Estimator:
+class WorkEstimator:
     def __init__(self, cache: CacheView) -> None:
         self._collections = {collection.kind.plural: collection for collection in cache}
         self._watches: Counter[tuple[str, str, str]] = Counter()
 
-    def estimate(self, call: Call, widest: int) -> Work:
+    def estimate(self, call: Call, max_seats: int) -> WorkEstimate:
         info = call.info
         if info.resource not in self._collections:
             return ONE_SEAT
         if info.verb in ("list", "watch", "deletecollection"):
             try:
-                return work.of_list(self._bytes_read(call), widest)
+                return estimate_list(self._bytes_read(call), max_seats)
             except StatusError:
-                return ONE_SEAT  # the endpoint refuses it, once the caller is known to be allowed
+                return ONE_SEAT  # The endpoint rejects the request after it has been authorized.
         if info.verb in WRITES:
-            places = {(namespace, name) for namespace in ("", info.namespace) for name in ("", info.name)}
-            return work.of_write(sum(self._watches[info.resource, *place] for place in places), widest)
+            scopes = {(namespace, name) for namespace in ("", info.namespace) for name in ("", info.name)}
+            return estimate_write(sum(self._watches[info.resource, *each] for each in scopes), max_seats)
         return ONE_SEAT
 
     @contextmanager
     def watching(self, call: Call) -> Iterator[None]:
         key = (call.info.resource, call.info.namespace, call.info.name)
-        # Each member watches its own slices through an index, and a write reaches two of those at most.
-        counts = int(not call.query.get("fieldSelector", "").startswith("member="))
-        self._watches[key] += counts
+        # A member's watch on its own slices is not counted: it is indexed, and a write reaches two at most.
+        counted = int(not call.query.get("fieldSelector", "").startswith("member="))
+        self._watches[key] += counted
         try:
             yield
         finally:
-            self._watches[key] -= counts
+            self._watches[key] -= counted
             if not self._watches[key]:
                 del self._watches[key]
 
     def _bytes_read(self, call: Call) -> int:
-        """What a selector has to look at counts, as well as what is sent."""
+        """Count the objects that a selector must examine, as well as those that are sent."""
         collection, limit = self._collections[call.info.resource], 0
         if call.info.verb != "watch":
             limit = read_options.list_options(call.query).limit
@@ -55,7 +54,7 @@ class Estimator:
             "",
             "0",
         ):
-            return 0  # a watch that resumes, as most do
+            return 0  # Most watches resume from a resourceVersion, and list nothing.
         elif not read_options.watch_options(call.query).with_state:
             return 0
         selection = read_options.selection(collection.kind, call.info.namespace, call.query)

@@ -1,1 +1,1 @@
-"""API Priority and Fairness. It is told the time and does no I/O; filters/flow_control.py drives it."""
+"""API Priority and Fairness. This package does no I/O, and filters/flow_control.py drives it."""

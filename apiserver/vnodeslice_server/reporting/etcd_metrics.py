@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 
-from vnodeslice_server.filters.recording import LATENCY_BUCKETS
+from vnodeslice_server.filters.instrumentation import LATENCY_BUCKETS
 from vnodeslice_server.storage.store import Store
 
 _OPERATIONS = ("range", "txn", "grant", "renew")

@@ -1,4 +1,4 @@
-"""The `serve` command. Importing it is cheap; the server is imported when it runs."""
+"""The `serve` command. It imports the server only when it runs, so that other commands start quickly."""
 
 import enum
 import logging
@@ -19,37 +19,39 @@ class LogLevel(enum.StrEnum):
 def serve(
     *,
     tls_cert_file: Annotated[
-        Path, Option(help="The serving certificate, for SERVICE.NAMESPACE.svc. Read again when it changes.")
+        Path, Option(help="The serving certificate, for SERVICE.NAMESPACE.svc. Reloaded when it changes.")
     ],
-    tls_private_key_file: Annotated[Path, Option(help="Its key.")],
-    etcd_servers: Annotated[str, Option(help="Our own etcd: https://host:port, separated by commas.")],
+    tls_private_key_file: Annotated[Path, Option(help="The private key of the serving certificate.")],
+    etcd_servers: Annotated[
+        str, Option(help="The server's etcd members, as https://host:port, separated by commas.")
+    ],
     etcd_cafile: Annotated[Path, Option(help="The CA that signed etcd's certificates.")],
-    etcd_certfile: Annotated[Path, Option(help="Our client certificate for etcd.")],
-    etcd_keyfile: Annotated[Path, Option(help="Its key.")],
-    etcd_prefix: Annotated[str, Option(help="What all our keys in etcd start with.")] = "/vnodeslice",
+    etcd_certfile: Annotated[Path, Option(help="The client certificate for etcd.")],
+    etcd_keyfile: Annotated[Path, Option(help="The private key of the etcd client certificate.")],
+    etcd_prefix: Annotated[str, Option(help="The prefix of the server's keys in etcd.")] = "/vnodeslice",
     bind_address: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     secure_port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8443,
     kubeconfig: Annotated[
-        Path | None, Option(help="Credentials for the cluster. Without it, the pod's are used.")
+        Path | None, Option(help="The kubeconfig for the cluster. Default: the pod's service account.")
     ] = None,
     context: Annotated[str | None, Option(help="The kubeconfig's context. Default: its current one.")] = None,
     namespace: Annotated[
-        str | None, Option("--namespace", "-n", help="Without effect: it serves all namespaces.")
+        str | None, Option("--namespace", "-n", help="Ignored. The server serves all namespaces.")
     ] = None,
     shutdown_delay_seconds: Annotated[
-        float, Option(min=0, help="How long to go on serving after SIGTERM, while endpoints are updated.")
+        float, Option(min=0, help="How long to keep serving after SIGTERM, while endpoints are updated.")
     ] = 0,
     flow_control: Annotated[
-        bool, Option(help="Follow the cluster's FlowSchemas and priority levels. Without it nothing waits.")
+        bool, Option(help="Apply the cluster's FlowSchemas and priority levels to requests.")
     ] = True,
     flow_control_seats: Annotated[
         int, Option(min=1, max=100_000, help="The seats that the priority levels share, in each replica.")
     ] = 200,
     max_connections: Annotated[
-        int, Option(min=1, help="The most that are open at once. Each watch needs one.")
+        int, Option(min=1, help="The limit on open connections. Each watch needs one.")
     ] = 30_000,
     log_level: Annotated[
-        LogLevel, Option(case_sensitive=False, help="The least that is logged.")
+        LogLevel, Option(case_sensitive=False, help="The lowest level that is logged.")
     ] = LogLevel.info,
 ) -> None:
     """Run the API server of loadbalance.k8s.io/v1."""

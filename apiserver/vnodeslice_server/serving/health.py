@@ -1,4 +1,4 @@
-"""/livez, /readyz and /healthz, in kube-apiserver's format."""
+"""Serves /livez, /readyz and /healthz, in kube-apiserver's format."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,7 +11,7 @@ Checks = Mapping[str, Callable[[], bool]]
 
 
 def health_routes(live: Checks, ready: Checks) -> list[Route]:
-    """Liveness leaves etcd out: restarting this process would not mend it."""
+    """Liveness does not check etcd, because restarting this process would not fix etcd."""
     probes = {"livez": live, "healthz": {**live, **ready}, "readyz": {**live, **ready}}
     routes = [Route(f"/{probe}", partial(_report, probe, checks)) for probe, checks in probes.items()]
     for probe, checks in probes.items():

@@ -1,4 +1,4 @@
-"""/metrics, and the metrics of the process itself."""
+"""Serves /metrics, and collects the metrics of the process itself."""
 
 import asyncio
 import time
@@ -12,18 +12,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from vnodeslice._api.kinds import API_VERSION
-from vnodeslice_server.filters.recording import LATENCY_BUCKETS
+from vnodeslice_server.filters.instrumentation import LATENCY_BUCKETS
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _LAG_SECONDS = 0.025
-"""A pause can be this much longer than the lag that it causes: no lag over 75 ms, no pause over 100 ms."""
+"""The sampling interval. A pause can exceed the lag by this much: lag under 75 ms means none over 100 ms."""
 
 
 class Monitoring:
     def __init__(self, expiries: Callable[[], Mapping[str, float]]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        # kube-apiserver forwards only the second, which is authorized as a list of the resource `metrics`.
+        # kube-apiserver proxies only the second path. It is authorized as a list of the resource `metrics`.
         self.routes = [Route(path, self._serve) for path in ("/metrics", f"/apis/{API_VERSION}/metrics")]
         self._expiries = expiries
         self._lag = Histogram(

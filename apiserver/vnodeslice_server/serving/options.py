@@ -1,4 +1,4 @@
-"""How the server is to run."""
+"""The server's options, as the `serve` command collects them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ class Options:
     max_connections: int
 
     def etcd_endpoints(self) -> list[str]:
-        """Each as host:port."""
+        """Return each etcd server as host:port."""
         endpoints = []
         for server in filter(None, map(str.strip, self.etcd_servers.split(","))):
             try:

@@ -1,4 +1,4 @@
-"""Puts the server together, starts it, and shuts it down."""
+"""Wires the server's parts together, starts them, and shuts them down."""
 
 import asyncio
 import contextlib
@@ -26,13 +26,13 @@ from vnodeslice_server.endpoints.router import router
 from vnodeslice_server.filters.authentication import Authentication, Authenticator
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
 from vnodeslice_server.filters.cluster import Cluster
-from vnodeslice_server.filters.flow_control import FlowControl, Governor
-from vnodeslice_server.filters.recording import Recording
+from vnodeslice_server.filters.flow_control import ConfigController, FlowControl
+from vnodeslice_server.filters.instrumentation import Instrumentation
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.request_info import RequestInfoFilter
-from vnodeslice_server.filters.request_timeout import Deadline
+from vnodeslice_server.filters.request_timeout import RequestTimeout
 from vnodeslice_server.filters.shutdown import ShutdownGate
-from vnodeslice_server.filters.work_estimator import Estimator
+from vnodeslice_server.filters.work_estimator import WorkEstimator
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.rings import RINGS
@@ -50,13 +50,13 @@ from vnodeslice_server.serving.options import Options
 from vnodeslice_server.storage.store import Store
 from vnodeslice_server.transport import python_gc
 from vnodeslice_server.transport.listener import Listener
-from vnodeslice_server.transport.tls import Tls
+from vnodeslice_server.transport.tls import ServingTls
 
 log = logging.getLogger(__name__)
 
 STRATEGIES: tuple[Strategy[Any], ...] = (RINGS, MEMBERS, SLICES)
-Chore = Callable[[], Coroutine[Any, Any, None]]
-_POLICY_SECONDS = 3.0
+BackgroundTask = Callable[[], Coroutine[Any, Any, None]]
+_FLOW_CONTROL_LOAD_SECONDS = 3.0
 _DRAIN_SECONDS = 10.0
 _END_WATCHES_SECONDS = 10.0
 _END_WATCHES_STEP_SECONDS = 0.05
@@ -68,7 +68,7 @@ _OBJECTS_PER_CONNECTION = 20
 
 async def run(options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
-    tls = Tls(PairFiles(options.tls_cert_file, options.tls_private_key_file))
+    tls = ServingTls(PairFiles(options.tls_cert_file, options.tls_private_key_file))
     credentials = EtcdCredentials(options)
     store = Store.connect(credentials.options, [strategy.stored for strategy in STRATEGIES])
     try:
@@ -82,36 +82,41 @@ async def run(options: Options) -> None:
 
 class Server:
     def __init__(
-        self, options: Options, tls: Tls, credentials: EtcdCredentials, store: Store, cluster: Cluster
+        self, options: Options, tls: ServingTls, credentials: EtcdCredentials, store: Store, cluster: Cluster
     ) -> None:
         self._options, self._tls, self._cluster = options, tls, cluster
         self._identity = f"{socket.gethostname()}/{os.getpid()}"
         self._store = store
-        self._authenticator = Authenticator(cluster, tls.trust)
+        self._authenticator = Authenticator(cluster, tls.set_client_cas)
         self._election = Election(self._store, self._identity)
         self._monitoring = Monitoring(
-            lambda: {**tls.expiries(), **credentials.expiries(), **self._authenticator.trust.expiries}
+            lambda: {**tls.expiries(), **credentials.expiries(), **self._authenticator.info.expiries}
         )
-        self._chores: list[Chore] = [self._authenticator.run, tls.run, store.run]
-        self._chores += [partial(credentials.run, store.reconnect), *self._reporters()]
+        self._background_tasks: list[BackgroundTask] = [self._authenticator.run, tls.run, store.run]
+        self._background_tasks += [partial(credentials.run, store.reconnect), *self._reporters()]
         self._stopping = asyncio.Event()
-        self._governor: Governor | None = None
+        self._config_controller: ConfigController | None = None
         if options.flow_control:
-            self._governor = Governor(cluster, options.flow_control_seats, self._monitoring.registry)
-            self._chores.append(self._governor.run)
-        connections = _room_for(options.max_connections)
+            self._config_controller = ConfigController(
+                cluster, options.flow_control_seats, self._monitoring.registry
+            )
+            self._background_tasks.append(self._config_controller.run)
+        connections = _raise_file_limit(options.max_connections)
         self._listener: Listener = Listener(self._app(), self._ready, connections, self._monitoring.registry)
-        self._chores += [self._listener.run, partial(python_gc.collect, self._load)]
+        self._background_tasks += [self._listener.run, partial(python_gc.collect, self._load)]
 
     def _load(self) -> int:
-        """Without the history, which comes and goes, and whose peak would hide later connections."""
+        """Return how much this replica holds, in units of one cached object.
+
+        The event history is left out. It comes and goes, and its peak would hide later connections.
+        """
         cached = sum(collection.count for collection in self._store.cache)
         return _OBJECTS_PER_CONNECTION * self._listener.connections + cached
 
     def _ready(self) -> bool:
         return self._store.in_sync and not self._stopping.is_set()
 
-    def _reporters(self) -> list[Chore]:
+    def _reporters(self) -> list[BackgroundTask]:
         store, registry = self._store, self._monitoring.registry
         rings = RingObserver(store.cache)
         store.add_observer(rings)
@@ -138,11 +143,11 @@ class Server:
         )
         resources = [HEARTBEATS.plural, *(strategy.info.plural for strategy in STRATEGIES)]
         in_request_order: list[Callable[[ASGIApp], ASGIApp]] = [
-            partial(Recording, resources=resources, registry=self._monitoring.registry),
+            partial(Instrumentation, resources=resources, registry=self._monitoring.registry),
             Recovery,
             RequestInfoFilter,
             partial(ShutdownGate, stopped=lambda: self._listener.stopped),
-            Deadline,
+            RequestTimeout,
             partial(Authentication, authenticator=self._authenticator),
             self._with_flow_control,
             partial(Authorization, authorize=authorize),
@@ -152,26 +157,30 @@ class Server:
         return app
 
     def _with_flow_control(self, app: ASGIApp) -> ASGIApp:
-        return FlowControl(app, self._governor, Estimator(self._store.cache)) if self._governor else app
+        return (
+            FlowControl(app, self._config_controller, WorkEstimator(self._store.cache))
+            if self._config_controller
+            else app
+        )
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         async with asyncio.TaskGroup() as tasks:
-            chores = [tasks.create_task(chore()) for chore in self._chores]
-            planning = tasks.create_task(self._open_and_plan())
+            background = [tasks.create_task(run()) for run in self._background_tasks]
+            planning = tasks.create_task(self._listen_and_run_election())
             await self._stopping.wait()
             log.info("shutting down")
-            planning.cancel()  # first, so that another replica takes over while this one drains
+            planning.cancel()  # This comes first, so that another replica plans while this one drains.
             await asyncio.sleep(self._options.shutdown_delay_seconds)
             await self._listener.stop()
             await self._end_watches()
             await self._listener.drain(_DRAIN_SECONDS)
-            for chore in chores:
-                chore.cancel()
+            for task in background:
+                task.cancel()
 
     async def _end_watches(self) -> None:
-        """A few at a time, since each comes straight back to another replica."""
+        """End the watches a few at a time, since each client reconnects to another replica at once."""
         watchers = [watcher for collection in self._store.cache for watcher in collection.watchers]
         rate = max(_MIN_WATCHES_ENDED_PER_SECOND, len(watchers) / _END_WATCHES_SECONDS)
         for number, watcher in enumerate(watchers, 1):
@@ -180,14 +189,15 @@ class Server:
                 await asyncio.sleep(_END_WATCHES_STEP_SECONDS)
         self._store.stop_watches()
 
-    async def _open_and_plan(self) -> None:
-        """Nothing listens until it can answer, so a connection is never refused a request for being early."""
+    async def _listen_and_run_election(self) -> None:
+        """Listen only once requests can be served, so that none fails for arriving during start-up."""
         await self._store.loaded.wait()
         await self._authenticator.loaded.wait()
-        if self._governor:
-            with contextlib.suppress(TimeoutError):  # the built-in levels are better than no API at all
-                await asyncio.wait_for(self._governor.loaded.wait(), _POLICY_SECONDS)
-        gc.freeze()  # what has been made so far stays, and need not lengthen any later collection
+        if self._config_controller:
+            # Serving with only the built-in priority levels is better than not serving.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._config_controller.loaded.wait(), _FLOW_CONTROL_LOAD_SECONDS)
+        gc.freeze()  # The objects from start-up are long-lived, so later collections can skip them.
         address, port = self._options.bind_address, self._options.secure_port
         try:
             self._listener.open(address, port, self._tls.context)
@@ -197,8 +207,8 @@ class Server:
         await self._election.run()
 
 
-def _room_for(connections: int) -> int:
-    """Raise the limit on open files. The result leaves enough of them for etcd and the cluster."""
+def _raise_file_limit(connections: int) -> int:
+    """Return how many connections fit the raised limit, after reserving files for etcd and the cluster."""
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = connections + _RESERVED_FILES
     if files == resource.RLIM_INFINITY or files >= wanted:

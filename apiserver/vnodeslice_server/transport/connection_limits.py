@@ -1,4 +1,4 @@
-"""The limits on connections: how many, and how slow. It counts ticks and does no I/O."""
+"""The limits on the number of connections and on slow clients. This module counts ticks and does no I/O."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -6,59 +6,64 @@ from typing import Generic, TypeVar
 C = TypeVar("C", bound=Hashable)
 
 TICK_SECONDS = 1.0
-PATIENCE_TICKS = {"slow-handshake": 10, "slow-headers": 10, "slow-body": 15, "slow-reader": 30, "busy": 3}
-"""Ticks and not seconds, so that a pause of this process is not held against its clients.
+TIMEOUT_TICKS = {"slow-handshake": 10, "slow-headers": 10, "slow-body": 15, "slow-reader": 30, "busy": 3}
+"""Timeouts count ticks instead of seconds, so that a pause of this process does not time out its clients.
 
-`busy` is the wait for a turn to shake hands. A client that is sent away in time may reach another replica.
+`busy` limits the wait for a handshake to start, so that the client has time left to try another replica.
 """
-CROWDED = "too-many"
+TOO_MANY = "too-many"
 
 
-class Connections(Generic[C]):
-    def __init__(self, limit: int, drop: Callable[[C, str], None]) -> None:
+class ConnectionLimits(Generic[C]):
+    """Tracks the open connections, and calls `drop` with each one that breaks a limit, and the reason."""
+
+    def __init__(self, max_connections: int, drop: Callable[[C, str], None]) -> None:
         self.open: set[C] = set()
-        self._limit = limit
+        self._max_connections = max_connections
         self._drop = drop
-        self._strangers: dict[C, None] = {}
-        """Those on which nobody has authenticated, oldest first."""
-        self._due: dict[str, dict[C, int]] = {reason: {} for reason in PATIENCE_TICKS}
+        self._unauthenticated: dict[C, None] = {}
+        """The connections on which no user has authenticated, oldest first."""
+        self._deadlines: dict[str, dict[C, int]] = {reason: {} for reason in TIMEOUT_TICKS}
         self._ticks = 0
 
     def add(self, connection: C) -> None:
-        """When full, the oldest stranger makes room, so strangers can lock nobody out. It may be this one."""
+        """At the limit, drop the oldest unauthenticated connection, which may be the new one.
+
+        Unauthenticated clients therefore cannot lock out authenticated ones.
+        """
         self.open.add(connection)
-        self._strangers[connection] = None
-        if len(self.open) > self._limit:
-            self._expel(next(iter(self._strangers)), CROWDED)
+        self._unauthenticated[connection] = None
+        if len(self.open) > self._max_connections:
+            self._evict(next(iter(self._unauthenticated)), TOO_MANY)
 
     def remove(self, connection: C) -> None:
         self.open.discard(connection)
-        self._strangers.pop(connection, None)
-        for due in self._due.values():
-            due.pop(connection, None)
+        self._unauthenticated.pop(connection, None)
+        for deadlines in self._deadlines.values():
+            deadlines.pop(connection, None)
 
-    def attended(self, connection: C) -> None:
-        """Its handshake begins, which is dear. So it counts as new, or each arrival would waste one."""
-        if connection in self._strangers:
-            self._strangers[connection] = self._strangers.pop(connection)
+    def handshake_started(self, connection: C) -> None:
+        """Treat the connection as the newest. Otherwise each arrival would waste an expensive handshake."""
+        if connection in self._unauthenticated:
+            self._unauthenticated[connection] = self._unauthenticated.pop(connection)
 
     def authenticated(self, connection: C) -> None:
-        self._strangers.pop(connection, None)
+        self._unauthenticated.pop(connection, None)
 
-    def expect(self, connection: C, reason: str) -> None:
-        """Drop it for this reason unless `met` follows in time. Asking again gives no more time."""
+    def start_timeout(self, connection: C, reason: str) -> None:
+        """Drop the connection unless `cancel_timeout` follows in time. A second call adds no time."""
         if connection in self.open:
-            self._due[reason].setdefault(connection, self._ticks + PATIENCE_TICKS[reason])
+            self._deadlines[reason].setdefault(connection, self._ticks + TIMEOUT_TICKS[reason])
 
-    def met(self, connection: C, reason: str) -> None:
-        self._due[reason].pop(connection, None)
+    def cancel_timeout(self, connection: C, reason: str) -> None:
+        self._deadlines[reason].pop(connection, None)
 
     def tick(self) -> None:
         self._ticks += 1
-        for reason, due in self._due.items():
-            while due and next(iter(due.values())) < self._ticks:
-                self._expel(next(iter(due)), reason)
+        for reason, deadlines in self._deadlines.items():
+            while deadlines and next(iter(deadlines.values())) < self._ticks:
+                self._evict(next(iter(deadlines)), reason)
 
-    def _expel(self, connection: C, reason: str) -> None:
+    def _evict(self, connection: C, reason: str) -> None:
         self.remove(connection)
         self._drop(connection, reason)

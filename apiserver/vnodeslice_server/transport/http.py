@@ -1,315 +1,151 @@
-"""One connection's HTTP/1.1, and the one module that touches Hypercorn's private API.
+"""Runs Hypercorn's TCPServer on each connection. No other module imports Hypercorn.
 
-Hypercorn's protocol and stream do the HTTP. The shell around them is ours: its own does not tell an app
-the peer's certificate, and spends three tasks and three writes on each request. There is no HTTP/2, as
-Hypercorn's buffers without bound for a stalled reader, and would pin kube-apiserver to one replica.
+Hypercorn runs unmodified. We accept the connections ourselves, because Hypercorn does not give an app the
+client's certificate. TCPServer is private API, so Hypercorn's version is pinned.
+
+HTTP/2 is refused. Hypercorn's HTTP/2 buffers without bound for a stalled reader, and one HTTP/2 connection
+would pin all of kube-apiserver's traffic to one replica.
 """
 
 import asyncio
-import contextlib
 import logging
-import re
-import time
-from collections.abc import Awaitable, Callable
-from email.utils import formatdate
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
-import h11
+from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol import events
-from hypercorn.protocol.h11 import STREAM_ID, H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
-from hypercorn.protocol.http_stream import HTTPStream
-from starlette.types import ASGIApp, Message, Scope, Send
+from hypercorn.protocol.h11 import H11Protocol
+from starlette.types import ASGIApp
 
-from vnodeslice_server.transport.rate_limiter import Gathering, LoopRateLimiter
-from vnodeslice_server.transport.tls_socket import Channel
+from vnodeslice_server.transport.connection_limits import ConnectionLimits
+from vnodeslice_server.transport.exchange import Exchange
+from vnodeslice_server.transport.request_admission import RequestAdmission
+from vnodeslice_server.transport.tls_socket import TlsSocket
 
 log = logging.getLogger(__name__)
 
-Address = tuple[str, int]
-
 IDLE_SECONDS = 120.0
-"""Longer than kube-apiserver keeps an idle connection: a close that races a POST would become a 503."""
+"""kube-apiserver closes an idle connection sooner. If we did, a POST that raced it would fail with a 503."""
 MAX_HEADER_BYTES = 128 << 10
-_READ_BYTES = 64 << 10
-_HEARTBEATS_PER_TURN, _PROBES_PER_TURN, _OTHER_REQUESTS_PER_TURN = 48, 4, 16
-_PROBE = re.compile(rb"GET /(livez|readyz|healthz|apis/[^ /]{1,64}/v1)[ ?]")
-"""The kubelet's, and kube-apiserver's of the APIService. If they are late, no heartbeat gets here."""
-_HEARTBEAT = re.compile(rb"POST [^ ]{0,256}/heartbeats[ ?]")
-_GATHER_SECONDS, _GATHER_FROM_CONNECTIONS = 0.025, 1_000
-"""Heartbeats that are served one by one cost twice as much, here and in etcd: each finds the caches cold."""
-_MAX_UNREAD_MESSAGES = 10
-_HANG_UP_POLL_SECONDS = 0.5
-_FRAMING = (b"content-length", b"connection")
+_CANCEL_AFTER_SECONDS = 0.5
 
 
-class Site:
-    """What all connections share."""
+class HttpServer:
+    """The app and the settings that all connections share."""
 
-    def __init__(self, app: ASGIApp, connections: Callable[[], int]) -> None:
-        self.app, self._connections = app, connections
-        self._gathering = Gathering(_GATHER_SECONDS)
-        self._heartbeats, self._probes = (
-            LoopRateLimiter(_HEARTBEATS_PER_TURN),
-            LoopRateLimiter(_PROBES_PER_TURN),
-        )
-        self._others = LoopRateLimiter(_OTHER_REQUESTS_PER_TURN, yields_to=self._heartbeats)
-        self.context = WorkerContext(max_requests=None)
+    def __init__(self, app: ASGIApp, ready: Callable[[], bool], limits: ConnectionLimits[TlsSocket]) -> None:
+        self.app, self.ready, self.limits = app, ready, limits
+        self.stopped = False
+        self.admission = RequestAdmission(lambda: len(limits.open))
         self.config = Config()
-        self.config.keep_alive_timeout = IDLE_SECONDS
+        # Hypercorn's idle timeout costs an extra task for each request, so HttpConnection has a plain timer.
+        self.config.keep_alive_timeout = None  # type: ignore[assignment]
         self.config.h11_max_incomplete_size = MAX_HEADER_BYTES
         self.config.include_server_header = False
         self.config.errorlog = log
 
-    async def admit(self, start: bytes) -> None:
-        """By a request's first bytes. Flow control could put heartbeats first only after this queue."""
-        if not _HEARTBEAT.match(start):
-            await (self._probes if _PROBE.match(start) else self._others).acquire()
-            return
-        if self._connections() >= _GATHER_FROM_CONNECTIONS:
-            await self._gathering.join()
-        await self._heartbeats.acquire()
 
+class HttpConnection:
+    """One connection. TCPServer uses this object as its StreamReader and as its StreamWriter."""
 
-class _Inbox:
-    """A request's messages for the app. Far smaller than an asyncio.Queue, which each watch would keep."""
-
-    __slots__ = ("_messages", "_waiters")
-
-    def __init__(self) -> None:
-        self._messages: list[Message] = []
-        self._waiters: list[asyncio.Future[None]] = []
-
-    async def put(self, message: Message) -> None:
-        self._messages.append(message)
-        self._wake()
-        while len(self._messages) >= _MAX_UNREAD_MESSAGES and self._messages[-1]["type"] != "http.disconnect":
-            await self._changed()
-
-    async def get(self) -> Message:
-        while not self._messages:
-            await self._changed()
-        self._wake()
-        return self._messages.pop(0)
-
-    def _changed(self) -> asyncio.Future[None]:
-        self._waiters.append(asyncio.get_running_loop().create_future())
-        return self._waiters[-1]
-
-    def _wake(self) -> None:
-        while self._waiters:
-            if not (waiter := self._waiters.pop()).done():
-                waiter.set_result(None)
-
-
-class _Turn:
-    """What a pipelined request waits for. Hypercorn's own event is never set once the connection is lost."""
-
-    __slots__ = ("_channel", "_come")
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._come: asyncio.Future[None] | None = None
-
-    async def clear(self) -> None:
-        pass
-
-    async def set(self) -> None:
-        if self._come is not None and not self._come.done():
-            self._come.set_result(None)
-
-    async def wait(self) -> None:
-        self._come = asyncio.get_running_loop().create_future()
-        while not self._come.done():
-            if self._channel.closing:
-                raise ConnectionResetError
-            await asyncio.wait([self._come], timeout=_HANG_UP_POLL_SECONDS)
-
-
-class _Protocol(H11Protocol):
-    """The usual request and response, without the passes over their headers that they do not need."""
-
-    _head = b""
-    """What waits for the rest of its response, since a write is most of what either part costs."""
-    ending = False
-    """Whether the body being sent is the last. A client that sees the end with it keeps its connection."""
-
-    async def _check_protocol(self, event: h11.Request) -> None:
-        self._headers = list(event.headers)
-        self._unusual = event.method == b"PRI" or b"upgrade" in dict(self._headers)
-        if self._unusual:
-            await super()._check_protocol(event)
-
-    async def _create_stream(self, request: h11.Request) -> None:
-        if self._unusual:
-            await super()._create_stream(request)
-            return
-        shared = (self.app, self.config, self.context, self.task_group, self.ssl, self.client, self.server)
-        self.stream = HTTPStream(*shared, self.stream_send, STREAM_ID)
-        version, method = request.http_version.decode(), request.method.decode("ascii").upper()
-        await self.stream.handle(
-            events.Request(STREAM_ID, self._headers, version, method, request.target, self.connection_state)
-        )
-        self.keep_alive_requests += 1
-
-    async def stream_send(self, event: events.Event) -> None:
-        if type(event) is events.Response and not self._unusual:
-            await self._start_response(event)
-        else:
-            await super().stream_send(event)
-
-    async def _start_response(self, response: events.Response) -> None:
-        framing = [header for header in response.headers if header[0] in _FRAMING]
-        lines = [b"%s: %s\r\n" % header for header in response.headers if header[0] not in _FRAMING]
-        rest = b"".join(lines)
-        if not rest.count(b"\r") == rest.count(b"\n") == len(lines) or b"\0" in rest:
-            raise ValueError("a header of the response holds a control character")
-        if self.keep_alive_requests >= self.config.keep_alive_max_requests:
-            framing.append((b"connection", b"close"))
-        head = self._encode(_bare_response(response.status_code, *framing))
-        self._head = head and b"%s%s%s\r\n" % (head[:-2], rest, _date_line(int(time.time())))
-        if not framing or framing[0][0] != b"content-length":
-            head, self._head = self._head, b""
-            await self.send(RawData(head))
-
-    async def _send_h11_event(self, event: Any) -> None:
-        data, self._head = self._head + self._encode(event), b""
-        if self.ending and type(event) is h11.Data:
-            self._head = data
-        elif data:
-            await self.send(RawData(data))
-
-    def _encode(self, event: Any) -> bytes:
-        try:
-            return self.connection.send(event) or b""
-        except h11.LocalProtocolError:
-            if self.connection.their_state != h11.ERROR:
-                raise
-            return b""
-
-
-@lru_cache(maxsize=1_024)
-def _bare_response(status: int, *framing: tuple[bytes, bytes]) -> h11.Response:
-    return h11.Response(status_code=status, headers=list(framing))
-
-
-@lru_cache(maxsize=1)
-def _date_line(second: int) -> bytes:
-    return f"date: {formatdate(second, usegmt=True)}\r\n".encode()
-
-
-class Http:
-    """`expect` and `met` are told when the client is being waited for, and when no longer."""
-
-    def __init__(
-        self,
-        site: Site,
-        channel: Channel,
-        expect: Callable[[str], None],
-        met: Callable[[str], None],
-    ) -> None:
-        self._site, self._channel, self._expect, self._met = site, channel, expect, met
+    def __init__(self, server: HttpServer, socket: TlsSocket, ssl_object: object, state: Any) -> None:
+        self._server, self._socket, self._ssl_object = server, socket, ssl_object
         self._loop = asyncio.get_running_loop()
-        self._apps: set[asyncio.Task[None]] = set()
-        self._idle_since: float | None = self._loop.time()
-        self._head_bytes = 0
-        """Of a request whose headers are not yet whole."""
+        # Each connection has its own context, because Hypercorn's idle task ends only when it is terminated.
+        self._context = WorkerContext(max_requests=None)
+        stream: Any = self
+        self._hypercorn = TCPServer(
+            self._call_app, self._loop, server.config, self._context, state, stream, stream
+        )
+        self._header_bytes = 0
+        """How much has arrived of a request whose headers are not yet complete."""
+        self._idle_timer = self._loop.call_later(IDLE_SECONDS, self.close_if_idle)
+        self._discard_task: asyncio.Task[None] | None = None
 
-    async def run(self, state: Any, ends: tuple[Address, Address], hung_up: asyncio.Future[None]) -> None:
-        """Until the client has gone, or the connection is closed, and the app has ended."""
-        site = self._site
-        shell: Any = self
-        self._protocol = _Protocol(shell, site.config, site.context, shell, state, True, *ends, self._send)
-        self._protocol.can_read = _Turn(self._channel)  # type: ignore[assignment]
-        self._timer = self._loop.call_later(site.config.keep_alive_timeout, self._check_idle)
+    async def run(self) -> None:
+        """Serve requests until the connection has closed and the app has returned."""
+        self._task = asyncio.current_task()
+        self._socket.closed.add_done_callback(self._on_closed)
         try:
-            if site.context.terminated.is_set():
-                self.close_if_idle()
-            await self._read()
-            hung_up.set_result(None)
-            await self._protocol.handle(Closed())
-            if self._apps:
-                await asyncio.wait(self._apps)
-            await self._close()
+            if self._server.stopped:
+                self.close()
+            await self._hypercorn.run()
         finally:
-            self._timer.cancel()
-            for task in self._apps:
-                task.cancel()
-            # These refer back to this, and cycles wait for a full collection.
-            self._protocol.app = self._protocol.task_group = self._protocol.stream = None  # type: ignore[assignment]
-            del self._timer, self._protocol
+            self._task = None
+            self._idle_timer.cancel()
+            if self._discard_task:
+                self._discard_task.cancel()
+            # Break the reference cycles, which only a full garbage collection would free.
+            vars(self._hypercorn).clear()
 
     def close_if_idle(self) -> None:
-        """A request that is on its way gets an answer."""
-        if self._idle_since is not None and not self._head_bytes:
-            self._channel.close()
+        """Keep the connection if any part of a request has arrived, so that the request gets a response."""
+        if not self._socket.closing and not self._header_bytes and self._is_between_requests():
+            self.close()
 
-    async def spawn_app(
-        self, app: object, config: Config, scope: Scope, send: Send
-    ) -> Callable[[Message], Awaitable[None]]:
-        """As Hypercorn's task group."""
-        inbox = _Inbox()
-        task = self._loop.create_task(self._run_app(scope, inbox, send))
-        self._apps.add(task)
-        return inbox.put
+    def _is_between_requests(self) -> bool:
+        protocol = self._hypercorn.protocol.protocol
+        return isinstance(protocol, H11Protocol) and protocol.stream is None
 
-    async def _run_app(self, scope: Scope, inbox: _Inbox, send: Any) -> None:
-        def sending(message: Message) -> Any:
-            self._protocol.ending = not message.get("more_body")
-            return send(message)
+    def _on_closed(self, _: object) -> None:
+        self._loop.call_later(_CANCEL_AFTER_SECONDS, self._cancel_if_paused)
 
+    def _cancel_if_paused(self) -> None:
+        """Hypercorn stops reading while a pipelined request waits, so it would never see the disconnect."""
+        if self._task and not self._context.terminated.is_set():
+            self._task.cancel()
+            self._on_closed(None)  # Hypercorn swallows a cancellation in some places, so check again.
+
+    async def _call_app(self, scope: Any, receive: Any, send: Any, *_: object) -> None:
+        self._header_bytes = 0
+        self._server.limits.cancel_timeout(self._socket, "slow-headers")
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        server = self._server
+        exchange = Exchange(scope, receive, send, self._socket, server.limits, server.ready)
         try:
-            try:
-                await self._site.app(scope, inbox.get, sending)
-            except Exception:
-                log.exception("a request failed")
-            await send(None)
-        except Exception as error:
-            log.debug("a connection failed: %r", error)
-            self._channel.abort()
+            await server.app(scope, exchange.receive, exchange.send)
         finally:
-            self._apps.discard(asyncio.current_task())
+            self._discard_task = exchange.discard_body() or self._discard_task
+            self._idle_timer.cancel()
+            idle_seconds = 0 if server.stopped else IDLE_SECONDS
+            self._idle_timer = self._loop.call_later(idle_seconds, self.close_if_idle)
 
-    async def _read(self) -> None:
-        with contextlib.suppress(H2CProtocolRequiredError, H2ProtocolAssumedError, OSError):
-            # h11 refuses long headers only while they are incomplete, so never read far past the limit.
-            while data := await self._channel.read(min(_READ_BYTES, MAX_HEADER_BYTES + 1 - self._head_bytes)):
-                if self._idle_since is not None:
-                    self._head_bytes += len(data)
-                    await self._site.admit(data)
-                    if self._channel.closing:
-                        return  # its client has given up meanwhile
-                    self._expect("slow-headers")
-                await self._protocol.handle(RawData(data))
+    # TCPServer calls the methods below.
 
-    async def _send(self, event: Event) -> None:
-        if type(event) is RawData:
-            try:
-                if not self._channel.write(event.data):
-                    self._expect("slow-reader")
-                    await self._channel.drain()
-                    self._met("slow-reader")
-            except ConnectionError:
-                await self._protocol.handle(Closed())
-        elif type(event) is Updated:
-            self._idle_since, self._head_bytes = self._loop.time() if event.idle else None, 0
-            self._met("slow-headers")
-        else:
-            await self._close()
+    async def read(self, max_bytes: int) -> bytes:
+        # h11 refuses long headers only while they are incomplete, so never read far past the limit.
+        data = await self._socket.read(max(1, min(max_bytes, MAX_HEADER_BYTES + 1 - self._header_bytes)))
+        if data and self._is_between_requests():
+            self._header_bytes += len(data)
+            await self._server.admission.admit(data)
+            self._server.limits.start_timeout(self._socket, "slow-headers")
+        if self._socket.closing:  # This also skips a request whose client left while it was queued.
+            await self._context.terminated.set()
+            raise ConnectionResetError
+        return data
 
-    async def _close(self) -> None:
-        self._channel.close()
-        await self._channel.wait_closed()
+    def at_eof(self) -> bool:
+        """`read` reports the end of the connection by raising."""
+        return False
 
-    def _check_idle(self) -> None:
-        """One timer that is set again when it fires costs less than one for each request."""
-        seconds = self._site.config.keep_alive_timeout
-        if self._idle_since is not None:
-            if (left := self._idle_since + seconds - self._loop.time()) > 0.01:
-                seconds = left
-            else:
-                self.close_if_idle()
-        self._timer = self._loop.call_later(seconds, self._check_idle)
+    def write(self, data: bytes) -> None:
+        if not isinstance(self._hypercorn.protocol.protocol, H11Protocol):
+            raise ValueError("the client switched to HTTP/2, which this server does not serve")
+        self._socket.write(data)
+
+    async def drain(self) -> None:
+        await self._socket.drain()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    write_eof = close
+
+    async def wait_closed(self) -> None:
+        await self._socket.wait_closed()
+
+    def get_extra_info(self, name: str) -> object:
+        return self._ssl_object if name == "ssl_object" else self._socket.socket

@@ -1,115 +1,64 @@
-"""The TLS listener: it accepts connections, finds out their peers, and holds them to the limits."""
+"""The TLS listener. It accepts connections, identifies their clients, and enforces the limits on them."""
 
 import asyncio
 import logging
 import socket
 import ssl
 from collections.abc import Callable
-from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from vnodeslice_server.endpoints.call import ANONYMOUS, HUNG_UP_STATE_KEY, Call
+from vnodeslice_server.endpoints.call import HUNG_UP_STATE_KEY
 from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY
-from vnodeslice_server.transport.connection_limits import CROWDED, PATIENCE_TICKS, TICK_SECONDS, Connections
-from vnodeslice_server.transport.http import Http, Site
+from vnodeslice_server.transport.connection_limits import (
+    TICK_SECONDS,
+    TIMEOUT_TICKS,
+    TOO_MANY,
+    ConnectionLimits,
+)
+from vnodeslice_server.transport.http import HttpConnection, HttpServer
 from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
 from vnodeslice_server.transport.tls import peer_of
-from vnodeslice_server.transport.tls_socket import Channel
+from vnodeslice_server.transport.tls_socket import TlsSocket
 
 log = logging.getLogger(__name__)
 
-_UNREAD_BODY_SECONDS = 2.0
 _BACKLOG = 4_096
-_ACCEPTS_PER_TURN = _CLOSES_PER_TURN = 64
-_HELLOS_PER_TURN, _HANDSHAKE_STEPS_PER_TURN = 12, 24
-"""Handshakes are dear, and a crowd of them must leave the event loop to heartbeats in between. Those that
-have begun do not queue behind new ones, or all would be late for their deadlines."""
-_BODY_HEADERS = (b"content-length", b"transfer-encoding")
-_LINK_STATE_KEY = "vnodeslice.link"
-
-
-class _Link:
-    """One connection, from before its handshake."""
-
-    def __init__(self, channel: Channel, limits: "Connections[_Link]") -> None:
-        self.channel, self.limits = channel, limits
-        self.http: Http | None = None
-        self.queued: asyncio.Task[None] | None = None
-
-
-class _Exchange:
-    """One request and its response.
-
-    Hypercorn drops a connection whose request was not read to its end, which can lose the response. So
-    whatever the app left unread is read here.
-    """
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send, listener: "Listener") -> None:
-        self._scope, self._receive, self._send, self._listener = scope, receive, send, listener
-        self._link: _Link = scope["state"][_LINK_STATE_KEY]
-        self._read_whole = not any(name in _BODY_HEADERS for name, _ in scope["headers"])
-        self._discarding: asyncio.Task[None] | None = None
-
-    async def receive(self) -> Message:
-        link = self._link
-        if not self._read_whole:
-            link.limits.expect(link, "slow-body")
-        message = await self._receive()
-        if not message.get("more_body"):
-            self._read_whole = True
-            link.limits.met(link, "slow-body")
-        return message
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            if Call.of(self._scope).user is not ANONYMOUS:
-                self._link.limits.authenticated(self._link)
-            if not self._read_whole:
-                self._discarding = asyncio.create_task(self._discard())
-                await asyncio.wait([self._discarding], timeout=_UNREAD_BODY_SECONDS)
-            if message["status"] == 503 or not self._listener.ready() or not self._read_whole:
-                message["headers"] = [*message["headers"], (b"connection", b"close")]
-        await self._send(message)
-
-    def close(self) -> None:
-        if self._discarding:
-            self._discarding.cancel()
-
-    async def _discard(self) -> None:
-        while not self._read_whole:
-            await self.receive()
+_ACCEPTS_PER_ITERATION = _CLOSES_PER_ITERATION = 64
+_NEW_HANDSHAKES_PER_ITERATION, _HANDSHAKE_STEPS_PER_ITERATION = 12, 24
+"""Handshakes are expensive, so they are rate-limited to leave time for heartbeats. Handshakes in progress
+have their own limiter: if they queued behind new ones, they would all miss their deadlines."""
 
 
 class Listener:
+    """Serves `app` over TLS. While `ready` is false, each response closes its connection."""
+
     def __init__(
         self, app: ASGIApp, ready: Callable[[], bool], max_connections: int, registry: CollectorRegistry
     ) -> None:
-        self.ready = ready
-        """While it is false each response ends its connection, as any 503 does. A Service steers only new
-        connections, so kube-apiserver would otherwise keep asking this replica on the ones that it has."""
-        self.stopped = False
-        self._app = app
-        self._site = Site(self._serve, lambda: self.connections)
-        self._limits: Connections[_Link] = Connections(max_connections, self._drop)
-        self._hellos, self._handshakes = (
-            LoopRateLimiter(_HELLOS_PER_TURN),
-            LoopRateLimiter(_HANDSHAKE_STEPS_PER_TURN),
-        )
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._limits: ConnectionLimits[TlsSocket] = ConnectionLimits(max_connections, self._drop)
+        self._http = HttpServer(app, ready, self._limits)
+        self._new_handshakes = LoopRateLimiter(_NEW_HANDSHAKES_PER_ITERATION)
+        self._handshake_steps = LoopRateLimiter(_HANDSHAKE_STEPS_PER_ITERATION)
+        self._tasks: dict[TlsSocket, asyncio.Task[None]] = {}
+        self._established: dict[TlsSocket, HttpConnection] = {}
         self._socket: socket.socket | None = None
         Gauge("vnodeslice_connections", "Open connections.", registry=registry).set_function(
             lambda: self.connections
         )
         dropped = Counter(
-            "vnodeslice_connections_dropped", "Connections that a limit ended.", ["reason"], registry=registry
+            "vnodeslice_connections_dropped", "Connections dropped by a limit.", ["reason"], registry=registry
         )
-        self._dropped = {reason: dropped.labels(reason) for reason in (*PATIENCE_TICKS, CROWDED)}
+        self._dropped = {reason: dropped.labels(reason) for reason in (*TIMEOUT_TICKS, TOO_MANY)}
 
     @property
     def connections(self) -> int:
         return len(self._limits.open)
+
+    @property
+    def stopped(self) -> bool:
+        return self._http.stopped
 
     def open(self, host: str, port: int, tls: ssl.SSLContext) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -117,37 +66,36 @@ class Listener:
             (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
         self._socket.setblocking(False)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit these
+        # Accepted connections inherit these two options.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._tls = tls
         self._listen()
 
     async def run(self) -> None:
+        """Drive the timeouts of slow clients."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._limits.tick()
 
     async def stop(self) -> None:
         """Stop listening, and close each connection as soon as it is idle."""
-        self.stopped = True
+        self._http.stopped = True
         if self._socket:
             asyncio.get_running_loop().remove_reader(self._socket)
             self._socket.close()
             self._socket = None
-        await self._site.context.terminated.set()
-        for number, link in enumerate(list(self._limits.open), 1):
-            if link.http:
-                link.http.close_if_idle()
-            if number % _CLOSES_PER_TURN == 0:
+        for number, connection in enumerate(list(self._established.values()), 1):
+            connection.close_if_idle()
+            if number % _CLOSES_PER_ITERATION == 0:
                 await asyncio.sleep(0)
 
     async def drain(self, grace_seconds: float) -> None:
-        """Let the requests under way finish."""
+        """Give the requests in flight time to finish, and then abort their connections."""
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=grace_seconds)
-        for link in self._limits.open:
-            link.channel.abort()
-        for task in self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=grace_seconds)
+        for client, task in self._tasks.items():
+            client.abort()
             task.cancel()
 
     def _listen(self) -> None:
@@ -155,68 +103,55 @@ class Listener:
             asyncio.get_running_loop().add_reader(self._socket, self._accept, self._socket)
 
     def _accept(self, listening: socket.socket) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(_ACCEPTS_PER_ITERATION):
             try:
-                link = _Link(Channel(listening.accept()[0]), self._limits)
+                client = TlsSocket(listening.accept()[0], self._limits)
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
-                log.warning("cannot accept connections for now: %s", error)
+                log.warning("cannot accept a connection, and will retry in %g s: %s", TICK_SECONDS, error)
                 asyncio.get_running_loop().remove_reader(listening)
                 asyncio.get_running_loop().call_later(TICK_SECONDS, self._listen)
                 return
-            self._limits.add(link)
-            if not link.channel.closed:
-                task = asyncio.create_task(self._attend(link))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+            self._start(client)
 
-    def _drop(self, link: _Link, reason: str) -> None:
+    def _start(self, client: TlsSocket) -> None:
+        task = self._tasks[client] = asyncio.create_task(self._serve(client))
+        task.add_done_callback(lambda _: self._tasks.pop(client))
+        self._limits.add(client)
+
+    def _drop(self, client: TlsSocket, reason: str) -> None:
         self._dropped[reason].inc()
-        link.channel.abort()
-        if link.queued:
-            link.queued.cancel()  # or it would take another's turn
+        client.abort()
+        if client not in self._established:
+            self._tasks[client].cancel()  # Otherwise it would still use up a place at a rate limiter.
 
-    async def _queue(self, link: _Link) -> None:
-        link.queued = asyncio.current_task()
-        self._limits.expect(link, "busy")
+    async def _serve(self, client: TlsSocket) -> None:
         try:
-            await self._hellos.acquire()
-        finally:
-            link.queued = None
-        self._limits.met(link, "busy")
-        self._limits.attended(link)
-
-    async def _attend(self, link: _Link) -> None:
-        limits, hung_up = self._limits, asyncio.get_running_loop().create_future()
-        try:
-            limits.expect(link, "slow-handshake")
-            await link.channel.hello()
-            await self._queue(link)
-            secure = await link.channel.shake_hands(self._tls, self._handshakes)
-            limits.met(link, "slow-handshake")
-            if peer := peer_of(secure):
-                limits.authenticated(link)  # kube-apiserver may keep one unused, for as long as an idle one
+            ssl_object = await self._handshake(client)
+            if peer := peer_of(ssl_object):
+                # kube-apiserver may leave a new connection unused, so only the idle timeout applies to it.
+                self._limits.authenticated(client)
             else:
-                limits.expect(link, "slow-headers")
-            state = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: hung_up, _LINK_STATE_KEY: link}
-            link.http = Http(
-                self._site, link.channel, partial(limits.expect, link), partial(limits.met, link)
-            )
-            await link.http.run(state, (secure.getpeername()[:2], secure.getsockname()[:2]), hung_up)
+                self._limits.start_timeout(client, "slow-headers")
+            state = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: client.closed}
+            self._established[client] = HttpConnection(self._http, client, ssl_object, state)
+            await self._established[client].run()
         except Exception as error:
             log.debug("a connection failed: %r", error)
         finally:
-            limits.remove(link)
-            link.http = None
-            link.channel.abort()
+            self._established.pop(client, None)
+            self._limits.remove(client)
+            client.abort()
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close"})
-            return
-        exchange = _Exchange(scope, receive, send, self)
-        try:
-            await self._app(scope, exchange.receive, exchange.send)
-        finally:
-            exchange.close()
+    async def _handshake(self, client: TlsSocket) -> ssl.SSLSocket:
+        limits = self._limits
+        limits.start_timeout(client, "slow-handshake")
+        await client.wait_for_client_hello()
+        limits.start_timeout(client, "busy")
+        await self._new_handshakes.acquire()
+        limits.cancel_timeout(client, "busy")
+        limits.handshake_started(client)
+        ssl_object = await client.handshake(self._tls, self._handshake_steps)
+        limits.cancel_timeout(client, "slow-handshake")
+        return ssl_object

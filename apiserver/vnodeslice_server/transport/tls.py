@@ -1,4 +1,4 @@
-"""The listener's TLS settings, which follow the certificate files and the cluster's authorities."""
+"""The listener's TLS context, which is reloaded when the certificate files or the cluster's CAs change."""
 
 import asyncio
 import functools
@@ -18,7 +18,7 @@ from vnodeslice_certs import (
     parse_certificates,
     read_file,
 )
-from vnodeslice_server.filters.client_certificates import Peer, Trust
+from vnodeslice_server.filters.client_certificates import ClusterAuthenticationInfo, Peer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -27,11 +27,11 @@ _POLL_SECONDS = 1.0
 
 
 def read_chain(files: PairFiles) -> tuple[bytes, bytes]:
-    """Clean PEM of a certificate, followed by the others in its file, and of its key."""
+    """Return the normalized PEM of a certificate chain, leaf first, and of its key."""
     return _parse_chain(read_file(files.certificate), read_file(files.key), str(files.certificate))
 
 
-@functools.lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds
+@functools.lru_cache(maxsize=4)  # Validating an RSA key takes tens of milliseconds.
 def _parse_chain(data: bytes, key: bytes, source: str) -> tuple[bytes, bytes]:
     pair = KeyPair.parse(data, key, source)
     others = [
@@ -41,7 +41,7 @@ def _parse_chain(data: bytes, key: bytes, source: str) -> tuple[bytes, bytes]:
 
 
 def load_chain(context: ssl.SSLContext, pem: tuple[bytes, bytes]) -> None:
-    with tempfile.NamedTemporaryFile() as file:  # the ssl module reads keys from files alone
+    with tempfile.NamedTemporaryFile() as file:  # The ssl module can load a key only from a file.
         file.write(b"".join(pem))
         file.flush()
         context.load_cert_chain(file.name)
@@ -52,8 +52,8 @@ def expiries_in(pem: bytes) -> list[float]:
 
 
 async def follow_files(what: str, current: T, read: Callable[[], T], use: Callable[[T], None]) -> None:
-    """Use what `read` gives whenever it changes. Files that are broken or half replaced change nothing."""
-    complaint = ""
+    """Poll `read`, and pass each new value to `use`. Invalid or half-replaced files are ignored."""
+    last_error = ""
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         try:
@@ -61,27 +61,27 @@ async def follow_files(what: str, current: T, read: Callable[[], T], use: Callab
                 use(found)
                 current = found
                 log.info("now using the new %s", what)
-            complaint = ""
+            last_error = ""
         except (CertificateError, OSError) as error:
-            if complaint != (complaint := str(error)):
-                log.warning("keeping the old %s: %s", what, complaint)
+            if last_error != (last_error := str(error)):
+                log.warning("keeping the old %s: %s", what, last_error)
 
 
-class Tls:
-    """A context can gain authorities but never lose one, so each change makes a new context."""
+class ServingTls:
+    """An SSLContext cannot stop trusting a CA, so each change builds a new context."""
 
     def __init__(self, files: PairFiles) -> None:
         self._files = files
         self._pem = read_chain(files)
         self._authorities = ""
-        self._current = self._make(self._pem)
-        self.context = self._make(self._pem)
-        """For the listener. It hands every handshake on to the current context."""
+        self._current = self._build_context(self._pem)
+        self.context = self._build_context(self._pem)
+        """The listener's context. It switches every handshake to the current context."""
         self.context.sni_callback = self._select
 
-    def trust(self, trust: Trust) -> None:
-        self._authorities = trust.bundle
-        self._current = self._make(self._pem)
+    def set_client_cas(self, info: ClusterAuthenticationInfo) -> None:
+        self._authorities = info.bundle
+        self._current = self._build_context(self._pem)
 
     async def run(self) -> None:
         await follow_files("serving certificate", self._pem, lambda: read_chain(self._files), self._use)
@@ -90,18 +90,18 @@ class Tls:
         return {"serving": min(expiries_in(self._pem[0]))}
 
     def _use(self, pem: tuple[bytes, bytes]) -> None:
-        self._current, self._pem = self._make(pem), pem
+        self._current, self._pem = self._build_context(pem), pem
 
     def _select(self, connection: Any, server_name: str | None, context: object) -> None:
         connection.context = self._current
 
-    def _make(self, pem: tuple[bytes, bytes]) -> ssl.SSLContext:
+    def _build_context(self, pem: tuple[bytes, bytes]) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
-        # Probes and token holders bring no certificate. An authority may be an intermediate one.
+        # Probes and clients with a token send no certificate. A trusted CA may be an intermediate CA.
         context.verify_mode = ssl.CERT_OPTIONAL
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        # A resumed session would skip verification against today's authorities.
+        # A resumed session would skip verification against the current CAs.
         context.options |= ssl.OP_NO_TICKET
         context.num_tickets = 0
         context.options |= ssl.OP_NO_RENEGOTIATION
@@ -113,13 +113,14 @@ class Tls:
 
 
 def peer_of(connection: Any) -> Peer | None:
-    """The client certificate that a finished handshake has verified."""
+    """Return the client certificate that a completed handshake verified, if there was one."""
     if connection.getpeercert(binary_form=True) is None:
         return None
-    chain = connection._sslobj.get_verified_chain()  # public only from Python 3.13
+    chain = connection._sslobj.get_verified_chain()  # This method is public only from Python 3.13.
     return _peer(*(link.public_bytes() for link in chain)) if chain else None
 
 
-@functools.lru_cache(maxsize=1_024)  # a peer opens many connections, and this costs half a handshake
+@functools.lru_cache(maxsize=1_024)
 def _peer(*chain: str) -> Peer:
+    """This is cached because a peer opens many connections, and parsing costs half a handshake."""
     return Peer.of([x509.load_pem_x509_certificate(pem.encode()) for pem in chain])

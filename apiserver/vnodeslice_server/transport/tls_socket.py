@@ -1,6 +1,7 @@
 """One accepted TLS connection, on a non-blocking socket of the ssl module.
 
-The event loops' own TLS sets 256 KiB aside for each connection, and runs every handshake as soon as it can.
+uvloop's own TLS needs more memory for each connection, and memory is what limits the watches of a replica.
+benchmarks/transport.py compares the two.
 """
 
 import asyncio
@@ -9,40 +10,38 @@ import socket
 import ssl
 import sys
 
+from vnodeslice_server.transport.connection_limits import ConnectionLimits
 from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
 
 _RECORD_BYTES = 16 << 10
-"""The most that a TLS record holds. OpenSSL keeps nothing back from a read of this size."""
+"""The largest TLS record. After a read of this size, OpenSSL has no decrypted data left in its buffer."""
 _MAX_UNREAD_BYTES = 128 << 10
 _CLOSE_SECONDS = 5.0
-_ESTABLISHED = b"\x01"
+_TCP_ESTABLISHED = b"\x01"
 
 
-class Channel:
-    """One task shakes hands and then reads. Any may write, close or abort."""
+class TlsSocket:
+    """One task performs the handshake and then reads. Any task may write, close or abort."""
 
-    def __init__(self, accepted: socket.socket) -> None:
+    def __init__(self, accepted: socket.socket, limits: "ConnectionLimits[TlsSocket]") -> None:
         accepted.setblocking(False)
-        self.closing = False
-        self._socket, self._file = accepted, accepted.fileno()
         self._loop = asyncio.get_running_loop()
+        self.socket, self._fd, self._limits = accepted, accepted.fileno(), limits
+        self.closing = False
+        self.closed: asyncio.Future[None] = self._loop.create_future()
         self._unread, self._unsent = bytearray(), bytearray()
+        self._send_blocked = False
         self._waiters: list[asyncio.Future[None]] = []
-        self._give_up: asyncio.TimerHandle | None = None
+        self._close_timer: asyncio.TimerHandle | None = None
 
-    @property
-    def closed(self) -> bool:
-        return self._file < 0
+    async def wait_for_client_hello(self) -> None:
+        await self._wait_until_ready(writing=False)
 
-    async def hello(self) -> None:
-        """Wait for the client's first bytes. Raises OSError."""
-        await self._ready(writing=False)
-
-    async def shake_hands(self, context: ssl.SSLContext, turnstile: LoopRateLimiter) -> ssl.SSLSocket:
-        """Raises OSError."""
-        self._require_client()
-        secure = self._socket = context.wrap_socket(
-            self._socket, server_side=True, do_handshake_on_connect=False
+    async def handshake(self, context: ssl.SSLContext, limiter: LoopRateLimiter) -> ssl.SSLSocket:
+        """Each step after the first waits at the limiter. Raises OSError if the handshake fails."""
+        self._require_connected()
+        secure = self.socket = context.wrap_socket(
+            self.socket, server_side=True, do_handshake_on_connect=False
         )
         while True:
             try:
@@ -50,136 +49,142 @@ class Channel:
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
                 writing = isinstance(error, ssl.SSLWantWriteError)
             else:
-                self._loop.add_reader(self._file, self._receive)
+                self._loop.add_reader(self._fd, self._receive)
                 return secure
-            await self._ready(writing=writing)
-            await turnstile.acquire()
-            self._require_client()
+            await self._wait_until_ready(writing=writing)
+            await limiter.acquire()
+            self._require_connected()
 
-    async def read(self, most: int) -> bytes:
-        """Nothing only in the end."""
+    async def read(self, max_bytes: int) -> bytes:
+        """Return no bytes only if the connection is closing."""
         while not self._unread and not self.closing:
             await self._changed()
         if self.closing:
             return b""
         paused = len(self._unread) >= _MAX_UNREAD_BYTES
-        data = bytes(self._unread[:most])
-        del self._unread[:most]
+        data = bytes(self._unread[:max_bytes])
+        del self._unread[:max_bytes]
         if paused and len(self._unread) < _MAX_UNREAD_BYTES:
-            self._loop.add_reader(self._file, self._receive)
+            self._loop.add_reader(self._fd, self._receive)
         return data
 
-    def write(self, data: bytes) -> bool:
-        """Whether all of it has been sent. If not, `drain` before writing more."""
-        if self.closing:
-            return False
-        if self._unsent:
-            self._unsent += data
-        elif (sent := self._send(data)) < len(data) and not self.closed:
-            self._unsent += memoryview(data)[sent:]
-            self._loop.add_writer(self._file, self._send_more)
-        return not (self._unsent or self.closed)
+    def write(self, data: bytes) -> None:
+        """Small writes are sent together in the loop's next iteration, since each send is expensive."""
+        if self.closing or not data:
+            return
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += data
+        if len(self._unsent) >= _RECORD_BYTES:
+            self._flush()
 
     async def drain(self) -> None:
-        while self._unsent and not self.closing:
+        """Wait while the kernel's buffer is full, so that no more is buffered for a stalled client."""
+        while self._send_blocked and not self.closing:
             await self._changed()
         if self.closing:
             raise ConnectionResetError
 
     def close(self) -> None:
-        """Send what is left and wait for the peer to hang up, since a reset could lose it the response."""
+        """Send what is left, and wait for the client to disconnect. A reset could lose the response."""
         if not self.closing:
             self.closing = True
-            self._give_up = self._loop.call_later(_CLOSE_SECONDS, self.abort)
-            self._loop.remove_reader(self._file)
+            self._close_timer = self._loop.call_later(_CLOSE_SECONDS, self.abort)
+            self._loop.remove_reader(self._fd)
             if not self._unsent:
-                self._say_goodbye()
+                self._shut_down_writing()
             self._wake()
 
     async def wait_closed(self) -> None:
-        while not self.closed:
+        while not self.closed.done():
             await self._changed()
 
     def abort(self) -> None:
-        if self.closed:
+        if self.closed.done():
             return
-        self._loop.remove_reader(self._file)
-        self._loop.remove_writer(self._file)
-        self.closing, self._file, self._unsent = True, -1, bytearray()
-        self._socket.close()
-        if self._give_up:
-            self._give_up.cancel()
-            self._give_up = None
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+        self.closing, self._unsent = True, bytearray()
+        self.closed.set_result(None)
+        self.socket.close()
+        if self._close_timer:
+            self._close_timer.cancel()
+            self._close_timer = None
         self._wake()
 
-    async def _ready(self, *, writing: bool) -> None:
+    async def _wait_until_ready(self, *, writing: bool) -> None:
         loop = self._loop
         add, remove = (
             (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
         )
-        if not self.closed:
-            add(self._file, self._wake)
+        if not self.closing:
+            add(self._fd, self._wake)
             await self._changed()
-        if self.closed:
+        if self.closing:
             raise ConnectionAbortedError
-        remove(self._file)
+        remove(self._fd)
 
-    def _require_client(self) -> None:
-        """One that has tired of waiting has left its messages behind, which are dear to answer."""
-        if self.closed:
+    def _require_connected(self) -> None:
+        """Skip a client that has already disconnected: answering its handshake is expensive."""
+        if self.closing:
             raise ConnectionAbortedError
         if sys.platform == "linux":
-            state = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)
-            if state != _ESTABLISHED:
+            state = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)
+            if state != _TCP_ESTABLISHED:
                 raise ConnectionResetError
 
     def _receive(self) -> None:
         try:
-            data = self._socket.recv(_RECORD_BYTES)
+            data = self.socket.recv(_RECORD_BYTES)
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError):
             return
         except OSError:
             data = b""
         # uvloop stops polling a socket that was reset, even if there is more to read before the error.
-        if not data or self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        if not data or self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self.abort()
         elif not self.closing:
             self._unread += data
             if len(self._unread) >= _MAX_UNREAD_BYTES:
-                self._loop.remove_reader(self._file)
+                self._loop.remove_reader(self._fd)
             self._wake()
 
-    def _send(self, data: bytes | bytearray) -> int:
-        """OpenSSL is to be offered the rest again, from the same byte."""
-        sent = 0
+    def _flush(self) -> None:
+        if not self._unsent:
+            return
         try:
-            while sent < len(data):
-                sent += self._socket.send(data[sent : sent + _RECORD_BYTES])
-        except ssl.SSLWantWriteError:
-            pass
-        except OSError:
-            self.abort()
-        return sent
-
-    def _send_more(self) -> None:
-        sent = self._send(self._unsent)
-        del self._unsent[:sent]
-        if not self._unsent and not self.closed:
-            self._loop.remove_writer(self._file)
-            if self.closing:
-                self._say_goodbye()
-            self._wake()
-
-    def _say_goodbye(self) -> None:
-        if isinstance(self._socket, ssl.SSLSocket):
-            with contextlib.suppress(OSError):  # it has sent its alert, and would wait for the peer's
-                self._socket.unwrap()
-        try:
-            self._socket.shutdown(socket.SHUT_WR)  # from here on, reads bypass TLS
+            while self._unsent:
+                del self._unsent[: self.socket.send(self._unsent[:_RECORD_BYTES])]
+        except ssl.SSLWantWriteError:  # OpenSSL must be offered the same bytes again.
+            self._set_send_blocked(True)
         except OSError:
             self.abort()
         else:
-            self._loop.add_reader(self._file, self._receive)
+            self._set_send_blocked(False)
+            if self.closing:
+                self._shut_down_writing()
+
+    def _set_send_blocked(self, blocked: bool) -> None:
+        if blocked and not self._send_blocked:
+            self._loop.add_writer(self._fd, self._flush)
+            self._limits.start_timeout(self, "slow-reader")
+        elif self._send_blocked and not blocked:
+            self._loop.remove_writer(self._fd)
+            self._limits.cancel_timeout(self, "slow-reader")
+            self._wake()
+        self._send_blocked = blocked
+
+    def _shut_down_writing(self) -> None:
+        if isinstance(self.socket, ssl.SSLSocket):
+            # unwrap() sends close_notify, and then raises because the client's has not arrived.
+            with contextlib.suppress(OSError):
+                self.socket.unwrap()
+        try:
+            self.socket.shutdown(socket.SHUT_WR)  # After this call, reads bypass TLS.
+        except OSError:
+            self.abort()
+        else:
+            self._loop.add_reader(self._fd, self._receive)
 
     def _changed(self) -> asyncio.Future[None]:
         self._waiters.append(self._loop.create_future())
