@@ -55,6 +55,7 @@ bench: install
 	$(BIN)/python benchmarks/load_balancing.py
 	$(BIN)/python benchmarks/rolling_update.py
 	$(BIN)/python benchmarks/server.py
+	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/pip install --quiet --disable-pip-version-check kopf==1.45.2
 	$(BIN)/python benchmarks/takeover.py

@@ -55,9 +55,8 @@ class HttpConnection:
         # Each connection has its own context, because Hypercorn's idle task ends only when it is terminated.
         self._context = WorkerContext(max_requests=None)
         stream: Any = self
-        self._hypercorn = TCPServer(
-            self._call_app, self._loop, server.config, self._context, state, stream, stream
-        )
+        app: Any = self._call_app
+        self._hypercorn = TCPServer(app, self._loop, server.config, self._context, state, stream, stream)
         self._header_bytes = 0
         """How much has arrived of a request whose headers are not yet complete."""
         self._idle_timer = self._loop.call_later(IDLE_SECONDS, self.close_if_idle)
