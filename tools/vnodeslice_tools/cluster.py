@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
-from vnodeslice._kube.connection import Connection
+from vnodeslice._kube.connection import Connection, Params
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 from vnodeslice_tools.errors import ToolError
@@ -18,6 +18,7 @@ from vnodeslice_tools.shipped import Manifest
 _T = TypeVar("_T")
 _TIMEOUT_SECONDS = 60
 _CONCURRENT_WRITES = 8
+_JSON = "application/json"
 
 
 class ClusterError(ToolError):
@@ -93,11 +94,7 @@ class Cluster:
 
     def apply(self, item: Manifest, *, dry_run: bool = False) -> Any:
         """Force a server-side apply, and return the object as stored."""
-        params: dict[str, str | int] = {
-            "fieldManager": "vnodeslice",
-            "force": "true",
-            "fieldValidation": "Strict",
-        }
+        params = {"fieldManager": "vnodeslice", "force": "true", "fieldValidation": "Strict"}
         if dry_run:
             params["dryRun"] = "All"
         return self._run(self._send("PATCH", object_path(item), item, params, "application/apply-patch+yaml"))
@@ -123,12 +120,7 @@ class Cluster:
         return self._unless_missing(self._send("DELETE", path, None, params)) is not None
 
     async def _send(
-        self,
-        method: str,
-        path: str,
-        body: Manifest | None,
-        params: dict[str, str | int],
-        media_type: str = "application/json",
+        self, method: str, path: str, body: Manifest | None, params: Params, media_type: str = _JSON
     ) -> Any:
         try:
             return json.loads(await self._request(method, path, body, params, media_type))
@@ -136,12 +128,7 @@ class Cluster:
             raise ClusterError(f"{self.credentials.server} is not a Kubernetes API server") from None
 
     async def _request(
-        self,
-        method: str,
-        path: str,
-        body: Manifest | None,
-        params: dict[str, str | int],
-        media_type: str = "application/json",
+        self, method: str, path: str, body: Manifest | None, params: Params, media_type: str = _JSON
     ) -> bytes:
         encoded = None if body is None else json.dumps(body).encode()
         try:

@@ -55,6 +55,8 @@ _STATE = {
     "changes": _NumberField(quantities.rate, 0, 10_000),
 }
 _HOLD = _NumberField(quantities.seconds, 0, 86_400)
+_LEASES_OBJECTIVE = _NumberField(quantities.count, 0, _MAX_MEMBERS)
+_LATENCY_OBJECTIVE = _NumberField(quantities.seconds, 1e-6, 3_600)
 _PHASE_KEYS = ("name", "hold", "restart", "raise", "against", "objectives", *_STATE)
 _TOP_KEYS = ("name", "route", "replicas", "etcdMembers", "objectives", "phases")
 
@@ -200,14 +202,9 @@ class _ScenarioParser:
         for key, value in (self._mapping(node, at, OBJECTIVES) if node else {}).items():
             if self._text(value, f"{at}.{key}").lower() == "any":
                 result[key] = None
-            elif key == "leasesLost":
-                result[key] = self._number(
-                    value, f"{at}.{key}", _NumberField(quantities.count, 0, _MAX_MEMBERS)
-                )
             else:
-                result[key] = self._number(
-                    value, f"{at}.{key}", _NumberField(quantities.seconds, 1e-6, 3_600)
-                )
+                rule = _LEASES_OBJECTIVE if key == "leasesLost" else _LATENCY_OBJECTIVE
+                result[key] = self._number(value, f"{at}.{key}", rule)
         return result
 
     def _mapping(self, node: yaml.Node, at: str, known: Collection[str]) -> dict[str, yaml.Node]:
