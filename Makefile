@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-package test-rotation simulate model alerts chaos fuzz bench envelope pins clean
+.PHONY: install demo lint test test-unit test-package test-rotation simulate model alerts chaos fuzz bench envelope pins clean
 
 install: .venv/.installed
 
@@ -23,6 +23,10 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# These tests need no binary.
+test-unit: install
+	$(BIN)/pytest tests/unit --numprocesses 2 --dist loadfile
 
 # Installs a wheel and a git URL outside the checkout, and runs the demo from each.
 test-package: install

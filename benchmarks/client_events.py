@@ -15,14 +15,14 @@ from urllib.parse import parse_qs, urlsplit
 
 from kubernetes import client, watch
 
-from vnodeslice._core.codec import Placement
-from vnodeslice._core.ranges import EVERYTHING, Range
-from vnodeslice._core.store import Store
-from vnodeslice._informer import Feed
+from vnodeslice._api.ranges import EVERYTHING, Range
+from vnodeslice._informer.codec import Placement
+from vnodeslice._informer.reflector import ListTarget, Reflector
+from vnodeslice._informer.resource import Resource
+from vnodeslice._informer.shared import SharedInformer
+from vnodeslice._informer.store import InformerStore
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
-from vnodeslice._reflector import Reflector
-from vnodeslice._resource import Resource
 
 EVENTS = 5000
 ROUNDS = 5
@@ -116,19 +116,19 @@ def stock(server: str) -> float:
 
 async def ours(credentials: Credentials, *, owned: bool) -> float:
     """An event for an owned object is cached, and then fully decoded as it would be for a handler."""
-    span, store, decoded = EVERYTHING if owned else Range(0, 1), Store(), []
-    feed = Feed(Resource("v1/pods"), "", True, "")
+    span, store, decoded = EVERYTHING if owned else Range(0, 1), InformerStore(), []
+    informer = SharedInformer(Resource("v1/pods"), "", True, "")
     store.keep(span, 0)
-    store.demand(span, 0)
+    store.require_fresh(span, 0)
     store.finish_list(store.begin_list(10), 1)
     store.open(span)
-    store.cache.subscribe(lambda change: decoded.append(len(feed.decode(change.new))))
+    store.cache.subscribe(lambda change: decoded.append(len(informer.decode(change.new))))
     async with Connection(credentials) as connection:
         reflector = Reflector(
-            connection, feed.resource, "/api/v1/pods", store, lambda: Placement("Name"), int
+            connection, ListTarget("v1/pods", "/api/v1/pods"), store, lambda: Placement("Name"), int
         )
         began = time.process_time()
-        reflector.drive(10)
+        reflector.sync(10)
         while store.position != EVENTS + 1:
             await asyncio.sleep(0.02)
         spent = time.process_time() - began

@@ -23,13 +23,12 @@ from vnodeslice._api.kinds import (
 )
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError
-from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_server.storage.etcd import Etcd
 from vnodeslice_server.storage.options import EtcdOptions
 from vnodeslice_server.storage.records import Write
+from vnodeslice_tools.load.http_client import HttpClient, allow_many_files
 from vnodeslice_tools.load.targets import direct_login
 from vnodeslice_tools.load.usage import process_usage
-from vnodeslice_tools.load.wire import Server, Wire, allow_many_files
 from vnodeslice_tools.sandbox import Sandbox
 
 RINGS, MEMBERS, SLICES, HEARTBEATS = (
@@ -45,15 +44,11 @@ BURST = 50
 CONCURRENT_LISTS = 16
 
 
-class InitialEventsEnded(Exception):
-    """A WatchList has sent its initial events."""
-
-
 class Bench:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        self.admin = Server(Credentials.load(sandbox.kubeconfig))
-        self.user = Server(Credentials.load(sandbox.service_account_kubeconfig("default", "member")))
+        self.admin = HttpClient(Credentials.load(sandbox.kubeconfig))
+        self.user = HttpClient(Credentials.load(sandbox.service_account_kubeconfig("default", "member")))
         sandbox.kubectl(
             "create",
             "rolebinding",
@@ -62,7 +57,7 @@ class Bench:
             "--serviceaccount=default:member",
         )
         sandbox.grant_member("default", "member")
-        self.direct = Server(Credentials.load(direct_login(sandbox, "member").kubeconfig))
+        self.direct = HttpClient(Credentials.load(direct_login(sandbox, "member").kubeconfig))
 
     async def bypass_balancer(self) -> None:
         """Skip the sandbox's TCP balancer, a process whose cost a real Service would not have."""
@@ -115,22 +110,22 @@ class Bench:
             lease["spec"]["renewTime"] = next(stamps)
             lease = await call(self.user, "PUT", f"{LEASES}/peer", lease)
 
-        class NewPod(Server):
+        class NewPod(HttpClient):
             """Impersonates a new pod each time, so that no cached access review (kept 5 minutes) applies."""
 
-            def encode(self, method: str, path: str, body: bytes) -> bytes:
+            def _encode(self, *request: object) -> bytes:
                 extra = "Impersonate-User: system:serviceaccount:default:member\r\n"
                 extra += f"Impersonate-Extra-Pod: {next(pods)}"
-                return super().encode(method, path, body).replace(b"\r\n", f"\r\n{extra}\r\n".encode(), 1)
+                return super()._encode(*request).replace(b"\r\n", f"\r\n{extra}\r\n".encode(), 1)
 
         new_pod = NewPod(Credentials.load(self.sandbox.kubeconfig))
         rows = {
             "updating a Lease": renew,
-            "heartbeat": lambda: self.user.call("POST", HEARTBEATS, heartbeat, timeout=10),
-            "heartbeat with an access review": lambda: new_pod.call(
-                "POST", HEARTBEATS, heartbeat, timeout=10
+            "heartbeat": lambda: self.user.request("POST", HEARTBEATS, body=heartbeat, timeout=10),
+            "heartbeat with an access review": lambda: new_pod.request(
+                "POST", HEARTBEATS, body=heartbeat, timeout=10
             ),
-            "heartbeat, direct": lambda: self.direct.call("POST", HEARTBEATS, heartbeat, timeout=10),
+            "heartbeat, direct": lambda: self.direct.request("POST", HEARTBEATS, body=heartbeat, timeout=10),
         }
         names = ("kube-apiserver", "core-etcd", "server-0", "etcd-0")
         samples = {row: [] for row in rows}
@@ -180,29 +175,27 @@ class Bench:
                 *(f"{seconds * 1e6:.1f} µs" for seconds in await self._fan_out(row, server, path, watchers)),
             )
 
-    async def _fan_out(self, process: str, server: Server, path: str, watchers: int) -> list[float]:
+    async def _fan_out(self, process: str, server: HttpClient, path: str, watchers: int) -> list[float]:
         await asyncio.sleep(1)  # This lets the planner write the first status of each ring.
         version, marks = (
             (await call(server, "GET", f"{path}?limit=1"))["metadata"]["resourceVersion"],
             itertools.count(),
         )
-        outstanding, arrived, wires = 0, asyncio.Event(), [Wire(server) for _ in range(watchers)]
+        outstanding, arrived = 0, asyncio.Event()
 
-        async def watch(wire: Wire) -> None:
+        async def watch(established: asyncio.Event) -> None:
             """kube-apiserver ends a watch that falls ten events behind, so this resumes as clients do."""
-            since, lines, last = version, LineSplitter(), b""
-
-            def count(data: bytes) -> None:
-                nonlocal outstanding, last
-                if whole := lines.feed(data):
-                    outstanding, last = outstanding - len(whole), whole[-1]
-                    if not outstanding:
-                        arrived.set()
-
+            nonlocal outstanding
+            since, last = version, b""
             while True:
-                query = f"watch=true&labelSelector=fan%3Dout&resourceVersion={since}"
+                params = {"watch": "true", "labelSelector": "fan=out", "resourceVersion": since}
                 try:
-                    await wire.call("GET", f"{path}?{query}", timeout=600, sink=count)
+                    async with server.stream(path, params=params, read_timeout=600) as lines:
+                        established.set()
+                        while batch := await lines.batch():
+                            outstanding, last = outstanding - len(batch), batch[-1]
+                            if not outstanding:
+                                arrived.set()
                 except ApiError as error:
                     if error.code != 429:
                         raise
@@ -216,9 +209,9 @@ class Bench:
         # The administrator is exempt from flow control, which would spread a burst out.
         writer = self.admin
         tasks, costs = [], []
-        for wire in wires:
-            tasks.append(asyncio.create_task(watch(wire)))
-            while not wire.streaming:
+        for _ in range(watchers):
+            tasks.append(asyncio.create_task(watch(established := asyncio.Event())))
+            while not established.is_set():
                 assert not tasks[-1].done(), tasks[-1].result()
                 await asyncio.sleep(0.001)
         for burst, rounds in ((1, 60), (BURST, 8)):
@@ -236,16 +229,16 @@ class Bench:
         await self.member("web", slices, weight=1)
         await until(lambda: self._is_ready("web"))
         await self._copy_to_crd(
-            json.loads(await self.admin.call("GET", f"{SLICES}?fieldSelector=spec.ring%3Dweb", timeout=60))[
-                "items"
-            ]
+            json.loads(
+                await self.admin.request("GET", f"{SLICES}?fieldSelector=spec.ring%3Dweb", timeout=60)
+            )["items"]
         )
         select = "labelSelector=loadbalance.k8s.io/ring%3Dweb"
         rows = {
-            "get": (400, lambda path: self.user.call("GET", f"{path}/web-{slices // 2:05}", timeout=60)),
+            "get": (400, lambda path: self.user.request("GET", f"{path}/web-{slices // 2:05}", timeout=60)),
             "consistent list": (
                 3,
-                lambda path: self.user.call("GET", f"{path}?{select}", timeout=60, keep=False),
+                lambda path: self.user.request("GET", f"{path}?{select}", timeout=60),
             ),
             "WatchList": (3, lambda path: self._watch_list(f"{path}?{select}&{WATCH_LIST}")),
         }
@@ -276,7 +269,7 @@ class Bench:
         send = (
             self._watch_list
             if "watch" in path
-            else lambda path, server: server.call("GET", path, timeout=120, keep=False)
+            else lambda path, server: server.request("GET", path, timeout=120)
         )
         lists = asyncio.gather(*(send(path, self.direct) for _ in range(CONCURRENT_LISTS)))
         while not lists.done():
@@ -285,18 +278,13 @@ class Bench:
         await lists
         return (peak - before) / CONCURRENT_LISTS
 
-    async def _watch_list(self, path: str, server: Server | None = None) -> None:
-        tail = b""
-
-        def find_end_bookmark(data: bytes) -> None:
-            nonlocal tail
-            tail = (tail + data[-512:])[-512:]
-            if b"initial-events-end" in tail:
-                raise InitialEventsEnded
-
-        with contextlib.suppress(InitialEventsEnded):
-            await Wire(server or self.user).call("GET", path, timeout=120, sink=find_end_bookmark)
-            raise ApiError(500, message=tail.decode())
+    async def _watch_list(self, path: str, server: HttpClient | None = None) -> None:
+        last = b""
+        async with (server or self.user).stream(path, read_timeout=120) as lines:
+            while batch := await lines.batch():
+                if b"initial-events-end" in (last := batch[-1]):
+                    return
+        raise ApiError(500, message=last.decode())
 
     async def _copy_to_crd(self, items: list[dict]) -> None:
         """Store the slices as custom resources. Writing to etcd before the CRD exists saves minutes."""
@@ -336,9 +324,9 @@ class Bench:
         )
 
 
-async def call(server: Server, method: str, path: str, body: object = None) -> dict:
+async def call(server: HttpClient, method: str, path: str, body: object = None) -> dict:
     return json.loads(
-        await server.call(method, path, json.dumps(body).encode() if body else b"", timeout=120)
+        await server.request(method, path, body=json.dumps(body).encode() if body else None, timeout=120)
     )
 
 

@@ -1,13 +1,13 @@
 """Let every replica of a Kubernetes controller work at once."""
 
-from vnodeslice._controller import Controller
-from vnodeslice._core.gate import NotOwned
-from vnodeslice._held import Held
-from vnodeslice._informer import Event, Informer
+from vnodeslice._controller.controller import Controller
+from vnodeslice._controller.held import Held
+from vnodeslice._controller.member import Member
+from vnodeslice._controller.request import PermanentError, Request, Requeue
+from vnodeslice._informer.informer import Event, Informer
+from vnodeslice._informer.resource import Resource
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
-from vnodeslice._member import Member
-from vnodeslice._request import PermanentError, Request, Requeue
-from vnodeslice._resource import Resource
+from vnodeslice._membership.gate import NotOwned
 
 __all__ = [
     "ApiError",

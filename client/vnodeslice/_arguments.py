@@ -1,4 +1,4 @@
-"""Checks on what users pass in. Each error names the argument."""
+"""Validation of the arguments that users pass. Each error names the argument."""
 
 import inspect
 import math
@@ -55,7 +55,7 @@ def check_function(name: str, value: object, *parameters: str, plain: bool = Fal
 
 
 def takes(function: Callable[..., object], count: int) -> bool:
-    """Whether it may be called with so many arguments. Some built-ins do not say."""
+    """Whether the function accepts so many arguments. A built-in without a signature is assumed to."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*range(count))
     except TypeError:
@@ -70,7 +70,7 @@ def is_async(function: object) -> bool:
 
 
 def object_key(key: object) -> str:
-    """`namespace/name`, where a cluster-scoped object's `name` stands for `/name`."""
+    """Normalize a key to `namespace/name`. A cluster-scoped object's `name` becomes `/name`."""
     if not isinstance(key, str):
         raise TypeError(f"a key must be a string such as 'namespace/name', not {key!r}")
     return key if "/" in key else f"/{key}"

@@ -1,11 +1,11 @@
-"""The clock that deadlines go by: monotonic, and running on while the machine is suspended."""
+"""The clock for deadlines. It is monotonic, and keeps running while the machine is suspended."""
 
 import time
 
 # macOS has no CLOCK_BOOTTIME, but there CLOCK_MONOTONIC counts suspension.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
-# Event loops' timers do not count suspension, so nothing that guards a deadline sleeps longer than this.
+# An event loop's timers ignore suspension, so code that guards a deadline never sleeps longer than this.
 TICK_SECONDS = 0.5
 
 

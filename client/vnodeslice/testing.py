@@ -13,20 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from vnodeslice._arguments import object_key
-from vnodeslice._core.gate import NotOwned
-from vnodeslice._held import Write
-from vnodeslice._request import Request
-from vnodeslice._resource import Object, to_plain
+from vnodeslice._controller.held import Write
+from vnodeslice._controller.request import Request
+from vnodeslice._informer.resource import Object, to_plain
+from vnodeslice._membership.gate import NotOwned
 
 __all__ = ["FakeRequest", "RunningSandbox", "Write", "vnodeslice_sandbox"]
 
 
 class FakeRequest(Request):
-    """A Request with no cluster behind it, for `async def` and plain handlers alike.
+    """A Request that needs no cluster, for `async def` and plain handlers alike.
 
-    Give it the object, or for a deleted one its `key`. `children` and `cached` map resources to objects.
-    On an event loop its writes are awaited; a plain handler there goes through `to_thread`.
-    Writes are recorded in `writes`. Those that merge are also applied to `object`; JSON patches are not.
+    Give it the object, or the `key` of a deleted one. `children` and `cached` map resource names to objects.
+    On an event loop its writes must be awaited, and a plain handler must be run through `to_thread`. Writes
+    are recorded in `writes`. Merge patches and applies also change `object`, but JSON patches do not.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class FakeRequest(Request):
             key = _key(own)
         elif key is None:
             raise TypeError("FakeRequest needs an object, or the key= of a deleted one")
-        self._fake = _Fake(own, _copies(children), _copies(cached), frozenset(cluster_scoped), token)
+        self._fake = _FakeBackend(own, _copies(children), _copies(cached), frozenset(cluster_scoped), token)
         super().__init__(object_key(key), self._fake, self._fake)
 
     @property
@@ -65,11 +65,11 @@ class FakeRequest(Request):
         self._fake.lost_at = len(self.writes) + after_writes
 
     def fail_next_write(self, error: Exception) -> None:
-        """For example with `ApiError(409, "Conflict")`."""
+        """Make the next write raise this error, such as `ApiError(409, "Conflict")`."""
         self._fake.errors.append(error)
 
 
-class _Fake:
+class _FakeBackend:
     def __init__(
         self,
         own: Object | None,
@@ -99,15 +99,16 @@ class _Fake:
     def start_thread(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(None, call)
 
-    def bridge(self, call: Coroutine[Any, Any, Any]) -> Any:
-        """As the real one, so that a forgotten `await` fails the test too."""
+    def run_on_loop(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """Behave like the real backend, so that a forgotten `await` fails the test too."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:
             pass
         else:
             return call
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # spares the thread's own loop
+        # A new event loop leaves the thread's own loop setting untouched.
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             return runner.run(call)
 
     async def sleep(self, seconds: float) -> None:
@@ -192,11 +193,11 @@ class RunningSandbox:
 
     @property
     def kubeconfig(self) -> Path:
-        """The administrator's."""
+        """The path of the administrator's kubeconfig."""
         return self.directory / "kubeconfig"
 
     def kubectl(self, *args: str, input: str | None = None) -> str:
-        """Its output. Raises RuntimeError, with its complaint, if it fails."""
+        """Run kubectl and return its output. Raises RuntimeError with its error message if it fails."""
         return _run(
             [str(self.directory / "bin" / "kubectl"), f"--kubeconfig={self.kubeconfig}", *args], input
         )
@@ -220,7 +221,7 @@ def vnodeslice_sandbox(tmp_path_factory: Any) -> Iterator[RunningSandbox]:
         _run([*command, "down", "--dir", str(directory)])
 
 
-if importlib.util.find_spec("pytest"):  # FakeRequest serves unittest as well
+if importlib.util.find_spec("pytest"):  # FakeRequest also works with unittest, so pytest is optional.
     import pytest
 
     globals()["vnodeslice_sandbox"] = pytest.fixture(scope="session")(vnodeslice_sandbox)

@@ -201,12 +201,12 @@ class Replica:
     def planning(self):
         return self.views in self.cache.observers
 
-    def take_office(self):
+    def start_planning(self):
         self.cache.observers[:] = [self.loads, self.views]
         self.views.restart(self._kernel.now)
         self._plan_soon(0)
 
-    def resign(self):
+    def stop_planning(self):
         self.cache.observers[:] = [self.loads]
 
     def heartbeat(self, spec, answer):

@@ -1,4 +1,4 @@
-"""Simulated time, and the network's moods."""
+"""Simulated time, and a network that loses, delays and repeats messages."""
 
 import heapq
 import itertools
@@ -41,7 +41,7 @@ class Kernel:
         return self.between(0, 3) if self.chance(self.delay) else self.between(0.001, 0.03)
 
     def send(self, call, *args, repeatable=False):
-        """Deliver a message: late, never, or if it is `repeatable` perhaps twice."""
+        """Deliver a message late or never, and perhaps twice if it is `repeatable`."""
         if not self.chance(self.loss):
             self.after(self.latency(), call, *args)
         if repeatable and self.chance(self.repeat):
@@ -49,7 +49,7 @@ class Kernel:
 
 
 class Stream:
-    """A watch: it delivers a growing list in order, and can lag, stall, or be moved."""
+    """A watch on a growing list. It delivers the items in order, and can lag, stall or be rewound."""
 
     def __init__(self, kernel, items, deliver, lag=0):
         self.items = items

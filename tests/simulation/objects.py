@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vnodeslice._api.hashing import hash_key
-from vnodeslice._core.cache import Entry
+from vnodeslice._informer.cache import Entry
 
 
 class Stored(NamedTuple):

@@ -1,62 +1,66 @@
-"""One controller process: the client's cores, under a shell that does what the asyncio one does."""
+"""A simulated controller process, which drives the client's state machine, store and work queue."""
 
 import math
 from collections import deque
 
 from tests.simulation.control_plane import GONE
 from tests.simulation.kernel import Stream
-from vnodeslice._api.kinds import HeartbeatSpec, Member, MemberReference
-from vnodeslice._core.gate import NotOwned
-from vnodeslice._core.lease import Lease, Pacer, Reports
-from vnodeslice._core.membership import Membership
-from vnodeslice._core.queue import WorkQueue
-from vnodeslice._core.ranges import EVERYTHING
-from vnodeslice._core.store import Store
+from vnodeslice._api.kinds import Member, MemberSpec
+from vnodeslice._api.ranges import EVERYTHING
+from vnodeslice._informer.store import InformerStore
+from vnodeslice._kube.errors import ApiError, Unreachable
+from vnodeslice._membership import actions
+from vnodeslice._membership.actions import ApiRequest, State
+from vnodeslice._membership.gate import NotOwned
+from vnodeslice._membership.heartbeats import Attempt
+from vnodeslice._membership.join_retry import NotYet
+from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
+from vnodeslice._membership.work_queue import WorkQueue
 from vnodeslice_tools import history
 
 _MAX_DRIFT = 0.04
 _SHUTDOWN_SECONDS = 6
+_REQUEST_TIMEOUT_SECONDS = 1
+"""This is short, so that requests often take effect after the member has given up on them."""
+_TIMED_OUT = Unreachable("no answer")
 
 
 class Process:
-    """`loop` and `thread` schedule on its event loop and its heartbeat thread, which a fault can hold up."""
+    """`loop` and `thread` run a call on the event loop or on the heartbeat thread. Faults can block each."""
 
     def __init__(self, run, name, identity):
         self.run, self.kernel, self.plane, self.objects = run, run.kernel, run.plane, run.objects
         self.name, self.identity = name, identity
         self.alive = True
-        self.frozen_until = self.blocked_until = self.cut_until = 0.0
+        self.frozen_until = self.blocked_until = self.cut_until = self.slice_watch_refused_until = 0.0
         self._rate = 1 + self.kernel.between(-_MAX_DRIFT, _MAX_DRIFT)
-        self._epoch = self.kernel.between(100, 10_000)
-        self.membership = Membership(shutdown_timeout=_SHUTDOWN_SECONDS)
-        self.gate = self.membership.gate
-        self.store = Store(selective=run.filtering)
+        self._clock_offset = self.kernel.between(100, 10_000)
+        config = MemberConfig(MemberSpec(ring="web", identity=identity), _SHUTDOWN_SECONDS)
+        self.machine = MemberStateMachine(config, self.kernel.rng)
+        self.gate = self.machine.gate
+        self.store = InformerStore(server_filters=run.filtering)
         self.queue = WorkQueue(self.gate, self.kernel.rng)
-        self.membership.listeners.append(self.queue)
-        self.membership.add_store(self.store, self.now)
+        self.machine.slices.add_store(self.store, self.now)
         self.store.cache.subscribe(self._object_changed)
-        self.registration = self.slice_stream = self.object_stream = None
-        self._pacer = self._beat = self._asking = self._watch_id = None
-        self._reports = Reports()
-        self._running = {}  # by hold: the index of its work in the history
-        self._attempts = 0
-        self._advanced_at = self.now
-        self._alarms, self._backlogs, self._thaws = {}, {}, {}
-        self._tick()
+        self.slice_stream = self.object_stream = None
+        self._heartbeats = self._attempt = self._watch_id = None
+        self._running = {}  # For each hold, the index of its work in the history.
+        self._alarms, self._backlogs, self._unblock_at = {}, {}, {}
+        self.loop(self.machine.start, "ns", self.now)
 
     @property
     def now(self):
-        return self._epoch + self.kernel.now * self._rate
+        return self._clock_offset + self.kernel.now * self._rate
 
     @property
     def connected(self):
         return self.kernel.now >= max(self.cut_until, self.plane.down_until)
 
     def loop(self, call, *args):
-        self._run_lane(self.loop, max(self.frozen_until, self.blocked_until), call, args, self._tick)
+        self._run_on(self.loop, max(self.frozen_until, self.blocked_until), call, args, self._tick)
 
     def thread(self, call, *args):
-        self._run_lane(self.thread, self.frozen_until, call, args, self._pace)
+        self._run_on(self.thread, self.frozen_until, call, args, self._heartbeat_tick)
 
     def end(self):
         self.alive = False
@@ -67,18 +71,24 @@ class Process:
         self.run.ended(self)
 
     def leave(self):
-        self.membership.leave(self.now)
+        self.machine.leave(self.now)
 
-    def _run_lane(self, lane, held_until, call, args, then):
-        """What arrives while a lane is held up waits in order, as it would in a socket."""
+    def refuse_slice_watch(self, until):
+        """Until then, the member knows that its watch is failing. A stalled watch only looks quiet."""
+        if self.slice_stream:
+            self.slice_watch_refused_until = max(self.slice_watch_refused_until, until)
+            self._check_slice_watch(self.slice_stream)
+
+    def _run_on(self, runner, blocked_until, call, args, then):
+        """Calls that arrive while a thread is blocked wait in order, as they would in a socket."""
         if not self.alive:
             return
-        backlog = self._backlogs.setdefault(lane, deque())
+        backlog = self._backlogs.setdefault(runner, deque())
         backlog.append((call, args))
-        if self.kernel.now < held_until:
-            if self._thaws.get(lane) != held_until:
-                self._thaws[lane] = held_until
-                self.kernel.at(held_until, lane, _nothing)
+        if self.kernel.now < blocked_until:
+            if self._unblock_at.get(runner) != blocked_until:
+                self._unblock_at[runner] = blocked_until
+                self.kernel.at(blocked_until, runner, _nothing)
             return
         while backlog and self.alive:
             call, args = backlog.popleft()
@@ -86,109 +96,131 @@ class Process:
             if self.alive:
                 then()
 
-    def _alarm(self, lane, at):
-        """Run the lane at that time on this process's clock, unless it is to run sooner."""
-        time = (at - self._epoch) / self._rate + 1e-6
-        if at < math.inf and not self.kernel.now < self._alarms.get(lane, 0) <= time:
-            self._alarms[lane] = time
-            self.kernel.at(time, lane, _nothing)
+    def _alarm(self, runner, at):
+        """Wake the loop or the thread at that time on this process's clock, unless it wakes sooner."""
+        time = max(self.kernel.now, (at - self._clock_offset) / self._rate) + 1e-6
+        if at < math.inf and not self.kernel.now < self._alarms.get(runner, 0) <= time:
+            self._alarms[runner] = time
+            self.kernel.at(time, runner, _nothing)
 
     def _request(self, call, *args, **options):
         if self.connected:
             self.kernel.send(call, *args, **options)
 
-    def _answer(self, lane, call, *args):
-        """What a server calls with its answer."""
-        return lambda *answer: self.connected and lane(call, *args, *answer)
+    def _answer(self, runner, call, *args):
+        """Return the function that a server calls with its answer."""
+        return lambda *answer: self.connected and runner(call, *args, *answer)
 
-    # The event loop.
+    # The event loop drives the state machine.
 
     def _tick(self):
-        membership, now = self.membership, self.now
-        self._advanced_at = now
-        membership.advance(now)
-        if not membership.uid and not membership.tenures and membership.leaving:
+        now = self.now
+        self._perform_actions()
+        self.machine.advance(now)
+        self._perform_actions()
+        if self.machine.state is State.LEFT:
+            assert self.machine.failure is None
             self.end()
             return
-        self._tend_registration(now)
-        self._read(now)
-        if (reports := membership.reports()) != self._reports and self._pacer:
-            self._reports = reports
-            self.kernel.after(0, self.thread, self._pacer.set_reports, reports)
+        self._sync_informer(now)
         while taken := self.queue.take(now):
             self._begin(*taken)
         timer = self.queue.wake_at() if self.gate.admits(now) else math.inf
-        self._alarm(self.loop, min(membership.wake_at(now), self.store.wake_at(), timer, now + 0.5))
+        self._alarm(self.loop, min(self.machine.wake_at(now), self.store.wake_at(), timer, now + 0.5))
 
-    def _tend_registration(self, now):
-        membership = self.membership
-        if membership.uid and membership.leaving:
-            if now >= membership.give_up_at or (membership.stopped and now >= self.gate.lease.deadline):
-                self._gone(membership.uid)
-            elif self._asking is None or now >= self._asking + 0.5:
-                self._asking = now
-                self._request(self.plane.delete_member, self.registration.name)
-        elif (
-            not membership.uid
-            and not membership.tenures
-            and (self._asking is None or now >= self._asking + 1)
-        ):
-            ring = self.plane.ring
-            if ring and self.connected:
-                self._asking, self._attempts = now, self._attempts + 1
-                membership.set_ring(ring.obj)
-                answer = self._answer(self.loop, self._registered, self._attempts, now)
-                name = f"{self.name}-{self._attempts}"
-                self._request(self.plane.register, name, self.identity, ring.obj.metadata.uid, answer)
+    def _perform_actions(self):
+        while taken := self.machine.take_actions():
+            for action in taken:
+                self._perform(action)
 
-    def _registered(self, attempt, sent_at, member):
-        if attempt != self._attempts or self.membership.leaving:
-            return
-        lease = Lease(member.status.lease_duration_seconds)
-        lease.renewed(sent_at, lease.duration)
-        self.membership.register(member.metadata.uid, lease, self.now)
-        self.registration = MemberReference(name=member.metadata.name, uid=member.metadata.uid)
-        self._pacer, self._beat, self._asking, self._reports = (
-            Pacer(lease, self.kernel.rng),
-            None,
-            None,
-            Reports(),
-        )
-        events, listeners = self.plane.watch(member.metadata.name)
-        stream = Stream(
-            self.kernel,
-            events,
-            lambda batch: self.loop(self._watched, stream, batch),
-            self.kernel.rng.choice([0, 0, 0.3, 1.5]),
-        )
+    def _perform(self, action):
+        match action:
+            case actions.OpenStore(store, span):
+                store.open(span)
+            case actions.CancelWork(hold):
+                if hold.cancel:
+                    hold.cancel()
+            case actions.StartHeartbeats() | actions.SetReports() | actions.StopHeartbeats():
+                self.kernel.after(0, self.thread, self._perform_on_thread, action)
+            case actions.StartWatches(name):
+                self._start_slice_watch(name)
+            case actions.StopWatches():
+                self.slice_stream.open = False
+            case actions.ReconnectWatches():
+                self._watch_id = None
+            case actions.ResumeMemberWatch():
+                pass  # A simulated watch has no reconnect delay.
+            case _ if isinstance(action, ApiRequest):
+                self._send(action)
+            case _:
+                if isinstance(action, actions.StateChanged):
+                    self.run.transitions.add((action.old, action.new))
+                self.queue.observe(action)
+
+    def _send(self, request):
+        pending = [request]
+
+        def finish(outcome):
+            if pending and pending.pop():
+                failed = isinstance(outcome, Exception)
+                (self.machine.request_failed if failed else self.machine.request_succeeded)(
+                    request, outcome, self.now
+                )
+
+        self._request(self._serve, request, self._answer(self.loop, finish))
+        self.kernel.after(_REQUEST_TIMEOUT_SECONDS, lambda: pending and self.loop(finish, _TIMED_OUT))
+
+    def _serve(self, request, answer):
+        """Play kube-apiserver's and the registry's part in one request."""
+        plane, outcome = self.plane, None
+        match request:
+            case actions.ReadRing() | actions.RefreshRing():
+                outcome = plane.ring.obj if plane.ring else NotYet("the Ring")
+            case actions.CreateMember(member) if plane.member(member.metadata.name):
+                outcome = ApiError(409, "AlreadyExists")
+            case actions.CreateMember(member):
+                plane.register(member.metadata.name, self.identity, member.spec.ring_uid, answer)
+                return
+            case actions.GetMember(name):
+                outcome = stored.obj if (stored := plane.member(name)) else ApiError(404, "NotFound")
+            case actions.DeleteMember(member):
+                if (stored := plane.member(member.name)) and stored.obj.metadata.uid == member.uid:
+                    plane.delete_member(member.name)
+        self.kernel.send(answer, outcome)
+
+    def _start_slice_watch(self, name):
+        """One stream stands for both the watch on the member's slices and the watch on its Member."""
+        events, listeners = self.plane.watch(name)
+        lag = self.kernel.rng.choice([0, 0, 0.3, 1.5])
+        stream = Stream(self.kernel, events, lambda batch: self.loop(self._watched, stream, batch), lag)
         self.slice_stream, stream.position = stream, 0
         listeners.append(stream.poke)
+        if self.kernel.now < self.slice_watch_refused_until:
+            self._check_slice_watch(stream)
         stream.poke()
-        self.kernel.after(0, self.thread, _nothing)
+
+    def _check_slice_watch(self, stream):
+        if stream.open:
+            healthy = self.kernel.now >= (until := self.slice_watch_refused_until)
+            self.machine.slice_watch_changed(self.now, healthy=healthy)
+            if not healthy:
+                stream.stalled_until = max(stream.stalled_until, until)
+                self.kernel.at(until, self.loop, self._check_slice_watch, stream)
 
     def _watched(self, stream, events):
-        if self.kernel.chance(self.kernel.delay):  # a relist shows only how things ended
+        if self.kernel.chance(self.kernel.delay):  # After a relist, only each object's last state is seen.
             events = list({(obj.kind, obj.metadata.name): (change, obj) for change, obj in events}.values())
         for change, obj in events:
-            if not stream.open:
-                return
-            if not isinstance(obj, Member):
-                (self.membership.forget if change == "DELETED" else self.membership.observe)(obj, self.now)
-                continue
-            if obj.metadata.deletion_timestamp:
-                self.leave()
-            if change == "DELETED" or obj.status.phase == "Evicted":
-                self._gone(obj.metadata.uid)
+            if stream.open:
+                changed = (
+                    self.machine.member_changed if isinstance(obj, Member) else self.machine.slice_changed
+                )
+                changed(obj, self.now, deleted=change == "DELETED")
+                self._perform_actions()
 
-    def _gone(self, uid):
-        if uid == self.membership.uid:
-            self.membership.lose(self.now)
-            self._pacer = self._asking = None
-            self.slice_stream.open = False
+    # The informer makes the reads that its store asks for.
 
-    # The informer.
-
-    def _read(self, now):
+    def _sync_informer(self, now):
         store = self.store
         if listing := store.begin_list(now):
             self._consistent_read(self._listed, store.abandon_list, listing)
@@ -198,13 +230,13 @@ class Process:
                 store.abandon_probe,
                 probe,
             )
-        wanted = store.watch_id if store.position is not None else None
+        wanted = store.watch_id if store.position is not None else -1
         if wanted != self._watch_id:
             self._watch_id = wanted
             if self.object_stream:
                 self.object_stream.open = False
-            if wanted is not None:
-                ranges = store.coverage.ranges if store.coverage else [EVERYTHING]
+            if store.position is not None:
+                ranges = store.watched_ranges.ranges if store.watched_ranges else [EVERYTHING]
                 stream = Stream(
                     self.kernel,
                     self.objects.log,
@@ -235,47 +267,52 @@ class Process:
                 self.store.apply(change.entry(), deleted=change.deleted)
 
     def _object_changed(self, change):
-        entry = change.new or change.old
-        self.queue.add(entry.key, entry.point, routine=change.routine, deleted=change.new is None)
+        entry = change.entry
+        self.queue.add(entry.key, entry.point, low_priority=change.low_priority, deleted=change.new is None)
 
-    # The handler: it reads, may write, and takes a while. Some ignore their cancellation.
+    # A handler reads its object, may write it, and takes a while. Some handlers ignore their cancellation.
 
-    def _begin(self, work, hold):
-        kernel, entry = self.kernel, self.store.cache.entries.get(work.key)
+    def _begin(self, item, hold):
+        kernel, entry = self.kernel, self.store.cache.entries.get(item.key)
         record = history.Work(
-            work.key, self.name, hold.tenure.epoch, kernel.now, math.inf, entry and entry.version, (), False
+            item.key,
+            self.name,
+            hold.ownership.epoch,
+            kernel.now,
+            math.inf,
+            entry and entry.version,
+            (),
+            False,
         )
         index = self._running[hold] = self.run.record(record)
         seconds = kernel.between(0.01, self.run.work_seconds)
-        if kernel.chance(self.run.stubborn):
+        if kernel.chance(self.run.uncancellable):
             seconds = kernel.between(1, 10)
         else:
-            hold.on_revoke = lambda: kernel.after(
-                kernel.between(0, 0.05), self.loop, self._finish, work, hold
-            )
+            hold.cancel = lambda: kernel.after(kernel.between(0, 0.05), self.loop, self._finish, item, hold)
         if entry and kernel.chance(self.run.writing):
             kernel.after(seconds * kernel.rng.random(), self.loop, self._write, hold, index, entry)
-        kernel.after(seconds, self.loop, self._finish, work, hold)
+        kernel.after(seconds, self.loop, self._finish, item, hold)
 
-    def _finish(self, work, hold):
+    def _finish(self, item, hold):
         if (index := self._running.pop(hold, None)) is None:
             return
-        self.run.amend(index, end=self.kernel.now, finished=not hold.why_over)
-        if hold.why_over:
-            self.queue.interrupted(work, self.now)
+        self.run.amend(index, end=self.kernel.now, finished=not hold.revoked_because)
+        if hold.revoked_because:
+            self.queue.interrupted(item, self.now)
         else:
             again = self.kernel.between(0, 0.3) if self.run.busy else None
-            self.queue.done(work, self.now, exists=work.key in self.store.cache.entries, after=again)
+            self.queue.done(item, self.now, exists=item.key in self.store.cache.entries, after=again)
 
     def _write(self, hold, index, entry):
-        """It arrives within one timeout or never, and commits within another. It has no precondition."""
+        """A write has no precondition. It arrives within one timeout or never, and commits within another."""
         kernel, began = self.kernel, self.kernel.now
         try:
-            ticket = self.gate.begin_write(hold, self.now)
+            pending = self.gate.begin_write(hold, self.now)
         except NotOwned:
             return
         slow = kernel.chance(5 * kernel.delay)
-        takes = kernel.between(0, 1.8 * ticket.timeout) if slow else kernel.between(0.001, 0.02)
+        takes = kernel.between(0, 1.8 * pending.timeout) if slow else kernel.between(0.001, 0.02)
 
         def commit():
             if (stored := self.objects.present.get(entry.key)) and stored.uid == entry.uid:
@@ -283,69 +320,51 @@ class Process:
                 self.run.amend(index, writes=(write,))
 
         def settle(known):
-            self.gate.end_write(ticket, self.now, outcome_known=known)
+            self.gate.end_write(pending, self.now, outcome_known=known)
 
         if self.connected:
             kernel.after(takes, commit)
-        known = self.connected and takes < ticket.timeout and not kernel.chance(kernel.loss)
-        kernel.after(takes if known else ticket.timeout / self._rate, self.loop, settle, known)
+        known = self.connected and takes < pending.timeout and not kernel.chance(kernel.loss)
+        kernel.after(takes if known else pending.timeout / self._rate, self.loop, settle, known)
 
-    # The heartbeat thread.
+    # The heartbeat thread drives the heartbeat scheduler, and guards the deadline.
 
-    def _pace(self):
-        membership, pacer, now = self.membership, self._pacer, self.now
-        if membership.must_exit(now):
+    def _perform_on_thread(self, action):
+        if not isinstance(action, actions.SetReports):
+            self._heartbeats, self._attempt = getattr(action, "scheduler", None), None
+        elif self._heartbeats:
+            self._heartbeats.set_reports(action.reports)
+
+    def _heartbeat_tick(self):
+        now, due = self.now, math.inf
+        if self.gate.must_exit(now):
             self.end()
             return
-        due = math.inf
-        if pacer and self._beat is None:
-            if now < pacer.due_at():
-                due = pacer.due_at()
-            elif membership.may_heartbeat(self._advanced_at, now):
-                self._send(pacer, pacer.begin(now))
-            else:
-                due = now + 0.1
-        elif pacer:
-            due = self._beat.sent_at + self._beat.timeout
-            if now >= due:
-                self._beaten(pacer, self._beat, None)
-                due = pacer.due_at()
-        guarded = [at for at in (self.gate.lease.deadline, membership.give_up_at) if at > now]
+        if self._attempt and now >= self._attempt.sent_at + self._attempt.timeout:
+            self._heartbeat_answered(self._attempt, None)
+        if self._heartbeats and not self._attempt:
+            why = self.machine.why_suspend_heartbeats(now)
+            self.run.heartbeat_suspensions.add(why.partition(" has ")[0])
+            due = self._heartbeats.poll(now, suspended=bool(why))
+            if isinstance(due, Attempt):
+                self._attempt = due
+                answer = self._answer(self.thread, self._heartbeat_answered, due)
+                replica = self.kernel.rng.choice(self.plane.replicas)
+                self._request(replica.heartbeat, due.spec, answer, repeatable=True)
+        if self._attempt:
+            due = self._attempt.sent_at + self._attempt.timeout
+        guarded = [at for at in (self.gate.lease.deadline, self.gate.give_up_at) if at > now]
         self._alarm(self.thread, min(due, *guarded, now + 0.5))
 
-    def _send(self, pacer, beat):
-        self._beat = beat
-        ready, released, stopped = beat.reports.ready, beat.reports.released, beat.reports.stopped
-        spec = HeartbeatSpec(
-            member=self.registration,
-            ready=[*ready],
-            released=[*released],
-            load=beat.reports.load,
-            stopped=stopped,
-        )
-        replica = self.kernel.rng.choice(self.plane.replicas)
-        self._request(
-            replica.heartbeat, spec, self._answer(self.thread, self._beaten, pacer, beat), repeatable=True
-        )
-
-    def _beaten(self, pacer, beat, status):
-        if pacer is not self._pacer or beat is not self._beat:
+    def _heartbeat_answered(self, attempt, status):
+        if attempt is not self._attempt:
             return
-        self._beat = None
-        if status is None:
-            pacer.failed(beat, self.now)
-        elif status is GONE:
-            self._pacer = None
-            self.kernel.after(0, self.loop, self._gone, self.registration.uid)
-        else:
-            in_time = self.gate.in_time(self.now)
-            pacer.succeeded(beat, status.lease_duration_seconds)
-            if status.load_after_seconds is not None:
-                self.kernel.after(
-                    0, self.loop, lambda: self.gate.meter.ask(status.load_after_seconds, self.now)
-                )
-            if status.phase == "Leaving" or not in_time:
-                self.kernel.after(0, self.loop, self.leave if status.phase == "Leaving" else _nothing)
+        self._attempt = None
+        outcome = ApiError(410, "Gone") if status is GONE else status or _TIMED_OUT
+        if answer := self._heartbeats.finish(attempt, outcome, self.now):
+            if status is GONE:
+                self._heartbeats = None
+            self.kernel.after(0, self.loop, lambda: self.machine.heartbeat_answered(answer, self.now))
 
 
 def _nothing():

@@ -1,4 +1,4 @@
-"""One seed: a ring at work while faults rain on it, then calm, then the checker's verdict."""
+"""One simulated run: a ring works under faults, the faults stop, and the checker examines the history."""
 
 import itertools
 from collections import Counter
@@ -17,11 +17,11 @@ from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_tools import history
 from vnodeslice_tools.history import Kind
 
-_STORM_SECONDS = 12
-_LOAD_STORM_SECONDS = 75  # long enough for several rounds of load reports
+_FAULT_SECONDS = 12
+_LOAD_FAULT_SECONDS = 75  # This is long enough for several rounds of load reports.
 _SEEDS_PER_LOAD_RING = 50
-_MAX_CALM_SECONDS = 90
-_NOT_YET = (Kind.UNOWNED, Kind.UNRECONCILED, Kind.CACHE_DIFFERS)
+_MAX_RECOVERY_SECONDS = 90
+_STILL_RECOVERING = (Kind.UNOWNED, Kind.UNRECONCILED, Kind.CACHE_DIFFERS)
 
 
 class Run:
@@ -29,46 +29,47 @@ class Run:
         kernel = self.kernel = Kernel(seed)
         rng = kernel.rng
         self.works, self.freezes, self.faults = [], [], Counter()
+        self.transitions, self.heartbeat_suspensions = set(), set()
         self.by_load = seed % _SEEDS_PER_LOAD_RING == _SEEDS_PER_LOAD_RING - 1
         self._scale = 2 if self.by_load else 1
         self.objects = Objects([f"ns/{seed}-{number}" for number in range(self._scale * rng.randint(2, 5))])
-        self.filtering = seed % 5 == 4  # members send a shardSelector, and the server heeds it
+        self.filtering = seed % 5 == 4  # Members send a shardSelector, and the server applies it.
         self.plane = ControlPlane(kernel)
-        self.processes = {}  # by identity
+        self.processes = {}  # The keys are identities.
         self._numbers = itertools.count()
-        self._storming = True
-        # Each seed has a climate of its own, so that rare mixtures are some seeds' usual ones.
+        self._injecting_faults = True
+        # Each seed picks its own fault rates, so that every rare combination is common in some seeds.
         kernel.loss, kernel.delay = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.02, 0.1])
         kernel.repeat = rng.choice([0, 0.1, 0.8])
         self.busy = kernel.chance(0.7)
         self.work_seconds = rng.choice([0.3, 0.6, 1.5]) if self.busy else 0.3
         self.writing = rng.choice([0.2, 0.9])
-        self.stubborn = rng.choice([0, 0, 0.03])
+        self.uncancellable = rng.choice([0, 0, 0.03])
         self.watch_lag, self.read_lag = rng.choice([0, 0.3, 1]), rng.choice([0, 0, 0.7])
-        self._fault_gap, self._churn_gap = rng.choice([2, 4, 8]), rng.choice([0.5, 1, 2, 30])
-        if self.by_load:  # or few members would live to send a report
-            self._fault_gap, self._churn_gap = 4 * self._fault_gap, 4 * self._churn_gap
-        self._menu = rng.sample(FAULTS, rng.randint(1, 6))
+        self._fault_gap, self._weight_gap = rng.choice([2, 4, 8]), rng.choice([0.5, 1, 2, 30])
+        if self.by_load:  # With the usual fault rate, few members would live long enough to send a report.
+            self._fault_gap, self._weight_gap = 4 * self._fault_gap, 4 * self._weight_gap
+        self._enabled_faults = rng.sample(FAULTS, rng.randint(1, 6))
         self.make_ring()
-        self.plane.replicas[0].take_office()
+        self.plane.replicas[0].start_planning()
         for identity in "abc"[: rng.randint(2, 3)]:
             kernel.after(kernel.between(0, 1), self._start, identity)
-        kernel.after(0.5, self._strike)
-        kernel.after(0.5, self._meddle)
-        kernel.after(1, self._churn)
+        kernel.after(0.5, self._inject_fault)
+        kernel.after(0.5, self._change_object)
+        kernel.after(1, self._change_weight)
 
     def verdict(self):
-        kernel, storm = self.kernel, _LOAD_STORM_SECONDS if self.by_load else _STORM_SECONDS
-        kernel.run_until(storm)
-        self._storming = self.busy = False
-        kernel.loss = kernel.delay = kernel.repeat = self.writing = self.stubborn = self.read_lag = 0
-        self.plane.replicas[0].take_office()
-        for second in range(storm + 2, storm + _MAX_CALM_SECONDS):
+        kernel, fault_seconds = self.kernel, _LOAD_FAULT_SECONDS if self.by_load else _FAULT_SECONDS
+        kernel.run_until(fault_seconds)
+        self._injecting_faults = self.busy = False
+        kernel.loss = kernel.delay = kernel.repeat = self.writing = self.uncancellable = self.read_lag = 0
+        self.plane.replicas[0].start_planning()
+        for second in range(fault_seconds + 2, fault_seconds + _MAX_RECOVERY_SECONDS):
             kernel.run_until(second)
             settled = self._settled()
-            if self._at_rest(settled) and not (verdict := self._judge(settled)).of(*_NOT_YET):
+            if self._looks_settled(settled) and not (verdict := self._check(settled)).of(*_STILL_RECOVERING):
                 return verdict
-        return self._judge(settled)
+        return self._check(settled)
 
     def record(self, work):
         self.works.append(work)
@@ -78,7 +79,7 @@ class Run:
         self.works[index] = replace(self.works[index], **changes)
 
     def ended(self, process):
-        """Its Deployment starts another."""
+        """Restart a process that has ended, as its Deployment would."""
         self.kernel.after(self.kernel.between(0, 2), self._start, process.identity)
 
     def _start(self, identity):
@@ -100,16 +101,16 @@ class Run:
             )
         )
 
-    def _meddle(self):
-        """Users change, delete and make again the objects."""
-        if self._storming:
+    def _change_object(self):
+        """Users change, delete and recreate the objects."""
+        if self._injecting_faults:
             key = self.kernel.rng.choice([*self.objects.points])
             self.objects.change(key, delete=key in self.objects.present and self.kernel.chance(0.3))
-            self.kernel.after(self.kernel.between(0, 1.5), self._meddle)
+            self.kernel.after(self.kernel.between(0, 1.5), self._change_object)
 
-    def _churn(self):
+    def _change_weight(self):
         """An operator keeps changing weights, so that faults meet slices in every phase."""
-        if self._storming:
+        if self._injecting_faults:
             rng = self.kernel.rng
             if members := list(self.plane.truth[MEMBERS.stored]):
                 member = rng.choice(members)
@@ -118,40 +119,40 @@ class Run:
                 )
                 spec = msgspec.structs.replace(member.obj.spec, weight=weight)
                 self.plane.commit(member.replaced_by(msgspec.structs.replace(member.obj, spec=spec)))
-            self.kernel.after(self.kernel.between(0, self._churn_gap), self._churn)
+            self.kernel.after(self.kernel.between(0, self._weight_gap), self._change_weight)
 
-    def _strike(self):
-        if self._storming:
-            kernel, fault = self.kernel, self.kernel.rng.choice(self._menu)
-            if living := [process for process in self.processes.values() if process.alive]:
+    def _inject_fault(self):
+        if self._injecting_faults:
+            kernel, fault = self.kernel, self.kernel.rng.choice(self._enabled_faults)
+            if running := [process for process in self.processes.values() if process.alive]:
                 self.faults[fault.__name__] += 1
-                fault(self, kernel.rng.choice(living), kernel.now + kernel.between(0.2, 5))
-            kernel.after(kernel.between(0, self._fault_gap), self._strike)
+                fault(self, kernel.rng.choice(running), kernel.now + kernel.between(0.2, 5))
+            kernel.after(kernel.between(0, self._fault_gap), self._inject_fault)
 
     def _settled(self):
         """An owner counts only if its gate would let the key through."""
-        living = {p.membership.uid: p for p in self.processes.values() if p.alive}
+        running = {p.machine.slices.uid: p for p in self.processes.values() if p.alive}
         owners = {}
-        for piece in self.plane.truth[SLICES.stored]:
-            spec, owner = piece.obj.spec, piece.obj.status.owner
+        for vslice in self.plane.truth[SLICES.stored]:
+            spec, owner = vslice.obj.spec, vslice.obj.status.owner
             for stored in self.objects.present.values():
                 inside = parse_bound(spec.start) <= stored.point < parse_bound(spec.end)
-                process = living.get(owner.uid) if owner and inside else None
+                process = running.get(owner.uid) if owner and inside else None
                 if process and not process.gate.refusal(stored.point, process.now):
                     owners[stored.key] = process.name
         return history.Settled(
             {stored.key: stored.version for stored in self.objects.present.values()},
             owners,
-            {p.name: {e.key: e.version for e in p.store.cache.entries.values()} for p in living.values()},
+            {p.name: {e.key: e.version for e in p.store.cache.entries.values()} for p in running.values()},
         )
 
-    def _at_rest(self, settled):
-        """A cheap test, so that the checker mostly runs once."""
+    def _looks_settled(self, settled):
+        """This is a cheap test, so that the checker usually runs only once."""
         cached = sum(map(len, settled.caches.values()))
         idle = not any(process.alive and process.gate.working for process in self.processes.values())
         return idle and len(settled.owners) == len(settled.versions) == cached
 
-    def _judge(self, settled):
+    def _check(self, settled):
         return history.check(self.works, freezes=self.freezes, settled=settled)
 
 
@@ -164,8 +165,7 @@ def terminate(run, process, until):
 
 
 def delete_member(run, process, until):
-    if process.registration:
-        run.plane.delete_member(process.registration.name)
+    run.plane.delete_member(process.machine.member.name)
 
 
 def freeze(run, process, until):
@@ -194,13 +194,18 @@ def stall_slice_watch(run, process, until):
         process.slice_stream.stalled_until = until + 2
 
 
+def refuse_slice_watch(run, process, until):
+    """Sometimes this lasts long enough for the member to give up its lease."""
+    process.loop(process.refuse_slice_watch, until + run.kernel.rng.choice([0, 0, 15]))
+
+
 def stall_object_watch(run, process, until):
     if process.object_stream:
         process.object_stream.stalled_until = until
 
 
 def replay_slice_watch(run, process, until):
-    """It goes back a little, and stays in the past for a while."""
+    """The watch replays an old event, and then stalls for a while."""
     if (stream := process.slice_stream) and stream.position:
         stream.replay(max(0, stream.position - run.kernel.rng.randint(1, 6)), until)
 
@@ -214,10 +219,10 @@ def stall_replica(run, process, until):
 
 
 def change_planners(run, process, until):
-    """Afterwards either plans, or both."""
+    """Afterwards one of the replicas is planning, or both are."""
     first, second = run.kernel.rng.sample(run.plane.replicas, 2)
-    first.take_office()
-    (second.take_office if run.kernel.chance(0.7) else second.resign)()
+    first.start_planning()
+    (second.start_planning if run.kernel.chance(0.7) else second.stop_planning)()
 
 
 def freeze_etcd_leader(run, process, until):
@@ -239,6 +244,7 @@ FAULTS = [
     cut_off,
     take_api_away,
     stall_slice_watch,
+    refuse_slice_watch,
     stall_object_watch,
     replay_slice_watch,
     expire_object_watch,

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.run import FAULTS, Run
-from vnodeslice._core.gate import Gate
-from vnodeslice._core.membership import Membership
-from vnodeslice._core.store import Store
+from vnodeslice._informer.store import InformerStore
+from vnodeslice._membership.actions import State
+from vnodeslice._membership.gate import Gate
 from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
@@ -32,31 +32,41 @@ def without_the_slice_s_revision(write):
 # spoils that seed, the test looks for another, and prints it.
 REMOVALS = {
     "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 5),
-    "2: epochs come from revisions": (phases, "next_epoch", lambda piece, at: piece.obj.status.epoch + 1, 0),
+    "2: epochs come from revisions": (
+        phases,
+        "next_epoch",
+        lambda vslice, at: vslice.obj.status.epoch + 1,
+        0,
+    ),
     "2: a report names its epoch": (phases, "is_of_epoch", always(True), 206),
-    "3: a closed epoch stays closed": (Membership, "may_open", always(True), 685),
+    "3: a closed epoch stays closed": (Gate, "may_open", always(True), 685),
     "3: a release waits for the work": (Gate, "work_has_ended", always(True), 27),
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
     "4: work stops before the deadline": (Gate, "in_time", always(True), 127),
     "4: overdue work ends the process": (Gate, "overdue", always(False), 47),
     "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 64),
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
-    "6: the watch must pass the probe": (Store, "watch_has_passed", always(True), 7),
-    "6: the audit must agree": (Store, "audit_agrees", always(True), 62),
+    "6: the watch must pass the probe": (InformerStore, "watch_has_passed", always(True), 7),
+    "6: the audit must agree": (InformerStore, "audit_agrees", always(True), 62),
     "7: an election casts doubt on expiries": (RaftTermTracker, "observe", always(None), 108),
 }
 
 
 def test_the_promise_holds():
     faults, handoffs, writes_planned_by_load = Counter(), 0, 0
+    states, suspensions = set(), set()
     for seed in range(250):
         run = Run(seed)
         verdict = run.verdict()
         assert not verdict.findings, f"seed {seed}: {verdict.findings[0]}"
         faults += run.faults
+        states |= {new for _, new in run.transitions}
+        suspensions |= run.heartbeat_suspensions
         handoffs += len(verdict.handoffs)
         writes_planned_by_load += run.plane.writes_planned_by_load
     assert set(faults) == {fault.__name__ for fault in FAULTS}
+    assert states == set(State) - {State.NEW}
+    assert suspensions == {"", "the event loop", "the watch on this member's slices"}
     assert handoffs > 500
     assert writes_planned_by_load > 10
 
@@ -73,7 +83,7 @@ def test_the_checker_fails_without(rule):
 
 
 def test_keys_are_forgotten_if_a_filtered_watch_is_not_widened(monkeypatch):
-    monkeypatch.setattr(Store, "watch_all_that_is_kept", always(None))
+    monkeypatch.setattr(InformerStore, "watch_all_that_is_kept", always(None))
     runs = (run for run in map(Run, range(50)) if run.filtering)
     assert any(run.verdict().of(Kind.UNRECONCILED) for run in runs)
 

@@ -1,16 +1,17 @@
-"""What this server asks of the cluster's own API server."""
+"""This server's requests to the cluster's own kube-apiserver."""
 
 import asyncio
 import logging
-import random
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
+from vnodeslice._informer.reflector import CollectionWatch, ListTarget
+from vnodeslice._informer.watch_timing import WatchTiming
 from vnodeslice._kube.connection import Connection
-from vnodeslice._kube.errors import ApiError, Unreachable, parse_error
+from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice_server.machinery import errors
 
 log = logging.getLogger(__name__)
@@ -20,8 +21,8 @@ Json = dict[str, Any]
 _REQUEST_SECONDS = 5.0
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.25
-_WATCH_SECONDS = 60
-_MAX_FOLLOW_PAUSE_SECONDS = 4.0
+# These collections are small. Listing them every minute also notices a restore of the cluster's etcd.
+_WATCH_TIMING = WatchTiming(60, relist=True)
 
 
 class Cluster:
@@ -29,7 +30,7 @@ class Cluster:
         self.connection = connection
 
     async def review(self, group: str, kind: str, spec: Json) -> Json:
-        """The status of a TokenReview or SubjectAccessReview."""
+        """Create a TokenReview or SubjectAccessReview, and return its status."""
         body = msgspec.json.encode({"apiVersion": f"{group}/v1", "kind": kind, "spec": spec})
         try:
             answer = await self._request("POST", f"/apis/{group}/v1/{kind.lower()}s", body)
@@ -52,28 +53,22 @@ class Cluster:
         self, path: str, params: Mapping[str, str], changed: Callable[[list[Json]], None]
     ) -> None:
         """Call `changed` with all of a small collection, now and after each change, until cancelled."""
-        pause, complaint = _RETRY_SECONDS, ""
-        while True:
-            try:
-                listed = msgspec.json.decode(
-                    await self.connection.request("GET", path, params=params, timeout=_REQUEST_SECONDS)
-                )
-                objects = {obj["metadata"]["uid"]: obj for obj in listed["items"]}
-                changed(list(objects.values()))
-                pause, complaint = _RETRY_SECONDS, ""
-                watch = {**params, "watch": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-                watch["resourceVersion"] = listed["metadata"]["resourceVersion"]
-                async with self.connection.stream(
-                    path, params=watch, read_timeout=_WATCH_SECONDS + 10
-                ) as lines:
-                    async for line in lines:
-                        _take_event(objects, msgspec.json.decode(line))
-                        changed(list(objects.values()))
-            except (ApiError, Unreachable, msgspec.DecodeError) as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot follow %s, and will keep trying: %s", path, complaint)
-                pause = min(2 * pause, _MAX_FOLLOW_PAUSE_SECONDS)
-            await asyncio.sleep(random.uniform(pause / 2, pause))
+        dirty = asyncio.Event()
+        watch = CollectionWatch(
+            self.connection,
+            ListTarget(path, path, field_selector=params.get("fieldSelector", "")),
+            on_change=lambda _: dirty.set(),
+            on_status=lambda _: dirty.set(),  # This follows each list, even one that finds nothing.
+            timing=_WATCH_TIMING,
+        )
+        watch.start()
+        try:
+            while await dirty.wait():
+                dirty.clear()
+                if watch.has_synced:
+                    changed([msgspec.json.decode(entry.json) for entry in watch.store.cache.readable()])
+        finally:
+            await watch.close()
 
     async def _request(self, method: str, path: str, body: bytes | None = None) -> Json:
         attempt = 1
@@ -87,13 +82,3 @@ class Cluster:
                     raise
             await asyncio.sleep(_RETRY_SECONDS * attempt)
             attempt += 1
-
-
-def _take_event(objects: dict[str, Json], event: Json) -> None:
-    obj = event["object"]
-    if event["type"] == "ERROR":
-        raise parse_error(msgspec.json.encode(obj))
-    if event["type"] == "DELETED":
-        objects.pop(obj["metadata"]["uid"], None)
-    else:
-        objects[obj["metadata"]["uid"]] = obj

@@ -18,7 +18,9 @@ def shard_key(shard_by: ShardBy, namespace: str, name: str, uid: str) -> str:
 
 
 def hash_key(shard_by: ShardBy, key: str) -> int:
-    """UIDs take FNV-1a, as Kubernetes' shardSelector does. It spreads names too badly to use for them."""
+    """UIDs are hashed with FNV-1a, like Kubernetes' shardSelector. Names use SHA-256, as FNV-1a clusters
+    them.
+    """
     if shard_by == "UID":
         return fnv1a(key.encode())
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
@@ -32,7 +34,7 @@ def fnv1a(data: bytes) -> int:
 
 
 def slice_range(index: int, slices: int) -> tuple[int, int]:
-    """The half-open range of slice `index` of `slices`."""
+    """Return the start and the exclusive end of slice `index`, in a ring of so many slices."""
     return -(-index * SPACE // slices), -(-(index + 1) * SPACE // slices)
 
 

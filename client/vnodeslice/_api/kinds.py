@@ -12,9 +12,9 @@ VERSION = "v1"
 API_VERSION = f"{GROUP}/{VERSION}"
 RING_LABEL = f"{GROUP}/ring"
 MAX_SLICES = 65_536
-MAX_LISTED_SLICES = 512  # in one load report
+MAX_LISTED_SLICES = 512  # One load report lists at most so many slices.
 MAX_COST = 1e12
-MAX_RING_NAME_LENGTH = 57  # with "-00000", a slice's name is still a DNS label
+MAX_RING_NAME_LENGTH = 57  # With the suffix "-00000", a slice's name is then still a DNS label.
 
 MemberPhase = Literal["Active", "Leaving", "Evicted"]
 SlicePhase = Literal["Pending", "Active", "Warming", "Draining"]

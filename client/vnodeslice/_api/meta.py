@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Model(msgspec.Struct, rename="camel", omit_defaults=True, frozen=True, kw_only=True, gc=False):
-    """An immutable piece of an API object. Fields left at a plain default are absent on the wire."""
+    """An immutable part of an API object. A field that has its plain default is left out of the JSON."""
 
 
 def defaulted(value: T) -> T:

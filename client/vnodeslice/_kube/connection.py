@@ -1,9 +1,9 @@
 """Requests and watch streams to one API server, on one event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
-from typing import Self
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Protocol, Self
 
 import aiohttp
 from yarl import URL
@@ -16,21 +16,44 @@ JSON = "application/json"
 Params = Mapping[str, str | int]
 
 
-class Lines:
-    """A stream's lines. Iterating raises Unreachable if it breaks, goes silent or ends in mid-line."""
+class LineStream(Protocol):
+    async def batch(self) -> list[bytes]: ...
 
-    def __init__(self, response: aiohttp.ClientResponse, what: str, read_timeout: float) -> None:
-        self._content = response.content
+
+class Transport(Protocol):
+    """Requests to one API server. They raise ApiError or Unreachable."""
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Params | None = None,
+        body: bytes | None = None,
+        accept: str = JSON,
+        timeout: float,
+    ) -> bytes: ...
+
+    def stream(
+        self, path: str, *, params: Params | None = None, accept: str = JSON, read_timeout: float
+    ) -> AbstractAsyncContextManager[LineStream]: ...
+
+
+class Lines:
+    """The lines of a response. Reading raises Unreachable if it breaks, goes silent or is cut off."""
+
+    def __init__(self, read: Callable[[], Awaitable[bytes]], what: str, read_timeout: float) -> None:
+        self._read = read
         self._what = what
         self._read_timeout = read_timeout
         self._splitter = LineSplitter()
 
     async def batch(self) -> list[bytes]:
-        """The lines that have arrived: at least one, or none once the stream has ended."""
-        with _transport_errors(self._what, self._read_timeout):
+        """Wait for at least one line and return all that have arrived, or return none at the end."""
+        with transport_errors(self._what, self._read_timeout):
             while True:
                 async with asyncio.timeout(self._read_timeout):
-                    chunk = await self._content.readany()
+                    chunk = await self._read()
                 if not chunk:
                     self._splitter.finish()
                     return []
@@ -44,7 +67,7 @@ class Lines:
 
 
 class Connection:
-    """Calls raise ApiError or Unreachable. Paths must already be quoted. Only a 401 repeats a write."""
+    """The Transport on aiohttp. Paths must already be quoted. A write is sent again only after a 401."""
 
     _session: aiohttp.ClientSession
 
@@ -76,11 +99,11 @@ class Connection:
         accept: str = JSON,
         timeout: float,
     ) -> bytes:
-        """The body of a 2xx answer. `timeout` bounds the whole call."""
+        """Return the body of a 2xx response. `timeout` bounds the whole call."""
         headers = [("Accept", accept)]
         if body is not None:
             headers.append(("Content-Type", content_type))
-        with _transport_errors(f"{method} {self.credentials.server}{path}", timeout):
+        with transport_errors(f"{method} {self.credentials.server}{path}", timeout):
             async with asyncio.timeout(timeout), await self._open(method, path, params, body, headers) as got:
                 return await got.read()
 
@@ -88,13 +111,13 @@ class Connection:
     async def stream(
         self, path: str, *, params: Params | None = None, accept: str = JSON, read_timeout: float
     ) -> AsyncIterator[Lines]:
-        """A GET whose answer is read line by line. `read_timeout` bounds each silence."""
+        """Send a GET whose response is read line by line. `read_timeout` bounds each wait for data."""
         what = f"GET {self.credentials.server}{path}"
-        with _transport_errors(what, read_timeout):
+        with transport_errors(what, read_timeout):
             async with asyncio.timeout(read_timeout):
                 response = await self._open("GET", path, params, None, [("Accept", accept)])
         try:
-            yield Lines(response, what, read_timeout)
+            yield Lines(response.content.readany, what, read_timeout)
         finally:
             response.close()
 
@@ -134,7 +157,7 @@ class Connection:
 async def _only_once(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """aiohttp repeats these if the connection breaks, but the second answer says nothing of the first."""
+    """Stop aiohttp from resending a DELETE or PUT, which would hide the first request's outcome."""
     try:
         return await send(request)
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
@@ -142,7 +165,7 @@ async def _only_once(
 
 
 @contextmanager
-def _transport_errors(what: str, timeout: float) -> Iterator[None]:
+def transport_errors(what: str, timeout: float) -> Iterator[None]:
     try:
         yield
     except TimeoutError:

@@ -1,4 +1,4 @@
-"""Where the API server is and who we are to it, kept current as tokens and certificates rotate."""
+"""The API server's address and the client's credentials, kept current as tokens and certificates rotate."""
 
 import base64
 import logging
@@ -28,7 +28,7 @@ _RETRY_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Access:
-    """All that a request needs, as it stood when the credentials were last read."""
+    """Everything that a request needs, as of the last time that the credentials were read."""
 
     server: str
     namespace: str
@@ -41,7 +41,7 @@ class Access:
 
 
 class Credentials:
-    """Safe to share among threads and event loops. Only `load` blocks."""
+    """Credentials can be shared among threads and event loops. Only `load` blocks."""
 
     def __init__(self, read: Callable[[], Access]) -> None:
         self._read = read
@@ -53,7 +53,7 @@ class Credentials:
     def load(
         cls, kubeconfig: str | os.PathLike[str] | None = None, context: str | None = None
     ) -> "Credentials":
-        """From the given file, else `KUBECONFIG`, else the pod, else `~/.kube/config`.
+        """Load the given file, else `KUBECONFIG`, else the pod's service account, else `~/.kube/config`.
 
         Raises ConfigurationError.
         """
@@ -86,7 +86,7 @@ class Credentials:
         return self._access.server
 
     def access(self) -> Access:
-        """The current access. An ageing one is replaced in the background, so that no heartbeat waits."""
+        """Return the current credentials. Old ones are refreshed in the background, so no heartbeat waits."""
         access = self._access
         if time.monotonic() >= access.reread_at:
             self.replace(access)
@@ -99,7 +99,8 @@ class Credentials:
                 return self._rereading
             future: Future[Access] = Future()
             self._rereading = future
-            future.set_running_or_notify_cancel()  # so that one waiter's cancellation spares the others
+            # One waiter's cancellation then does not cancel the others.
+            future.set_running_or_notify_cancel()
         threading.Thread(
             target=self._reread, args=(future,), name="vnodeslice-credentials", daemon=True
         ).start()
@@ -114,7 +115,7 @@ class Credentials:
             # Pooled connections are tied to their TLS context.
             self._access = replace(new, tls=old.tls) if new.tls_inputs == old.tls_inputs else new
         except Exception as error:
-            log.warning("Keeping the old credentials, as the new ones are of no use: %s", error)
+            log.warning("Keeping the old credentials, as the new ones cannot be used: %s", error)
             self._access = replace(old, reread_at=time.monotonic() + _RETRY_SECONDS)
         future.set_result(self._access)
 
@@ -159,7 +160,7 @@ def _from_files(paths: list[Path], context: str | None) -> Access:
     impersonation += [("Impersonate-Group", str(group)) for group in user.get("as-groups", [])]
     configuration = Configuration()
     loader: Any = KubeConfigLoader
-    with tempfile.TemporaryDirectory() as folder:  # no private key outlives the call
+    with tempfile.TemporaryDirectory() as folder:  # No private key stays on disk after this call.
         try:
             _write_out(cluster, "certificate-authority", Path(folder))
             _write_out(user, "client-certificate", Path(folder))
@@ -172,7 +173,7 @@ def _from_files(paths: list[Path], context: str | None) -> Access:
 
 
 def _write_out(fields: dict[str, Any], name: str, folder: Path) -> None:
-    """The loader would share its own temporary files with the whole process, and keep them until it exits."""
+    """Write inline data to our own file, as the loader keeps its temporary files until the process exits."""
     if f"{name}-data" in fields:
         try:
             (folder / name).write_bytes(base64.b64decode(fields.pop(f"{name}-data")))
@@ -231,13 +232,13 @@ def _access(
 
 
 def _read_pem(path: Path) -> str:
-    """PEM as OpenSSL wants it: ASCII, with no indent and no byte order mark between joined files."""
+    """Read a PEM file as OpenSSL needs it: ASCII, without indents or byte order marks."""
     lines = read_text(path).encode("ascii", errors="ignore").decode().splitlines()
     return "".join(f"{line.strip()}\n" for line in lines if line.strip())
 
 
 def _tls(authority: str | None, certificate: str | None, key: str | None, verify: bool) -> ssl.SSLContext:
-    # Not create_default_context: from Python 3.13 its strict mode refuses many clusters' authorities.
+    # From Python 3.13, the strict mode of create_default_context refuses the CAs of many clusters.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
         context.check_hostname = False

@@ -1,16 +1,18 @@
-"""What the server says of its resources, and of what we may do with them."""
+"""API discovery, and checks of what the account may do."""
 
 import asyncio
 import difflib
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
-from vnodeslice._kube.connection import Connection
+from vnodeslice._kube.connection import Transport
 from vnodeslice._kube.errors import ApiError, ConfigurationError
+
+T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 10.0
 _READINESS_POLL_SECONDS = 0.25
@@ -35,14 +37,14 @@ class ApiResource(NamedTuple):
         return "/".join([_root(self.api_version), *(quote(part, safe="") for part in parts)])
 
 
-class Right(NamedTuple):
+class Permission(NamedTuple):
     verb: str
     group: str
     resource: str
     namespace: str
 
 
-class _Listed(msgspec.Struct):
+class _ListedResource(msgspec.Struct):
     name: str
     kind: str
     namespaced: bool
@@ -50,14 +52,14 @@ class _Listed(msgspec.Struct):
 
 
 class _ResourceList(msgspec.Struct):
-    resources: list[_Listed] | None = None
+    resources: list[_ListedResource] | None = None
 
 
 class Discovery:
-    """Remembers what it found, and asks again for what it did not."""
+    """Caches the resources that it has found, and asks the server again for one that it has not."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         self._known: dict[str, list[ApiResource]] = {}
 
     async def by_name(self, name: str) -> ApiResource:
@@ -83,7 +85,7 @@ class Discovery:
 
     async def _fetch(self, api_version: str, wanted: str) -> list[ApiResource]:
         try:
-            body = await self._connection.request("GET", _root(api_version), timeout=_TIMEOUT_SECONDS)
+            body = await self.transport.request("GET", _root(api_version), timeout=_TIMEOUT_SECONDS)
         except ApiError as error:
             if error.code != 404:
                 raise
@@ -98,18 +100,18 @@ class Discovery:
         ]
 
 
-async def missing_rights(connection: Connection, rights: Iterable[Right]) -> str:
-    """Those of the rights that we lack, in words; "" if none, or if the server will not say."""
+async def missing_permissions(transport: Transport, permissions: Iterable[Permission]) -> str:
+    """Describe the permissions that the account lacks, or return "" if none is known to be missing."""
 
-    async def denied(right: Right) -> bool:
+    async def denied(permission: Permission) -> bool:
         review = {
             "apiVersion": "authorization.k8s.io/v1",
             "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": right._asdict()},
+            "spec": {"resourceAttributes": permission._asdict()},
         }
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         try:
-            body = await connection.request(
+            body = await transport.request(
                 "POST", path, body=msgspec.json.encode(review), timeout=_TIMEOUT_SECONDS
             )
         except ApiError as error:
@@ -119,19 +121,32 @@ async def missing_rights(connection: Connection, rights: Iterable[Right]) -> str
         return not msgspec.json.decode(body)["status"]["allowed"]
 
     missing: dict[str, list[str]] = {}
-    for right in rights:
-        if await denied(right):
-            missing.setdefault(f"{right.resource}.{right.group}".rstrip("."), []).append(right.verb)
+    for permission in permissions:
+        if await denied(permission):
+            missing.setdefault(f"{permission.resource}.{permission.group}".rstrip("."), []).append(
+                permission.verb
+            )
     return "; ".join(f"{', '.join(verbs)} on {resource}" for resource, verbs in missing.items())
 
 
-async def await_readiness(connection: Connection) -> None:
-    """Wait a while for a kube-apiserver that is starting. Until it has read RBAC, even /readyz is a 403."""
+async def retry_once_ready(transport: Transport, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a refused attempt once, because a starting kube-apiserver denies what it has yet to load."""
+    try:
+        return await attempt()
+    except (ApiError, ConfigurationError) as error:
+        if isinstance(error, ApiError) and error.code != 403:
+            raise
+    await _wait_until_ready(transport)
+    return await attempt()
+
+
+async def _wait_until_ready(transport: Transport) -> None:
+    """Wait up to 10 s for kube-apiserver. Until it has loaded RBAC, even /readyz answers 403."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             while True:
                 try:
-                    await connection.request("GET", "/readyz", timeout=_TIMEOUT_SECONDS)
+                    await transport.request("GET", "/readyz", timeout=_TIMEOUT_SECONDS)
                     return
                 except ApiError as error:
                     if error.code not in (403, 500):

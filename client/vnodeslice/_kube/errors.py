@@ -1,8 +1,8 @@
-"""What can go wrong on the way to an API server.
+"""The errors that a request to an API server can raise.
 
 Exception
-├── ConfigurationError   a person must mend something: an argument, a kubeconfig, RBAC
-├── ApiError             the server answered, and said no
+├── ConfigurationError   the user must fix an argument, a kubeconfig or RBAC
+├── ApiError             the server answered with an error
 └── Unreachable          no complete answer came; a write may or may not have happened
 """
 
@@ -14,14 +14,14 @@ _MAX_MESSAGE_LENGTH = 2000
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that another's text cannot forge a log line or steer a terminal."""
+    """Escape control characters, so that untrusted text cannot forge a log line or control a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class ConfigurationError(Exception):
-    """Something that a person must mend. The message says what, and how."""
+    """A mistake in the setup that retrying cannot fix. The message says what is wrong, and how to fix it."""
 
 
 class Unreachable(Exception):
@@ -37,7 +37,7 @@ class _Status(msgspec.Struct):
 
 
 class ApiError(Exception):
-    """An API server's refusal. `reason` is empty if the answer was not a Status."""
+    """An error response from an API server. `reason` is empty if the response was not a Status."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class ApiError(Exception):
 
 
 def parse_error(body: bytes, code: int = 500, retry_after: str | None = None) -> ApiError:
-    """The error in a response's body, or in the object of a watch's ERROR event."""
+    """Parse the error in a response's body, or in the object of a watch's ERROR event."""
     delay = float(retry_after) if retry_after and retry_after.isascii() and retry_after.isdigit() else None
     try:
         status = msgspec.json.decode(body, type=_Status)

@@ -1,10 +1,9 @@
 """Reading and merging kubeconfig files as kubectl does.
 
 The `kubernetes` package's own merger lets the last file's current-context win, where kubectl takes the
-first, and stumbles over empty files and over other encodings than the locale's.
+first, and fails on empty files and on encodings other than the locale's.
 """
 
-import codecs
 import contextlib
 import json
 import os
@@ -22,21 +21,18 @@ _FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key", "to
 
 
 def read_text(path: Path) -> str:
-    """A file's text with plain newlines, whether it was saved as UTF-8 or, by PowerShell, as UTF-16."""
+    """Read a file that was saved as UTF-8, with or without a byte order mark, or by PowerShell as UTF-16."""
     try:
         data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeError:
         raise ConfigurationError(f"cannot read {path}: it is not text; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def merge(paths: list[Path]) -> dict[str, Any]:
-    """One kubeconfig with absolute paths, in which the first file to set a value wins."""
+    """Merge the files into one kubeconfig with absolute paths. The first file to set a value wins."""
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     current = ""
     for path in paths:
@@ -52,7 +48,7 @@ def merge(paths: list[Path]) -> dict[str, Any]:
 
 
 def select(merged: dict[str, Any], context: str | None, where: str) -> dict[str, Any]:
-    """The `context`, `cluster` and `user` to go by."""
+    """Return the `context`, `cluster` and `user` to use."""
     name = context or merged["current-context"]
     known = ", ".join(map(repr, merged["contexts"])) or "none"
     if not name:
@@ -101,7 +97,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _decode(text: str) -> object:
     with contextlib.suppress(ValueError):
-        return json.loads(text)  # PyYAML refuses JSON that is indented with tabs
+        return json.loads(text)  # PyYAML refuses JSON that is indented with tabs.
     return yaml.safe_load(text)
 
 

@@ -1,4 +1,4 @@
-"""Cutting a watch's bytes into lines."""
+"""Splits the bytes of a watch response into lines."""
 
 from vnodeslice._kube.errors import Unreachable
 
@@ -7,7 +7,7 @@ MAX_LINE_BYTES = 64 << 20
 
 
 class LineSplitter:
-    """Bytes in, whole non-blank lines out, in time proportional to the bytes however they are cut."""
+    """Returns complete, non-blank lines, in linear time however the bytes are cut into chunks."""
 
     def __init__(self, max_line_bytes: int = MAX_LINE_BYTES) -> None:
         self._max_line_bytes = max_line_bytes
@@ -16,7 +16,7 @@ class LineSplitter:
     def feed(self, chunk: bytes) -> list[bytes]:
         lines = []
         start = 0
-        # find() runs at memchr's speed; split() compares byte by byte.
+        # find() is as fast as memchr, while split() compares byte by byte.
         while (end := chunk.find(b"\n", start)) >= 0:
             line = chunk[start:end]
             if self._partial:

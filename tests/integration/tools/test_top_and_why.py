@@ -16,14 +16,11 @@ import pytest
 import yaml
 from aiohttp import web
 
-from tests.client.conftest import proxy, world  # noqa: F401
-from tests.client.proxy import answer
 from tests.support import wait_for, wait_for_async
 from tests.support.commands import COMMAND, call
+from tests.support.proxy import answer
 from vnodeslice import PermanentError
 from vnodeslice_tools.errors import ToolError
-
-# ruff: noqa: F811
 
 
 def free_port():

@@ -4,7 +4,6 @@ import pytest
 import typer.main
 from typer.testing import CliRunner
 
-from tests.client.conftest import proxy, world  # noqa: F401
 from vnodeslice_tools.__main__ import _normalize_kubectl_flags
 from vnodeslice_tools.commands import app
 

@@ -19,17 +19,12 @@ import msgspec
 from rich.console import Console, Group
 from rich.live import Live
 
-from vnodeslice import _clock
 from vnodeslice._api.kinds import API_VERSION, resource_path
-from vnodeslice._core.cache import Change
-from vnodeslice._core.codec import Placement
-from vnodeslice._core.ranges import EVERYTHING
-from vnodeslice._core.store import Store
+from vnodeslice._informer.cache import Change
+from vnodeslice._informer.reflector import CollectionWatch, ListTarget
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, Unreachable
-from vnodeslice._reflector import Reflector
-from vnodeslice._resource import Resource
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.inspecting.overview import Overview
 from vnodeslice_tools.inspecting.screen import draw
@@ -44,14 +39,14 @@ class _RingWatcher:
         self.overview = overview
         self.changes = 0
         self._connection = connection
-        self._reflectors: list[Reflector] = []
+        self._watches: list[CollectionWatch] = []
         self._forbidden_notice = ""
 
     @property
     def notice(self) -> str:
         """The reason, if any, why the view may be stale or incomplete."""
         return next(
-            (each.trouble.text for each in self._reflectors if each.trouble.text), self._forbidden_notice
+            (each.warning.text for each in self._watches if each.warning.text), self._forbidden_notice
         )
 
     async def start(self) -> None:
@@ -70,31 +65,24 @@ class _RingWatcher:
                 raise
             self._forbidden_notice = "You may not list events."
         deadline = time.monotonic() + _FIRST_LIST_SECONDS
-        while not all(each.store.is_warm(EVERYTHING) for each in self._reflectors):
+        while not all(each.has_synced for each in self._watches):
             if time.monotonic() > deadline:
                 raise ToolError(f"the ring could not be read within {_FIRST_LIST_SECONDS} s. {self.notice}")
-            self.drive()
             await asyncio.sleep(_FRAME_SECONDS / 5)
 
-    def drive(self) -> None:
-        for reflector in self._reflectors:
-            reflector.drive(_clock.now())
-
     async def close(self) -> None:
-        await asyncio.gather(*(reflector.close() for reflector in self._reflectors))
+        await asyncio.gather(*(watch.close() for watch in self._watches))
 
     async def _watch(self, resource: str, path: str, selector: str) -> None:
-        store = Store(sharded=False)
-        store.cache.subscribe(partial(self._changed, resource.rpartition("/")[2]))
-        selected = Resource(resource, field_selector=selector)
-        reflector = Reflector(self._connection, selected, path, store, lambda: Placement(None), lambda: None)
-        await reflector.try_list()  # fail early: once started, it would retry a 403 forever
-        self._reflectors.append(reflector)
+        target = ListTarget(resource, path, field_selector=selector)
+        watch = CollectionWatch(self._connection, target, partial(self._changed, resource.rpartition("/")[2]))
+        await watch.try_list()  # Fail early, because a started watch would retry a 403 for ever.
+        self._watches.append(watch)
+        watch.start()
 
     def _changed(self, plural: str, change: Change) -> None:
-        if entry := change.new or change.old:
-            self.overview.observe(plural, msgspec.json.decode(entry.json), deleted=change.new is None)
-            self.changes += 1
+        self.overview.observe(plural, msgspec.json.decode(change.entry.json), deleted=change.new is None)
+        self.changes += 1
 
 
 async def top(credentials: Credentials, overview: Overview, *, as_json: bool, once: bool) -> None:
@@ -136,7 +124,6 @@ async def _show_live(console: Console, watcher: _RingWatcher) -> None:
     with _quit_key(stop.set), Live(console=console, screen=True, auto_refresh=False) as live:
         while not stop.is_set():
             began, now, size = time.monotonic(), datetime.now(UTC), console.size
-            watcher.drive()
             if (state := (watcher.changes, watcher.notice, size, now.second)) != drawn:
                 drawn = state
                 lines = draw(watcher.overview, now, size.width, size.height, watcher.notice)

@@ -9,9 +9,9 @@ import msgspec
 
 from vnodeslice._api.hashing import format_bound
 from vnodeslice._api.kinds import resource_path, slice_name
-from vnodeslice._core.ranges import point_of
+from vnodeslice._api.ranges import point_of
+from vnodeslice._informer.resource import Resource
 from vnodeslice._kube.discovery import ApiResource
-from vnodeslice._resource import Resource
 from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.inspecting.diagnosis import KeyFacts, KeyPage

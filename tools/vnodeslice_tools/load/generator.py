@@ -1,119 +1,136 @@
-"""A generator process. It follows orders from its standard input, and ends when that does."""
+"""A generator process. It carries out the commands on its standard input, and exits when that is closed."""
 
 import asyncio
 import gc
 import itertools
+import logging
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import msgspec
 import uvloop
 
 from vnodeslice._api.kinds import Ring, resource_path
-from vnodeslice._core.pacing import Pace
+from vnodeslice._informer.cache import Change
+from vnodeslice._informer.reflector import CollectionWatch, ListTarget
+from vnodeslice._informer.watch_timing import WatchTiming
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice_server.transport import python_gc
 from vnodeslice_tools.load import messages
-from vnodeslice_tools.load.calls import RNG, Caller, Watch, schedule, stamped
-from vnodeslice_tools.load.member import OBJECT_LABEL, LightMember, Surroundings
+from vnodeslice_tools.load.http_client import HttpClient, allow_many_files, keep_buffers_off_the_heap
+from vnodeslice_tools.load.member import OBJECT_LABEL, LoadMember, MemberContext
 from vnodeslice_tools.load.messages import Reply, Setup, canary_name, ring_name
 from vnodeslice_tools.load.observations import LatencyRecorder
+from vnodeslice_tools.load.recorded_requests import (
+    RNG,
+    RecordingTransport,
+    record_watch_delay,
+    request_until_answered,
+    schedule,
+    timestamp_patch,
+)
 from vnodeslice_tools.load.scenario import DesiredState
-from vnodeslice_tools.load.wire import Server, allow_many_files, keep_buffers_off_the_heap
 
 Job = Coroutine[Any, Any, object]
 
-_WATCH_PACE = Pace(300.0)
+_WATCH_TIMING = WatchTiming(300.0)
 _STARTING_AT_ONCE = 4
 _CONCURRENT_CREATES = 8
-_LOAD_PER_TASK = 60
+_OBJECTS_PER_TASK = 60
 _TOKEN_SECONDS = 7 * 86_400
-_MAX_CALLS_IN_FLIGHT = 256
-"""Of each kind. Further ones wait their turn, and the wait counts."""
+_MAX_REQUESTS_IN_FLIGHT = 256
+"""This limit is for each kind of request. Further requests wait, and the wait counts as latency."""
 
 
-class _Part:
+class _Generator:
+    """What the process that runs members and the process that sends other traffic have in common."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.state = setup, DesiredState(rings=0, watchers=0)
         self.recorder = LatencyRecorder()
-        self.cluster = Credentials.load(setup.cluster.kubeconfig, setup.cluster.context)
-        credentials = Credentials.load(setup.login.kubeconfig, setup.login.context)
-        self.caller = Caller(Server(credentials, setup.login.ports), self.recorder)
-        self.mine = slice(setup.index, None, setup.count)
+        self.cluster_credentials = Credentials.load(setup.cluster.kubeconfig, setup.cluster.context)
+        self.cluster = HttpClient(self.cluster_credentials)
+        self.client = HttpClient(
+            Credentials.load(setup.login.kubeconfig, setup.login.context), setup.login.ports
+        )
+        self.share = slice(setup.index, None, setup.count)
         self.done, self.error = 0, ""
-        self.schedules: set[asyncio.Task[object]] = set()
+        self.awaited_tasks: set[asyncio.Task[object]] = set()
+        self.ring_watches: list[CollectionWatch] = []
         self._tasks: set[asyncio.Task[object]] = set()
 
     def spawn(self, job: Job, *, awaited: bool = False) -> None:
-        task, held = asyncio.create_task(job), self.schedules if awaited else self._tasks
-        held.add(task)
-        task.add_done_callback(held.discard)
-        task.add_done_callback(self._ended)
+        """The run waits for an `awaited` task before it goes on to its next step."""
+        task, tasks = asyncio.create_task(job), self.awaited_tasks if awaited else self._tasks
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+        task.add_done_callback(self._note_error)
 
-    def load(self) -> int:
-        """Each task is a member or a watch, or a call that is under way."""
-        return _LOAD_PER_TASK * len(self._tasks)
+    def watch_rings(self, on_change: Callable[[Change], None], **selectors: Any) -> None:
+        target = ListTarget("rings", resource_path("rings", self.setup.namespace), **selectors)
+        transport = RecordingTransport(self.client, self.recorder)
+        self.ring_watches.append(CollectionWatch(transport, target, on_change, timing=_WATCH_TIMING))
+        self.ring_watches[-1].start()
 
-    def _ended(self, task: asyncio.Task[object]) -> None:
-        error = None if task.cancelled() else task.exception()
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if error and not self.error:
+    def heap_size(self) -> int:
+        """Estimate how much the process holds, for the garbage collector. A task is a member or a request."""
+        return _OBJECTS_PER_TASK * (len(self._tasks) + len(self.ring_watches))
+
+    def _note_error(self, task: asyncio.Task[object]) -> None:
+        if not task.cancelled() and (error := task.exception()) and not self.error:
             self.error = str(error) or repr(error)
 
 
-class _Members(_Part):
+class _MemberGenerator(_Generator):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        connection = Connection(self.cluster)
-        self.around = Surroundings(
-            setup.namespace, setup.label, self._share, connection, Discovery(connection)
+        self._connection = Connection(self.cluster_credentials)
+        self._context = MemberContext(
+            setup.namespace, setup.label, self._fair_share, Discovery(self._connection), self.recorder
         )
-        self._members: dict[LightMember, None] = {}
-        self._replaceable: list[LightMember] = []
+        self._members: dict[LoadMember, None] = {}
+        self._replaceable: list[LoadMember] = []
         self._registered: dict[str, int] = {}
-        self._callers: deque[Caller] = deque()
+        self._clients: deque[HttpClient] = deque()
 
     async def start(self) -> None:
-        await self.around.cluster.__aenter__()
-        rings = resource_path("rings", self.setup.namespace)
-        rings += f"?labelSelector={OBJECT_LABEL}%3D{self.setup.label}"
-        self.spawn(Watch(self.caller, rings, _WATCH_PACE, self._ring_changed).run())
+        await self._connection.__aenter__()
+        self.watch_rings(self._ring_changed, label_selector=f"{OBJECT_LABEL}={self.setup.label}")
 
-    async def fill(self, state: DesiredState) -> None:
-        """Each pod's token makes a user of its own, whose access is reviewed apart from the others'."""
+    async def prepare(self, state: DesiredState) -> None:
+        """Create a token for each member, so that the server reviews the access of each one separately."""
         if not (account := self.setup.login.account):
             return
         path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
-        request = msgspec.json.encode({"spec": {"expirationSeconds": _TOKEN_SECONDS}})
-        admin = Caller(Server(self.cluster), LatencyRecorder())
-        for _ in range(state.rings * state.members - self.state.rings * self.state.members)[self.mine]:
-            made = msgspec.json.decode(await admin.call("create tokens", 0, "POST", path, request))
-            self._callers.append(
-                Caller(self.caller.server.with_token(made["status"]["token"]), self.recorder)
+        body = msgspec.json.encode({"spec": {"expirationSeconds": _TOKEN_SECONDS}})
+        for _ in range(state.rings * state.members - self.state.rings * self.state.members)[self.share]:
+            answer = await request_until_answered(
+                self.cluster, LatencyRecorder(), "create tokens", 0, "POST", path, body
             )
+            self._clients.append(self.client.with_token(msgspec.json.decode(answer)["status"]["token"]))
             self.done += 1
 
-    async def reach(self, state: DesiredState, start: float) -> None:
-        old, self.state, self.around.informs = self.state, state, bool(state.objects)
+    async def ramp_up(self, state: DesiredState, start: float) -> None:
+        old, self.state, self._context.with_informers = self.state, state, bool(state.objects)
         rings = [
             ring
             for number, ring in itertools.product(range(state.members), range(state.rings))
             if number >= old.members or ring >= old.rings
         ]
         if state.join_rate:
-            async for number, due in schedule(start, state.join_rate, len(rings), self.mine):
+            async for number, due in schedule(start, state.join_rate, len(rings), self.share):
                 self._join(ring_name(self.setup.label, rings[number]), due)
                 self.done += 1
             return
-        for ring in rings[self.mine]:
-            while len(self.around.starting) >= _STARTING_AT_ONCE:
+        for ring in rings[self.share]:
+            while len(self._context.starting) >= _STARTING_AT_ONCE:
                 await asyncio.sleep(0.01)
             self._join(ring_name(self.setup.label, ring), time.monotonic())
             self.done += 1
@@ -123,35 +140,36 @@ class _Members(_Part):
         self.spawn(self._replace(start, seconds, self.state.churn, crash=False), awaited=True)
         self.spawn(self._replace(start, seconds, self.state.crashes, crash=True), awaited=True)
 
-    def look(self) -> tuple[int, int]:
-        """How many members are not at rest, and how many slices are open."""
-        unsettled = len(self.around.starting) or any(not member.settled for member in self._members)
-        return int(unsettled), sum(member.open for member in self._members)
+    def status(self) -> tuple[int, int]:
+        """Return a positive number if some member has not settled, and the number of open slices."""
+        unsettled = len(self._context.starting) or any(not member.settled for member in self._members)
+        return int(unsettled), sum(member.open_slices for member in self._members)
 
-    def finish(self) -> None:
+    def check_leases(self) -> None:
         for member in self._members:
             member.check_lease()
 
     def _join(self, ring: str, due: float) -> None:
-        self._callers.rotate()  # so the newest tokens come first
-        member = LightMember(ring, self.around, self._callers[0] if self._callers else self.caller)
+        self._clients.rotate()  # This uses the newest tokens first.
+        member = LoadMember(ring, self._context, self._clients[0] if self._clients else self.client)
         self._members[member] = None
         self._replaceable.append(member)
 
-        async def live() -> None:
+        async def run() -> None:
             try:
                 await member.run(due)
             finally:
                 del self._members[member]
-            if member in self._replaceable:  # it lost its registration, and a real one would join anew
+            # Someone else deleted its Member, so restart it as a Deployment would.
+            if member in self._replaceable:
                 self._replaceable.remove(member)
                 self._join(ring, time.monotonic())
 
-        self.spawn(live())
+        self.spawn(run())
 
     async def _replace(self, start: float, seconds: float, rate: float, *, crash: bool) -> None:
-        async for _, due in schedule(start, rate, round(rate * seconds), self.mine):
-            while (member := self._pick()) is None:
+        async for _, due in schedule(start, rate, round(rate * seconds), self.share):
+            while (member := self._pick_started()) is None:
                 await asyncio.sleep(0.01)
             self._replaceable.remove(member)
             self._join(member.ring, due)
@@ -160,53 +178,47 @@ class _Members(_Part):
             else:
                 member.leave(due)
 
-    def _pick(self) -> LightMember | None:
-        """One that has started, so that no slow start-up escapes being measured."""
+    def _pick_started(self) -> LoadMember | None:
+        """Only a member that has started is replaced, so that no slow start-up escapes being measured."""
         drawn = RNG.sample(self._replaceable, min(16, len(self._replaceable)))
-        return next((each for each in drawn if each.running and each not in self.around.starting), None)
+        return next((each for each in drawn if each.active and each not in self._context.starting), None)
 
-    def _share(self, ring: str) -> int:
+    def _fair_share(self, ring: str) -> int:
         return self.state.slices // max(self.state.members, self._registered.get(ring, 0))
 
-    def _ring_changed(self, change: str, encoded: bytes) -> None:
-        ring = msgspec.json.decode(encoded, type=Ring)
+    def _ring_changed(self, change: Change) -> None:
+        ring = msgspec.json.decode(change.entry.json, type=Ring)
         self._registered[ring.metadata.name] = ring.status.members
-        for member in [each for each in self.around.starting if each.ring == ring.metadata.name]:
+        for member in [each for each in self._context.starting if each.ring == ring.metadata.name]:
             member.check_started()
 
 
-class _Traffic(_Part):
+class _TrafficGenerator(_Generator):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._objects = Caller(Server(self.cluster), self.recorder)
         self._config_maps = f"/api/v1/namespaces/{setup.namespace}/configmaps"
-        self._watches: list[Watch] = []
 
-    async def start(self) -> None:
-        pass
-
-    async def fill(self, state: DesiredState) -> None:
-        numbers, label = iter(range(self.state.objects, state.objects)[self.mine]), self.setup.label
-        unrecorded = Caller(self._objects.server, LatencyRecorder())
+    async def prepare(self, state: DesiredState) -> None:
+        numbers, label = iter(range(self.state.objects, state.objects)[self.share]), self.setup.label
 
         async def create() -> None:
             for number in numbers:
                 metadata = {"name": f"{label}-{number}", "labels": {OBJECT_LABEL: label}}
                 body = msgspec.json.encode({"metadata": metadata, "data": {"pad": "x" * state.object_size}})
-                await unrecorded.call("create configmaps", 0, "POST", self._config_maps, body, accept=(409,))
+                await request_until_answered(
+                    self.cluster, LatencyRecorder(), "create configmaps", 0, "POST", self._config_maps, body
+                )
                 self.done += 1
 
         await asyncio.gather(*(create() for _ in range(_CONCURRENT_CREATES)))
 
-    async def reach(self, state: DesiredState, start: float) -> None:
-        wanted, self.state = state.watchers - self.state.watchers, state
-        rings = resource_path("rings", self.setup.namespace)
-        path = f"{rings}?fieldSelector=metadata.name%3D{canary_name(self.setup.label)}"
-        for _ in range(wanted)[self.mine]:
-            while len(self._watches) >= _STARTING_AT_ONCE and not self._watches[-_STARTING_AT_ONCE].connected:
+    async def ramp_up(self, state: DesiredState, start: float) -> None:
+        wanted, self.state, watches = state.watchers - self.state.watchers, state, self.ring_watches
+        canary = f"metadata.name={canary_name(self.setup.label)}"
+        for _ in range(wanted)[self.share]:
+            while len(watches) >= _STARTING_AT_ONCE and not watches[-_STARTING_AT_ONCE].connected:
                 await asyncio.sleep(0.01)
-            self._watches.append(Watch(self.caller, path, _WATCH_PACE, self._changed))
-            self.spawn(self._watches[-1].run())
+            self.watch_rings(partial(record_watch_delay, self.recorder), field_selector=canary)
             self.done += 1
 
     def hold(self, start: float, seconds: float) -> None:
@@ -214,97 +226,101 @@ class _Traffic(_Part):
         canary = resource_path("rings", namespace, canary_name(label))
         slices = f"{resource_path('virtualnodeslices', namespace)}?fieldSelector=spec.ring%3D"
 
-        def offer(caller: Caller, what: str, rate: float, path: Callable[[int], str]) -> None:
-            self.spawn(self._offer(caller, what, start, rate, seconds, path), awaited=True)
+        def send(client: HttpClient, what: str, rate: float, path: Callable[[int], str]) -> None:
+            self.spawn(self._send_at_rate(client, what, start, rate, seconds, path), awaited=True)
 
-        offer(self.caller, "get rings", state.gets, lambda _: canary)
-        offer(self.caller, "patch rings", state.writes, lambda _: canary)
-        offer(
-            self.caller,
+        send(self.client, "get rings", state.gets, lambda _: canary)
+        send(self.client, "patch rings", state.writes, lambda _: canary)
+        send(
+            self.client,
             "list virtualnodeslices",
             state.lists,
             lambda n: slices + ring_name(label, n % state.rings),
         )
-        offer(
-            self._objects,
+        send(
+            self.cluster,
             "patch configmaps",
             state.changes,
             lambda n: f"{self._config_maps}/{label}-{n % state.objects}",
         )
 
-    def look(self) -> tuple[int, int]:
-        return sum(not watch.connected for watch in self._watches), 0
+    def status(self) -> tuple[int, int]:
+        return sum(not watch.connected for watch in self.ring_watches), 0
 
-    def finish(self) -> None:
-        pass
-
-    async def _offer(
-        self, caller: Caller, what: str, start: float, rate: float, seconds: float, path: Callable[[int], str]
+    async def _send_at_rate(
+        self,
+        client: HttpClient,
+        what: str,
+        start: float,
+        rate: float,
+        seconds: float,
+        path: Callable[[int], str],
     ) -> None:
-        room, writing = asyncio.Semaphore(_MAX_CALLS_IN_FLIGHT), what.startswith("patch ")
+        in_flight = asyncio.Semaphore(_MAX_REQUESTS_IN_FLIGHT)
 
-        async def one(number: int, due: float) -> None:
+        async def send(number: int, due: float) -> None:
             waiting = self.recorder.begin(what, due)
-            async with room:
+            async with in_flight:
                 self.recorder.forget(waiting)
-                method, body = ("PATCH", stamped(due)) if writing else ("GET", b"")
-                await caller.call(what, due, method, path(number), body)
+                method, body = ("PATCH", timestamp_patch(due)) if what.startswith("patch ") else ("GET", None)
+                await request_until_answered(client, self.recorder, what, due, method, path(number), body)
 
-        async for number, due in schedule(start, rate, round(rate * seconds), self.mine):
-            self.spawn(one(number, due))
-
-    def _changed(self, change: str, encoded: bytes) -> None:
-        if change == "MODIFIED":
-            self.caller.saw(encoded)
+        async for number, due in schedule(start, rate, round(rate * seconds), self.share):
+            self.spawn(send(number, due))
 
 
-def _follow(part: _Members | _Traffic, order: messages.Command) -> Reply:
-    answer = Reply(error=part.error)
-    match order:
+def _carry_out(generator: _MemberGenerator | _TrafficGenerator, command: messages.Command) -> Reply:
+    recorder = generator.recorder
+    reply = Reply(error=recorder.refusal or generator.error)
+    match command:
         case messages.Prepare(state):
-            part.done = 0
-            part.spawn(part.fill(state), awaited=True)
+            generator.done = 0
+            generator.spawn(generator.prepare(state), awaited=True)
         case messages.RampUp(state, start):
-            part.done = 0
-            part.spawn(part.reach(state, start), awaited=True)
+            generator.done = 0
+            generator.spawn(generator.ramp_up(state, start), awaited=True)
         case messages.HoldLoad(start, seconds):
-            part.hold(start, seconds)
+            generator.hold(start, seconds)
         case messages.Poll(due_before):
-            answer.done, answer.busy = part.done, len(part.schedules) or part.recorder.unfinished(due_before)
-            answer.leases_lost = len(part.recorder.lost)
-            if due_before and not answer.busy:  # it walks all members
-                answer.busy, answer.open_slices = part.look()
+            reply.done, reply.leases_lost = generator.done, len(recorder.lost)
+            reply.busy = len(generator.awaited_tasks) or recorder.unfinished(due_before)
+            if due_before and not reply.busy:  # The status is expensive, because it looks at every member.
+                reply.busy, reply.open_slices = generator.status()
         case messages.Collect():
-            part.finish()
-            answer.observations = part.recorder.take(time.monotonic())
-    return answer
+            if isinstance(generator, _MemberGenerator):
+                generator.check_leases()
+            reply.observations = recorder.take(time.monotonic())
+    return reply
 
 
-def _complain(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """uvloop logs connections that broke, which their calls have counted already."""
+def _log_unless_connection_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop logs every broken connection, but the recorder has already counted those."""
     if "transport" not in context and not isinstance(context.get("exception"), OSError):
         loop.default_exception_handler(context)
 
 
 async def _main() -> None:
-    asyncio.get_running_loop().set_exception_handler(_complain)
-    lines, part = asyncio.StreamReader(), None
+    asyncio.get_running_loop().set_exception_handler(_log_unless_connection_error)
+    lines, generator = asyncio.StreamReader(), None
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     while line := await lines.readline():
-        order: messages.Command = msgspec.json.decode(line, type=messages.Command)
-        if isinstance(order, Setup):
-            part = _Members(order) if order.members else _Traffic(order)
-            await part.start()
+        command: messages.Command = msgspec.json.decode(line, type=messages.Command)
+        if isinstance(command, Setup):
+            generator = _MemberGenerator(command) if command.members else _TrafficGenerator(command)
+            if isinstance(generator, _MemberGenerator):
+                await generator.start()
             # A full collection over thousands of connections would stall them all, and count as latency.
             gc.freeze()
-            part.spawn(python_gc.collect(part.load))
-        answer = _follow(part, order) if part else Reply(error="no setup")
-        sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
+            generator.spawn(python_gc.collect(generator.heap_size))
+        reply = _carry_out(generator, command) if generator else Reply(error="no setup")
+        sys.stdout.buffer.write(msgspec.json.encode(reply) + b"\n")
         sys.stdout.buffer.flush()
-    os._exit(0)  # thousands of members need no goodbye
+    os._exit(0)  # Shutting thousands of members down one by one would only take time.
 
 
 if __name__ == "__main__":
+    # The recorder counts the failures that the client library would warn of.
+    logging.getLogger("vnodeslice").setLevel(logging.ERROR)
     allow_many_files()
     keep_buffers_off_the_heap()
     uvloop.run(_main())

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.conftest import proxy, world  # noqa: F401
 from tests.support.commands import call, run
 from vnodeslice_certs import CertificateError, PairFiles, issue, new_authority
 from vnodeslice_tools.errors import ToolError

@@ -2,9 +2,9 @@
 
 import time
 
-from vnodeslice_tools.load.calls import schedule
 from vnodeslice_tools.load.indicators import PauseTracker, distribution, evaluate
 from vnodeslice_tools.load.observations import LatencyRecorder, SliceEvent
+from vnodeslice_tools.load.recorded_requests import schedule
 from vnodeslice_tools.load.results import Distribution, Indicator
 from vnodeslice_tools.load.scenario import OBJECTIVES
 

@@ -1,0 +1,202 @@
+"""The Member class, which makes a process a member of a ring."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Self
+
+from vnodeslice import _clock
+from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, MemberSpec
+from vnodeslice._api.ranges import point_of_object
+from vnodeslice._arguments import check_flag, check_integer, check_label, check_seconds, check_text
+from vnodeslice._controller.held import Held
+from vnodeslice._controller.manager import Manager, Settings
+from vnodeslice._informer.informer import Informer
+from vnodeslice._informer.resource import Resource, as_resource
+from vnodeslice._informer.shared import SharedInformer
+from vnodeslice._membership.gate import NotOwned, Stage
+from vnodeslice._membership.state_machine import MemberConfig
+
+
+class Member:
+    """A process's membership of a ring. `async with` joins the ring, and hands the slices over on exit.
+
+    Joining waits for the Ring and the API server, and raises ConfigurationError for what waiting cannot fix.
+    A Member runs only once. Nested and concurrent `async with` blocks share that run.
+    """
+
+    def __init__(
+        self,
+        ring: str,
+        *,
+        namespace: str | None = None,
+        identity: str | None = None,
+        weight: int = 100,
+        watch_namespace: str | None = None,
+        create_ring: bool = False,
+        shard_selector: bool = False,
+        shutdown_timeout: float = 25.0,
+        health_port: int | None = None,
+        health_host: str | None = None,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+    ) -> None:
+        check_label("ring", ring, MAX_RING_NAME_LENGTH)
+        if namespace is not None:
+            check_label("namespace", namespace)
+        if watch_namespace not in (None, ""):
+            check_label("watch_namespace", watch_namespace)
+        check_flag("create_ring", create_ring)
+        check_flag("shard_selector", shard_selector)
+        if not isinstance(kubeconfig, str | os.PathLike | None):
+            raise TypeError(f"kubeconfig must be the path of a file, not a {type(kubeconfig).__name__}")
+        if context is not None:
+            check_text("context", context, 4096)
+        if identity is None:
+            identity = os.environ.get("POD_NAME") or socket.gethostname()
+        check_text("identity", identity, 253)
+        check_integer("weight", weight, 0, 1_000_000)
+        check_seconds("shutdown_timeout", shutdown_timeout)
+        address = ""
+        if health_port is not None:
+            check_integer("health_port", health_port, 1, 65_535)
+            address = _address(health_host, health_port)
+        spec = MemberSpec(ring=ring, identity=identity, weight=weight, address=address)
+        config = MemberConfig(spec, shutdown_timeout, shard_selector, create_ring)
+        self._manager = Manager(Settings(config, namespace, kubeconfig, context, health_host, health_port))
+        self._machine, self._ticker = self._manager.machine, self._manager.ticker
+        self._watch_namespace = watch_namespace or ""
+        self._informers: dict[SharedInformer, Informer] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._users = 0
+
+    @property
+    def ring(self) -> str:
+        return self._machine.config.spec.ring
+
+    @property
+    def identity(self) -> str:
+        return self._machine.config.spec.identity
+
+    @property
+    def name(self) -> str:
+        """The name of the Member object. It is empty before joining, and changes on joining again."""
+        return self._machine.member.name
+
+    @property
+    def leaving(self) -> bool:
+        """Whether it has been asked to leave, by `leave`, a signal, or the deletion of its Member or Ring."""
+        return self._machine.leaving
+
+    def informer(
+        self, resource: str | Resource, *, sharded: bool = True, namespace: str | None = None
+    ) -> Informer:
+        """Return a cache of a resource. Equal calls share one, and no work begins until it has synced.
+
+        A sharded informer holds only this member's objects. `namespace` overrides `watch_namespace`, and ""
+        means all namespaces.
+        """
+        check_flag("sharded", sharded)
+        shared = self._shared_informer(as_resource(resource), sharded=sharded, namespace=namespace)
+        return self._informers.setdefault(shared, Informer(shared))
+
+    def owns(self, key: str) -> bool:
+        """Whether `hold` would succeed now. This is only a hint, since only a hold keeps the key owned."""
+        return not self._machine.gate.refusal(self._point(key), _clock.now())
+
+    @asynccontextmanager
+    async def hold(self, key: str) -> AsyncIterator[Held]:
+        """Work on a key of the ring: `namespace/name`, or a uid if it is sharded by UID.
+
+        Raises NotOwned if the key is not this member's now. The slice is not released until the block ends.
+        A block that outlasts the lease or the drain timeout is cancelled, and raises NotOwned too.
+        """
+        gate, task = self._machine.gate, asyncio.current_task()
+        if task is None or not self._ticker.on_loop():
+            raise RuntimeError("hold() works only inside `async with member`, on its event loop")
+        if self._manager.informer_error is not None:
+            raise self._manager.informer_error
+        hold = gate.hold(self._point(key), _clock.now())
+        hold.cancel = task.cancel
+        cancelling = task.cancelling()
+        cancelled = False
+        backend = self._manager.new_backend(hold, None)
+        try:
+            try:
+                yield Held(key, backend)
+            finally:
+                await backend.finish()
+        except asyncio.CancelledError:
+            cancelled = True
+            raise
+        finally:
+            why = hold.revoked_because
+            gate.end(hold, _clock.now())
+            if hold.ownership.stage is Stage.DRAINING:
+                self._ticker.wake()
+            if why and task.uncancel() <= cancelling and cancelled:
+                raise NotOwned(why) from None
+
+    def leave(self) -> None:
+        """Begin to hand the slices over, and return at once. Any thread may call it."""
+        self._ticker.call_soon(self._manager.driver.leave)
+
+    async def wait(self) -> None:
+        """Return once the member has left."""
+        if self._task is None:
+            raise RuntimeError("wait() works only inside `async with member`")
+        await asyncio.shield(self._task)
+
+    async def __aenter__(self) -> Self:
+        if self._task is None:
+            self._task = asyncio.create_task(self._manager.run(), name=f"vnodeslice member of {self.ring}")
+        elif self._task.done():
+            raise RuntimeError("this Member has left its ring; make a new one to join again")
+        task = self._task
+        self._users += 1
+        try:
+            await self._ticker.until(lambda: self._machine.has_joined)
+            if self._ticker.stopped:
+                await asyncio.shield(task)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._users -= 1
+        if self._users or self._task is None:
+            return
+        self._manager.driver.leave()
+        try:
+            await asyncio.shield(self._task)
+        except asyncio.CancelledError:
+            self._manager.driver.leave(at_once=True)
+            with suppress(Exception):
+                await asyncio.shield(self._task)
+            raise
+
+    def _shared_informer(
+        self, resource: Resource, *, sharded: bool, namespace: str | None = None, owner: str = ""
+    ) -> SharedInformer:
+        if namespace:
+            check_label("namespace", namespace)
+        if resource.key is not None and not sharded:
+            raise ValueError("key= places objects in slices, so it means nothing to an unsharded informer")
+        namespace = self._watch_namespace if namespace is None else namespace
+        return self._manager.informer(resource, namespace, sharded=sharded, owner=owner)
+
+    def _point(self, key: str) -> int:
+        if not isinstance(key, str):
+            raise TypeError(f"a key must be a string such as 'namespace/name', not {key!r}")
+        return point_of_object(self._machine.slices.spec.shard_by, key)
+
+
+def _address(host: str | None, port: int) -> str:
+    if host is not None:
+        check_text("health_host", host, 253)
+    if host in (None, "0.0.0.0", "::"):
+        host = os.environ.get("POD_IP") or socket.gethostname()
+    return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"

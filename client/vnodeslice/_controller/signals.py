@@ -1,0 +1,46 @@
+"""SIGTERM and SIGINT, shared by all the controllers that a process serves."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_callbacks: list[Callable[[bool], None]] = []
+_previous: dict[int, Any] = {}
+_received = 0
+
+
+@contextmanager
+def on_termination(callback: Callable[[bool], None]) -> Iterator[None]:
+    """Call back on the event loop, saying whether the signal is a repeat. Off the main thread, do nothing."""
+    global _received  # noqa: PLW0603 - signal handlers belong to the process
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    if not _callbacks:
+        _received = 0
+        for number in _SIGNALS:
+            _previous[number] = signal.getsignal(number)
+            loop.add_signal_handler(number, _handle)
+    _callbacks.append(callback)
+    try:
+        yield
+    finally:
+        _callbacks.remove(callback)
+        if not _callbacks:
+            for number in _SIGNALS:
+                loop.remove_signal_handler(number)
+                if (previous := _previous.pop(number)) is not None:
+                    signal.signal(number, previous)
+
+
+def _handle() -> None:
+    global _received  # noqa: PLW0603
+    _received += 1
+    for callback in list(_callbacks):
+        callback(_received > 1)

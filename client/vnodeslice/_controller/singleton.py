@@ -1,0 +1,95 @@
+"""A task that runs once in the whole ring, on the member that owns the slice of its name."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from typing import Any
+
+from vnodeslice import _clock
+from vnodeslice._api.ranges import point_of
+from vnodeslice._arguments import is_async, takes
+from vnodeslice._controller.gated import BackendFactory
+from vnodeslice._controller.held import Held
+from vnodeslice._kube.backoff import backoff
+from vnodeslice._membership.actions import Notification, SliceClosed
+from vnodeslice._membership.gate import Hold, NotOwned, Ownership
+from vnodeslice._membership.slices import SliceTracker
+from vnodeslice._membership.ticker import Ticker
+
+log = logging.getLogger("vnodeslice")
+
+_MAX_RETRY_SECONDS = 60.0
+
+
+class Singleton:
+    def __init__(
+        self,
+        slices: SliceTracker,
+        ticker: Ticker,
+        new_backend: BackendFactory,
+        name: str,
+        function: Callable[..., Any],
+    ) -> None:
+        self.name = name
+        self._slices = slices
+        self._gate = slices.gate
+        self._ticker = ticker
+        self._new_backend = new_backend
+        self._function = function if takes(function, 1) else _ignoring_held(function)
+        self._executor = ThreadPoolExecutor(thread_name_prefix=f"vnodeslice-{name}")
+        self._hold: Hold | None = None
+        self._finished_in: Ownership | None = None
+        self._failures = 0
+        self._not_before = -math.inf
+
+    def start_if_owned(self) -> None:
+        now = _clock.now()
+        if self._hold is not None or now < self._not_before:
+            return
+        gate, point = self._gate, point_of(self._slices.spec.shard_by, self.name)
+        if gate.refusal(point, now) or gate.ownerships.at(point) is self._finished_in:
+            return
+        hold = self._hold = gate.hold(point, now, timed=False)
+        log.info("Starting the singleton %r with token %d", self.name, hold.ownership.epoch)
+        task = self._ticker.spawn(self._run(hold))
+        hold.cancel = task.cancel
+        task.add_done_callback(lambda _: self._ended(hold))
+
+    def observe(self, notification: Notification) -> None:
+        """A singleton may run for ever, so it is cancelled as soon as its slice closes."""
+        hold = self._hold
+        if isinstance(notification, SliceClosed) and hold and hold.ownership is notification.ownership:
+            self._gate.revoke(hold, hold.ownership.closed_message)
+
+    async def _run(self, hold: Hold) -> None:
+        began, backend = _clock.now(), self._new_backend(hold, self._executor)
+        try:
+            await backend.call_handler(self._function, Held(self.name, backend))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            self._failures = 1 if _clock.now() - began > _MAX_RETRY_SECONDS else self._failures + 1
+            if hold.revoked_because or isinstance(error, NotOwned):
+                self._failures = 0
+                self._not_before = _clock.now() + 0.1
+                log.info("Stopped the singleton %r: %s", self.name, hold.revoked_because or error)
+                return
+            delay = backoff(self._failures, Random(), first=0.5, most=_MAX_RETRY_SECONDS)
+            self._not_before = _clock.now() + delay
+            log.exception("The singleton %r failed, and starts again in %.1f s", self.name, delay)
+        else:
+            if not hold.revoked_because:
+                self._finished_in = hold.ownership
+
+    def _ended(self, hold: Hold) -> None:
+        self._hold = None
+        self._gate.end(hold, _clock.now())
+        self._ticker.wake()
+
+
+def _ignoring_held(function: Callable[[], Any]) -> Callable[[Held], Any]:
+    async def call(held: Held) -> Any:
+        return await function()
+
+    return call if is_async(function) else lambda held: function()

@@ -1,0 +1,149 @@
+"""One informer's objects, grouped by hash range, and the listeners that are told of their changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import msgspec
+
+from vnodeslice._api.ranges import Range, RangeMap
+
+# A resourceVersion is a number if it is decimal. Otherwise it is text, and has no order.
+Version = int | str
+NOWHERE = -1  # This is the hash of an object that belongs to no slice, such as a child without a parent.
+
+
+class Entry(msgspec.Struct, gc=False):
+    """One version of one object. It is kept as JSON, which is compact and which no handler can change."""
+
+    key: str  # The key has the form namespace/name.
+    uid: str
+    version: Version
+    point: int
+    parent: str  # This is the key of the object whose reconcile this object triggers, if that is another.
+    json: bytes | msgspec.Raw  # A Raw keeps the whole page or line that it came in alive.
+
+
+class Change(NamedTuple):
+    """`old` is None when an object is first seen, and `new` is None once it is deleted.
+
+    A change has low priority if it only delivers an existing object of a slice that has just opened.
+    """
+
+    old: Entry | None
+    new: Entry | None
+    low_priority: bool = False
+
+    @property
+    def entry(self) -> Entry:
+        """The object's new state or, if it was deleted, its last known state."""
+        return cast(Entry, self.new or self.old)
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    """The cached objects of one hash range, and how current they are."""
+
+    range: Range
+    entries: dict[str, Entry] = field(default_factory=dict)
+    listed_version: int = -1  # A list has shown everything up to this version.
+    warm: bool = False
+    grant: int = 0  # This counts how often the range has had to be proven fresh.
+    fresh: bool = False
+    open: bool = False  # Changes are delivered to the listeners while the segment is open.
+    readable: bool = False  # Users can read the objects from the slice's opening to its release.
+    # These are the latest changes from the time when the segment was not open.
+    missed: dict[str, Change] = field(default_factory=dict)
+
+
+class Cache:
+    """`get`, `readable` and `children` may be called from other threads."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Change], None]] = []
+        self.segments: RangeMap[Segment] = RangeMap()
+        self.entries: dict[str, Entry] = {}
+        self._children: dict[str, dict[str, None]] = {}
+
+    def get(self, key: str) -> Entry | None:
+        """Return an object, if its slice has passed the freshness barrier."""
+        entry = self.entries.get(key)
+        segment = self.segments.at(entry.point) if entry is not None else None
+        return entry if segment is not None and segment.readable else None
+
+    def readable(self) -> list[Entry]:
+        return [entry for s in self.segments if s.readable for entry in list(s.entries.values())]
+
+    def children(self, parent: str) -> list[Entry]:
+        keys = sorted(self._children.get(parent, ()))
+        return [entry for key in keys if (entry := self.entries.get(key)) is not None]
+
+    def subscribe(self, listener: Callable[[Change], None]) -> None:
+        """Add a listener, and deliver to it the objects that the open ranges already hold."""
+        self.listeners.append(listener)
+        for segment in self.segments:
+            if segment.open:
+                for entry in list(segment.entries.values()):
+                    listener(Change(None, entry, low_priority=True))
+
+    def put(self, segment: Segment, entry: Entry, *, low_priority: bool = False) -> None:
+        old = self.entries.get(entry.key)
+        if old is not None and (old.uid != entry.uid or old.point != entry.point):
+            self.remove(old)
+            old = None
+        entry.json = bytes(entry.json)
+        if old is not None:
+            # Reuse the old strings, which the dicts keep alive anyway.
+            entry.key, entry.uid = old.key, old.uid
+            if old.parent != entry.parent:
+                self._unlink(old)
+        self.entries[entry.key] = segment.entries[entry.key] = entry
+        if entry.parent:
+            self._children.setdefault(entry.parent, {})[entry.key] = None
+        if segment.open or not low_priority:
+            self.deliver(segment, Change(old, entry))
+
+    def remove(self, old: Entry, last: Entry | None = None) -> None:
+        """Remove an object. `last` is its final state, if that is known."""
+        segment = self.segments.at(old.point)
+        del self.entries[old.key]
+        self._unlink(old)
+        if segment is not None:
+            del segment.entries[old.key]
+            self.deliver(segment, Change(last or old, None))
+
+    def deliver(self, segment: Segment, change: Change) -> None:
+        if segment.open:
+            for listener in self.listeners:
+                listener(change)
+        elif change.new is not None:
+            segment.missed.pop(change.new.key, None)
+            segment.missed[change.new.key] = Change(None, change.new)
+        elif change.old is not None:
+            segment.missed.pop(change.old.key, None)
+            segment.missed[change.old.key] = change
+
+    def open(self, segment: Segment) -> None:
+        """Deliver the changes that the last owner may have missed, deletes included, and then the rest."""
+        if segment.open:
+            return
+        segment.open = segment.readable = True
+        missed, segment.missed = segment.missed, {}
+        changes = list(reversed(missed.values()))
+        changes += [Change(None, entry, True) for key, entry in segment.entries.items() if key not in missed]
+        for change in changes:
+            self.deliver(segment, change)
+
+    def drop(self, segment: Segment) -> None:
+        self.segments.remove(segment.range)
+        for entry in segment.entries.values():
+            del self.entries[entry.key]
+            self._unlink(entry)
+        segment.entries = {}
+
+    def _unlink(self, entry: Entry) -> None:
+        if entry.parent:
+            siblings = self._children[entry.parent]
+            del siblings[entry.key]
+            if not siblings:
+                del self._children[entry.parent]

@@ -1,0 +1,58 @@
+"""All shared informers of one member."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator
+
+from vnodeslice._api.hashing import ShardBy
+from vnodeslice._informer.reflector import Reflector
+from vnodeslice._informer.resource import Resource
+from vnodeslice._informer.shared import SharedInformer
+from vnodeslice._kube.discovery import Discovery
+from vnodeslice._kube.errors import ConfigurationError
+
+
+class InformerFactory:
+    def __init__(self, shard_by: Callable[[], ShardBy], wake: Callable[[], None]) -> None:
+        self._informers: list[SharedInformer] = []
+        self._shard_by = shard_by
+        self._wake = wake
+
+    def __iter__(self) -> Iterator[SharedInformer]:
+        return iter(self._informers)
+
+    def find(self, resource: Resource, namespace: str, sharded: bool, owner: str) -> SharedInformer | None:
+        wanted = (resource, namespace, sharded, owner)
+        return next((i for i in self if (i.resource, i.namespace, i.store.sharded, i.owner) == wanted), None)
+
+    def add(self, informer: SharedInformer) -> None:
+        self._informers.append(informer)
+
+    def reflectors(self) -> list[Reflector]:
+        return [informer.reflector for informer in self if informer.reflector is not None]
+
+    async def connect(self, informer: SharedInformer, discovery: Discovery) -> None:
+        await informer.connect(discovery, self._shard_by, self._wake)
+        self._wake()
+
+    async def connect_all(self, discovery: Discovery) -> None:
+        """Report the errors of all informers together, so that the user needs only one restart."""
+        errors: dict[str, None] = {}
+        for informer in self:  # This includes informers that are added while the loop waits.
+            try:
+                if informer.reflector is None:
+                    await self.connect(informer, discovery)
+            except ConfigurationError as error:
+                errors[str(error).rstrip(".")] = None
+        if errors:
+            raise ConfigurationError(". Also, ".join(errors))
+
+    def sync(self, now: float) -> float:
+        """Start and cancel the informers' requests, and return when to do that again."""
+        reflectors = self.reflectors()
+        for reflector in reflectors:
+            reflector.sync(now)
+        return min((reflector.store.wake_at() for reflector in reflectors), default=math.inf)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(reflector.close() for reflector in self.reflectors()))

@@ -1,0 +1,416 @@
+"""An informer's decisions: which reads to make, how to merge them with the watch, and when a slice is fresh.
+
+One watch runs from `position`, and its events are filtered here. Beside it run at most one list and one
+probe, which are all consistent reads:
+
+    RELIST  No watch is running. The list replaces everything, and the watch then starts at its version.
+    FILL    New ranges are listed and merged by version, while the watch goes on for the other ranges.
+    AUDIT   A metadata-only list proves that warm ranges of a quiet resource are fresh.
+    probe   A one-item list gives a version. Warm ranges are fresh once the watch has passed it.
+
+A range is cold until it has been listed, warm while the watch has kept it current since, and fresh once a
+read that began after its grant has confirmed it.
+
+With `watched_ranges` the server may filter too. Before a list begins, the watch then restarts from `position`
+with all kept ranges. The list is no older than `position`, so no event falls between the two.
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+
+from vnodeslice._api.ranges import EVERYTHING, Range
+from vnodeslice._informer.cache import Cache, Change, Entry, Segment, Version
+from vnodeslice._informer.shard_selector import WatchedRanges
+
+_WATCH_GRACE_SECONDS = 0.05  # how long the watch has to pass a probe, before an audit races it
+
+
+class Purpose(Enum):
+    RELIST = "relist"
+    FILL = "fill"
+    AUDIT = "audit"
+
+
+@dataclass(eq=False)
+class Probe:
+    # The read covers these segments. Each value is the segment's grant number when the read began.
+    grants: dict[Segment, int]
+    version: int = -1
+    answered_at: float = math.inf
+
+
+@dataclass(eq=False)
+class Listing:
+    purpose: Purpose
+    grants: dict[Segment, int]
+    items: dict[str, Entry] = field(default_factory=dict)
+    # These are the tombstones: the latest version of each key that the watch has shown during the list.
+    watched: dict[str, int] = field(default_factory=dict)
+
+
+class _Debounce:
+    """Waits for a pause in a burst of slice events, so that one list serves a whole rebalancing plan."""
+
+    def __init__(self, quiet: float, most: float) -> None:
+        self._quiet, self._most = quiet, most
+        self._first = self.ends_at = -math.inf
+
+    def note(self, now: float, *, first: bool) -> None:
+        if first:
+            self._first = now
+        self.ends_at = min(now + self._quiet, self._first + self._most)
+
+    def expect(self, now: float, *, more: bool) -> None:
+        self.ends_at = self._first + self._most if more else min(self.ends_at, now)
+
+
+class InformerStore:
+    """Call `begin_list` and `begin_probe` after any input and at `wake_at`, and make the reads they return.
+
+    Cancel a read once it is no longer `listing` or `probe`, and restart the watch when `watch_id` changes.
+    """
+
+    def __init__(self, *, sharded: bool = True, auditable: bool = True, server_filters: bool = False) -> None:
+        self.sharded = sharded
+        self.watched_ranges = WatchedRanges() if server_filters else None
+        self.cache = Cache()
+        self.position: Version | None = None
+        self.watch_id = 0
+        self.listing: Listing | None = None
+        self.probe: Probe | None = None
+        # This grows whenever a range becomes warm or fresh, or the running reads may need to change.
+        self.progress = 0
+        self.proofs_need_lists = False  # This says whether the latest proof for a warm range needed a list.
+        self._auditable = auditable  # An audit works only if metadata is enough to find an object's slice.
+        self._ordered = True
+        self._cold: dict[Segment, None] = {}
+        self._unproven: dict[Segment, None] = {}
+        self._probed: dict[Segment, int] = {}
+        self._probes: list[Probe] = []  # These probes have been answered, and wait for the watch to catch up.
+        self._probe_failed = False
+        self._new_ranges = _Debounce(quiet=0.15, most=2.0)
+        self._grants = _Debounce(quiet=0.04, most=0.25)
+        if not sharded:
+            self._add(EVERYTHING)
+
+    # Safety rule 6: before any work, the cache of a slice is as fresh as a consistent read that began after
+    # the slice was granted.
+
+    def begun_after_grant(self, segment: Segment, grant_at_start: int) -> bool:
+        """A read proves nothing about a grant that came after the read began."""
+        return segment.grant == grant_at_start
+
+    def watch_has_passed(self, probe: Probe) -> bool:
+        """A warm range is fresh once the watch has reached the version that a probe returned."""
+        return isinstance(self.position, int) and self.position >= probe.version
+
+    def audit_agrees(self, segment: Segment, listed: list[Entry], listing: Listing, version: int) -> bool:
+        """A warm range is also fresh if the cache has all that an audit lists, and nothing older besides."""
+        keys = {item.key for item in listed}
+        return all(self._has_seen(item, listing) for item in listed) and all(
+            key in keys or _number(entry.version) > version for key, entry in segment.entries.items()
+        )
+
+    def watched_since(self, item: Entry, listing: Listing) -> bool:
+        """A list must not bring back an object that the watch has since deleted or replaced."""
+        return listing.watched.get(item.key, -1) >= _number(item.version)
+
+    def listed_since(self, segment: Segment, version: int) -> bool:
+        """A lagging watch must not bring back an object that a list has since shown to be gone."""
+        return version <= segment.listed_version
+
+    def watch_all_that_is_kept(self) -> None:
+        """A range is warm only if the watch has asked for it since before its list began."""
+        if self.watched_ranges and self.watched_ranges.fit(segment.range for segment in self.cache.segments):
+            self.watch_id += 1
+
+    # The slice tracker calls these methods. An unsharded store only needs to have listed once.
+
+    def keep(self, span: Range, now: float) -> None:
+        if self.sharded:
+            for segment in self.cache.segments.overlapping(span):
+                self.drop(segment.range)
+            self._new_ranges.note(now, first=not self._cold)
+            self._add(span)
+
+    def drop(self, span: Range) -> None:
+        if self.sharded and (segment := self._segment(span)):
+            self.cache.drop(segment)
+            if self.watched_ranges:
+                self.watched_ranges.too_wide = True
+            self._cold.pop(segment, None)
+            self._stop_proving(segment)
+
+    def require_fresh(self, span: Range, now: float) -> None:
+        """The range has been granted, so it is not fresh until a read that begins from now on proves it."""
+        if self.sharded and (segment := self._segment(span)):
+            segment.grant += 1
+            segment.fresh = False
+            self._grants.note(now, first=not self._unproven)
+            self._unproven[segment] = None
+
+    def expect_grants(self, now: float, *, more: bool) -> None:
+        """Say whether more grants are coming, so that an audit begins right after the last of them."""
+        self._grants.expect(now, more=more)
+
+    def is_warm(self, span: Range) -> bool:
+        segment = self._segment(span)
+        return segment is not None and (segment.warm if self.sharded else segment.open)
+
+    def is_fresh(self, span: Range) -> bool:
+        segment = self._segment(span)
+        return segment is not None and (segment.fresh if self.sharded else segment.open)
+
+    def make_readable(self, span: Range) -> None:
+        if self.sharded and (segment := self._segment(span)):
+            segment.readable = True
+
+    def open(self, span: Range) -> None:
+        """Deliver the range's objects to the listeners, and from now on its changes."""
+        if self.sharded and (segment := self._segment(span)):
+            self.cache.open(segment)
+
+    def close(self, span: Range) -> None:
+        """Stop delivering the range's changes. Its objects stay cached and current until `drop`."""
+        if self.sharded and (segment := self._segment(span)):
+            segment.open = False
+            self._stop_proving(segment)
+
+    def release(self, span: Range) -> None:
+        if self.sharded and (segment := self._segment(span)):
+            segment.fresh = segment.readable = False
+
+    # The reflector passes in the watch's events through these methods.
+
+    def apply(self, entry: Entry, *, deleted: bool) -> None:
+        version = entry.version
+        if not self._note_order(version):
+            return
+        cache = self.cache
+        old = cache.entries.get(entry.key)
+        segment = cache.segments.at(entry.point)
+        superseded = False
+        if self._ordered and isinstance(version, int):
+            if self.listing is not None:
+                self.listing.watched[entry.key] = version
+            # Some servers give a deletion the version that the object last had.
+            if old is not None and _number(old.version) >= version + deleted:
+                self._move_to(version)
+                return
+            superseded = segment is not None and self.listed_since(segment, version)
+        if segment is not None and deleted:
+            entry.json = bytes(entry.json)
+            if old is None:
+                cache.deliver(segment, Change(entry, None))
+            else:
+                cache.remove(old, entry if entry.point == old.point else None)
+        elif segment is not None and not superseded:
+            cache.put(segment, entry)
+        elif old is not None:
+            cache.remove(old)
+        self._move_to(version)
+
+    def bookmark(self, version: Version) -> None:
+        if self._note_order(version):
+            self._move_to(version)
+
+    def gap(self) -> None:
+        """Events have been lost, so no range is warm. Work in open ranges goes on with the cached objects."""
+        self.position = self.listing = self.probe = None
+        self.watch_id += 1
+        self.progress += 1
+        self._probes.clear()
+        self._probed.clear()
+        for segment in self.cache.segments:
+            segment.warm = False
+            self._cold[segment] = None
+
+    # These methods schedule lists and merge their results.
+
+    def wake_at(self) -> float:
+        if self.listing is not None:
+            return math.inf
+        if self._cold:
+            return self._new_ranges.ends_at
+        if not self._unproven:
+            return math.inf
+        if not self._ordered or self._probe_failed or self.proofs_need_lists:
+            return self._grants.ends_at
+        # An audit is expensive, and starting it early would slow down the probe that may make it needless.
+        answered_at = self._probes[0].answered_at if self._probes else math.inf
+        return max(self._grants.ends_at, answered_at + _WATCH_GRACE_SECONDS)
+
+    def begin_list(self, now: float) -> Listing | None:
+        if self.listing is not None and self.listing.purpose is Purpose.AUDIT:
+            wanted = (s in self._unproven and s.grant == d for s, d in self.listing.grants.items())
+            if not any(wanted):
+                self.listing = None  # The watch has already proven these ranges fresh.
+        if self.watched_ranges and self.watched_ranges.should_narrow(now):
+            self.watch_all_that_is_kept()
+        if now < self.wake_at():
+            return None
+        if self._cold:
+            self.watch_all_that_is_kept()
+        if self.position is not None and not self._ordered:
+            self.gap()  # A list cannot be merged with the watch if versions have no order.
+        if self.position is None:
+            purpose = Purpose.RELIST
+        else:
+            purpose = Purpose.FILL if self._cold or not self._auditable else Purpose.AUDIT
+        self.listing = Listing(purpose, {segment: segment.grant for segment in self._cold | self._unproven})
+        return self.listing
+
+    def listed(self, listing: Listing, item: Entry) -> None:
+        """Collect an item aside, so that nobody sees half a list. Other members' items are dropped."""
+        if not isinstance(item.version, int):
+            self._lose_order()
+        if listing is not self.listing or self.cache.segments.at(item.point) not in listing.grants:
+            return
+        old = self.cache.entries.get(item.key)
+        if old is not None and (old.version, old.uid, old.point) == (item.version, item.uid, item.point):
+            item = old
+        else:
+            item.json = b"" if listing.purpose is Purpose.AUDIT else bytes(item.json)
+        listing.items[item.key] = item
+
+    def finish_list(self, listing: Listing, version: Version) -> None:
+        if not isinstance(version, int):
+            self._lose_order()
+        if listing is not self.listing:
+            return
+        self.listing = None
+        self.progress += 1
+        listed: dict[Segment, list[Entry]] = {s: [] for s in listing.grants if self._segment(s.range) is s}
+        for item in listing.items.values():
+            if (segment := self.cache.segments.at(item.point)) in listed:
+                listed[segment].append(item)
+        for segment, items in listed.items():
+            if listing.purpose is Purpose.AUDIT:
+                if not self.audit_agrees(segment, items, listing, _number(version)):
+                    if segment in self._unproven:
+                        self._cold[segment] = None  # The watch lags or hangs, so list the range in full.
+                    continue
+            else:
+                self._merge(segment, items, listing, _number(version))
+            segment.listed_version = _number(version)
+            was_warm, segment.warm = segment.warm, True
+            self._cold.pop(segment, None)
+            if self._prove(segment, listing.grants[segment]) and was_warm:
+                self.proofs_need_lists = True
+        if listing.purpose is Purpose.RELIST:
+            self.position = version
+        if not self.sharded:
+            for segment in listed:
+                self.cache.open(segment)
+
+    def abandon_list(self, listing: Listing) -> None:
+        if listing is self.listing:
+            self.listing = None
+
+    # These methods schedule probes and take their results.
+
+    def begin_probe(self) -> Probe | None:
+        # While the watch is quiet, one waiting probe is enough to notice when events come again.
+        if self.probe is not None or not self._ordered or (self.proofs_need_lists and self._probes):
+            return None
+        grants = {s: s.grant for s in self._unproven if s.warm and self._probed.get(s) != s.grant}
+        if grants:
+            self.probe = Probe(grants)
+        return self.probe
+
+    def finish_probe(self, probe: Probe, version: Version, now: float) -> None:
+        if not isinstance(version, int):
+            self._lose_order()
+        elif probe is self.probe:
+            self.probe = None
+            self._probe_failed = False
+            probe.version, probe.answered_at = version, now
+            probe.grants = {s: grant for s, grant in probe.grants.items() if s in self._unproven}
+            if probe.grants:
+                self._probed.update(probe.grants)
+                self._probes.append(probe)
+                self._check_probes()
+
+    def abandon_probe(self, probe: Probe) -> None:
+        if probe is self.probe:
+            self.probe = None
+            self._probe_failed = True
+
+    def _add(self, span: Range) -> None:
+        segment = Segment(span)
+        self.cache.segments.add(span, segment)
+        self._cold[segment] = None
+
+    def _segment(self, span: Range) -> Segment | None:
+        segment = self.cache.segments.at(span.start)
+        return segment if segment is not None and (segment.range == span or not self.sharded) else None
+
+    def _note_order(self, version: Version) -> bool:
+        """Note whether versions have an order, and return whether the current watch is still valid."""
+        if not isinstance(version, int):
+            self._lose_order()
+        return self.position is not None
+
+    def _lose_order(self) -> None:
+        """Versions are compared only when they are decimal numbers. Otherwise every proof is a full list."""
+        if self._ordered:
+            self._ordered = False
+            if self.position is not None:
+                self.gap()
+
+    def _move_to(self, version: Version) -> None:
+        if not self._ordered or _number(version) > _number(self.position):
+            self.position = version
+        if self._probes:
+            self._check_probes()
+
+    def _check_probes(self) -> None:
+        passed = [probe for probe in self._probes if self.watch_has_passed(probe)]
+        self._probes = [probe for probe in self._probes if probe not in passed]
+        for probe in passed:
+            for segment, grant in probe.grants.items():
+                if self._prove(segment, grant):
+                    self.proofs_need_lists = False
+
+    def _prove(self, segment: Segment, grant: int) -> bool:
+        if segment not in self._unproven or not self.begun_after_grant(segment, grant):
+            return False
+        segment.fresh = True
+        self.progress += 1
+        self._cold.pop(segment, None)
+        self._stop_proving(segment)
+        return True
+
+    def _stop_proving(self, segment: Segment) -> None:
+        """The segment no longer needs a proof, so drop the probes that were waiting only for it."""
+        self._unproven.pop(segment, None)
+        self._probed.pop(segment, None)
+        for probe in self._probes:
+            probe.grants.pop(segment, None)
+        self._probes = [probe for probe in self._probes if probe.grants]
+
+    def _has_seen(self, item: Entry, listing: Listing) -> bool:
+        cached = self.cache.entries.get(item.key)
+        if cached is not None and _number(cached.version) >= _number(item.version):
+            return True
+        return self.watched_since(item, listing)
+
+    def _merge(self, segment: Segment, items: list[Entry], listing: Listing, version: int) -> None:
+        # No watch runs during a relist, so a relist is right even if versions went back after a restore.
+        replace = listing.purpose is Purpose.RELIST
+        keys = {item.key for item in items}
+        for key, entry in list(segment.entries.items()):
+            if key not in keys and (replace or _number(entry.version) <= version):
+                self.cache.remove(entry)
+        for item in items:
+            if item is not self.cache.entries.get(item.key) and (
+                replace or not self._has_seen(item, listing)
+            ):
+                self.cache.put(
+                    segment, item, low_priority=segment.listed_version < 0 and item.key not in segment.missed
+                )
+
+
+def _number(version: Version | None) -> int:
+    return version if isinstance(version, int) else -1

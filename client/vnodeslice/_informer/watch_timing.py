@@ -1,0 +1,42 @@
+"""How long a watch lasts, and how long it waits before it reconnects."""
+
+import math
+from random import Random
+from typing import NamedTuple
+
+_STABLE_SECONDS = 10.0
+
+
+class WatchTiming(NamedTuple):
+    timeout_seconds: float
+    max_reconnect_delay: float = 0.0
+    relist: bool = (
+        False  # With this, each watch that ends is followed by a new list instead of being resumed.
+    )
+
+
+class ReconnectDelay:
+    """Spreads out the reconnection of broken watches.
+
+    After one long delay, a watch gets only short delays until it has been open for 10 s again.
+    """
+
+    def __init__(self, timing: WatchTiming, rng: Random) -> None:
+        self._longest, self._rng = timing.max_reconnect_delay, rng
+        self._delayed = False
+        self._opened_at = math.inf
+
+    def opened(self, now: float) -> None:
+        self._opened_at = min(self._opened_at, now)
+
+    def after(self, began: float, timeout: float, now: float) -> float:
+        """Return how long to wait after a watch request that began at `began` and has just ended.
+
+        A watch that reached its timeout reconnects at once. So does one that went silent, because it may
+        have missed many events. The 2 s of tolerance allow for the timeout being sent in whole seconds.
+        """
+        recently_delayed = self._delayed and now - self._opened_at < _STABLE_SECONDS
+        self._opened_at, self._delayed = math.inf, now - began < timeout - 2.0
+        if not self._delayed:
+            return 0.0
+        return self._longest * (self._rng.uniform(0, 0.25) if recently_delayed else self._rng.uniform(0.5, 1))

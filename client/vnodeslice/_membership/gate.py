@@ -1,0 +1,268 @@
+"""The gate, through which all work and every gated write must pass.
+
+An ownership is this member's possession of one slice in one epoch. Its stage never goes back:
+
+    OPENING ── barrier passed ──► OPEN ── closed ──► DRAINING ── all work has ended ──► RELEASED
+       └───────────────────── closed ──────────────────┘
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from vnodeslice._api.ranges import Range, RangeMap
+from vnodeslice._membership.lease import Lease
+from vnodeslice._membership.load_meter import LoadMeter, Usage
+
+MAX_WRITE_SECONDS = 10.0
+MIN_WRITE_SECONDS = 0.05
+LEASE_NOT_RENEWED = "the lease has not been renewed in time"
+
+
+class NotOwned(Exception):
+    """This member may not work on the key now. The message says why."""
+
+
+class Stage(Enum):
+    OPENING = "opening"
+    OPEN = "open"
+    DRAINING = "draining"
+    RELEASED = "released"
+
+
+@dataclass(eq=False, slots=True)
+class Ownership:
+    slice: str
+    range: Range
+    epoch: int
+    paused_since: float  # The previous owner stopped work at this time, as far as this member can tell.
+    stage: Stage = Stage.OPENING
+    closed_at: float = math.inf
+    closed_because: str = ""
+    revoked: bool = False  # Running work is cancelled, and is not allowed to finish.
+    close_announced: bool = False  # The work queues have had the chance to add to `pending_deletes`.
+    pending_deletes: int = 0  # So many queued deletions must still be reconciled before the release.
+    holds: "dict[Hold, None]" = field(default_factory=dict)
+    writes: "dict[PendingWrite, None]" = field(default_factory=dict)
+
+    @property
+    def closed_message(self) -> str:
+        return f"slice {self.slice} is closed: {self.closed_because}"
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """One running handler, singleton or `hold` block."""
+
+    ownership: Ownership
+    usage: Usage
+    cancel: Callable[[], object] | None = None  # The driver calls this for a CancelWork action.
+    revoked_because: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class PendingWrite:
+    """A write that is in flight, or whose outcome is unknown. Client and server both use its `timeout`."""
+
+    ownership: Ownership
+    timeout: float
+    settled_at: float
+
+
+class Gate:
+    """Decides whether work may run. Only `check` and `must_exit` may be called from other threads."""
+
+    def __init__(self) -> None:
+        self.lease = Lease(0)
+        self.give_up_at = math.inf  # The shutdown timeout ends at this time.
+        self.owned: dict[str, Ownership] = {}  # The keys are the names of the slices.
+        self.ownerships: RangeMap[Ownership] = RangeMap()
+        self.meter = LoadMeter()
+        self._drain_timeout = 30.0
+        self._cancel_all_at = math.inf
+        self._blocked_because = ""
+        self._closed_epochs: dict[str, int] = {}
+        self._draining: dict[Ownership, None] = {}
+        self._holds: dict[Hold, None] = {}
+        self._to_cancel: list[Hold] = []
+
+    # Safety rule 3: a closed epoch stays closed, and it is released only after its work has really ended.
+
+    def may_open(self, name: str, epoch: int) -> bool:
+        """A closed epoch is never opened again, whatever a lagging watch replays."""
+        return epoch > self._closed_epochs.get(name, -1)
+
+    def work_has_ended(self, ownership: Ownership) -> bool:
+        """Work that was cancelled counts as running until it has returned."""
+        return not ownership.holds
+
+    def writes_have_settled(self, ownership: Ownership, now: float) -> bool:
+        """A slice is not released while one of its writes may still be committed."""
+        return all(now >= write.settled_at for write in ownership.writes)
+
+    def write_timeout(self, ownership: Ownership, now: float) -> float:
+        """A write gets half of the time left, since it may take one timeout to arrive and one to run."""
+        end = min(self.lease.deadline, self._cancel_at(ownership), now + self._drain_timeout)
+        return min(MAX_WRITE_SECONDS, (end - now) / 2)
+
+    # Safety rule 4: a member works only before its deadline.
+
+    def in_time(self, now: float) -> bool:
+        """Work is stopped early enough that it has ended by the deadline."""
+        return now < self.lease.stop_at
+
+    def overdue(self, now: float) -> bool:
+        return self.working and now >= self.lease.deadline
+
+    def must_exit(self, now: float) -> bool:
+        """The process must end if work still runs at the deadline, or at the end of the shutdown timeout."""
+        return self.overdue(now) or (self.working and now >= self.give_up_at)
+
+    # Handlers and their writes call these methods.
+
+    @property
+    def working(self) -> bool:
+        return bool(self._holds)
+
+    def admits(self, now: float) -> bool:
+        return not self._blocked_because and self.in_time(now)
+
+    def refusal(self, point: int, now: float, *, final_delete: bool = False) -> str:
+        """Return why no work may begin on that hash, or "". A draining slice still admits a final delete."""
+        ownership = self.ownerships.at(point)
+        if ownership is None:
+            return "its slice is not this member's"
+        if ownership.stage is Stage.OPENING:
+            return f"slice {ownership.slice} is waiting at the freshness barrier"
+        if ownership.stage is not Stage.OPEN and (not final_delete or ownership.revoked):
+            return ownership.closed_message
+        return self._blocked_because if self.in_time(now) else LEASE_NOT_RENEWED
+
+    def hold(self, point: int, now: float, *, final_delete: bool = False, timed: bool = True) -> Hold:
+        why = self.refusal(point, now, final_delete=final_delete)
+        ownership = self.ownerships.at(point)
+        if why or ownership is None:
+            raise NotOwned(why)
+        hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=timed))
+        ownership.holds[hold] = self._holds[hold] = None
+        return hold
+
+    def check(self, hold: Hold, now: float) -> None:
+        if hold.revoked_because:
+            raise NotOwned(hold.revoked_because)
+        if not self.in_time(now):
+            raise NotOwned(LEASE_NOT_RENEWED)
+        if now >= self._cancel_at(hold.ownership):
+            raise NotOwned(f"slice {hold.ownership.slice} has run out of time to drain")
+
+    def revoke(self, hold: Hold, why: str) -> None:
+        """Have the work cancelled. It counts as running until `end` is called."""
+        if not hold.revoked_because:
+            hold.revoked_because = why
+            self._to_cancel.append(hold)
+
+    def end(self, hold: Hold, now: float) -> None:
+        self.meter.end(hold.usage, now)
+        hold.revoked_because = hold.revoked_because or "the work that held it has ended"
+        hold.cancel = None
+        del hold.ownership.holds[hold], self._holds[hold]
+
+    def begin_write(self, hold: Hold, now: float) -> PendingWrite:
+        self.check(hold, now)
+        ownership = hold.ownership
+        timeout = self.write_timeout(ownership, now)
+        if timeout < MIN_WRITE_SECONDS:
+            raise NotOwned("too little time is left for a write")
+        for settled in [write for write in ownership.writes if now >= write.settled_at]:
+            del ownership.writes[settled]
+        write = PendingWrite(ownership, timeout, settled_at=now + 2 * timeout)
+        ownership.writes[write] = None
+        return write
+
+    def end_write(self, write: PendingWrite, now: float, *, outcome_known: bool) -> None:
+        if outcome_known:
+            write.ownership.writes.pop(write, None)
+        else:
+            write.settled_at = now + write.timeout
+
+    # The slice tracker calls these methods.
+
+    def register(self, lease: Lease) -> None:
+        self.lease = lease
+        # The closed epochs belonged to another registration, and a wiped etcd starts its epochs again.
+        self._closed_epochs.clear()
+
+    def set_drain_timeout(self, seconds: float) -> None:
+        self._drain_timeout = seconds
+
+    def block(self, why: str) -> None:
+        """Admit no new work in any slice, until this is called again with an empty reason."""
+        self._blocked_because = why
+
+    def shut_down(self, *, cancel_at: float, give_up_at: float) -> None:
+        """A later call can only bring these times forward."""
+        self._cancel_all_at = min(self._cancel_all_at, cancel_at)
+        self.give_up_at = min(self.give_up_at, give_up_at)
+
+    def grant(self, ownership: Ownership) -> None:
+        self.ownerships.add(ownership.range, ownership)
+        self.owned[ownership.slice] = ownership
+
+    def decline(self, name: str, epoch: int) -> None:
+        """Close an epoch that was never opened."""
+        self._closed_epochs[name] = epoch
+
+    def open(self, ownership: Ownership, now: float) -> None:
+        ownership.stage = Stage.OPEN
+        self.meter.open(ownership.slice, ownership.epoch, now)
+
+    def close(self, ownership: Ownership, now: float, why: str) -> None:
+        ownership.stage = Stage.DRAINING
+        ownership.closed_at = now
+        ownership.closed_because = why
+        self._draining[ownership] = None
+        self.meter.close(ownership.slice)
+
+    def allow_release(self, ownership: Ownership) -> None:
+        ownership.close_announced = True
+
+    def revoke_all(self, ownership: Ownership, why: str) -> None:
+        ownership.revoked = True
+        for hold in ownership.holds:
+            self.revoke(hold, why)
+
+    def take_revoked(self) -> list[Hold]:
+        """Return the holds that have been revoked since the last call."""
+        holds, self._to_cancel = self._to_cancel, []
+        return holds
+
+    def advance(self, now: float) -> list[Ownership]:
+        """Revoke the work whose time is up, and release and return the ownerships that have drained."""
+        if not self.in_time(now):
+            for hold in self._holds:
+                self.revoke(hold, LEASE_NOT_RENEWED)
+        released = []
+        for ownership in list(self._draining):
+            if now >= self._cancel_at(ownership):
+                self.revoke_all(ownership, f"slice {ownership.slice} has run out of time to drain")
+            if not ownership.close_announced or (ownership.pending_deletes and not ownership.revoked):
+                continue
+            if self.work_has_ended(ownership) and self.writes_have_settled(ownership, now):
+                ownership.stage = Stage.RELEASED
+                del self._draining[ownership], self.owned[ownership.slice]
+                self.ownerships.remove(ownership.range)
+                self._closed_epochs[ownership.slice] = ownership.epoch
+                released.append(ownership)
+        return released
+
+    def wake_at(self, now: float) -> float:
+        """Return when `advance` next has something to do, unless something else happens first."""
+        times = [self.lease.stop_at, self.give_up_at]
+        for ownership in self._draining:
+            times.append(self._cancel_at(ownership))
+            times.extend(write.settled_at for write in ownership.writes)
+        return min((time for time in times if time > now), default=math.inf)
+
+    def _cancel_at(self, ownership: Ownership) -> float:
+        return min(ownership.closed_at + self._drain_timeout, self._cancel_all_at)

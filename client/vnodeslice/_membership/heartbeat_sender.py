@@ -1,0 +1,81 @@
+"""Sends the heartbeats that a HeartbeatScheduler asks for, on the event loop that calls it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from vnodeslice import _clock
+from vnodeslice._api.kinds import API_VERSION, Heartbeat, HeartbeatStatus, resource_path
+from vnodeslice._kube.connection import Transport
+from vnodeslice._kube.errors import ApiError, Unreachable
+from vnodeslice._logging import RateLimitedWarning
+from vnodeslice._membership.actions import HeartbeatAction, SetReports, StartHeartbeats
+from vnodeslice._membership.heartbeats import Attempt, Gone, HeartbeatScheduler, Renewed
+
+
+class _Answer(msgspec.Struct):
+    status: HeartbeatStatus = HeartbeatStatus()
+
+
+class HeartbeatSender:
+    def __init__(
+        self,
+        transport: Transport,
+        namespace: str,
+        why_suspend: Callable[[float], str],
+        on_answer: Callable[[Renewed | Gone], None],
+        max_sleep: float = _clock.TICK_SECONDS,
+    ) -> None:
+        self.scheduler: HeartbeatScheduler | None = None
+        self._transport = transport
+        self._path = resource_path("heartbeats", namespace)
+        self._why_suspend = why_suspend
+        self._on_answer = on_answer
+        self._max_sleep = max_sleep
+        self._warning = RateLimitedWarning()
+        self._reports_changed = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def perform(self, action: HeartbeatAction) -> None:
+        if isinstance(action, SetReports):
+            if self.scheduler is not None:
+                self.scheduler.set_reports(action.reports)
+                self._reports_changed.set()
+            return
+        if self._task is not None:
+            self._task.cancel()
+        self._task = self.scheduler = None
+        self._warning.clear()
+        if isinstance(action, StartHeartbeats):
+            self.scheduler = action.scheduler
+            self._task = asyncio.create_task(self._run(action.scheduler))
+
+    async def _run(self, scheduler: HeartbeatScheduler) -> None:
+        answer = None
+        while not isinstance(answer, Gone):
+            now = _clock.now()
+            if why := self._why_suspend(now):
+                self._warning.warn(f"Giving up the lease: {why}")
+            step = scheduler.poll(now, suspended=bool(why))
+            if not isinstance(step, Attempt):
+                self._reports_changed.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(max(0.001, min(self._max_sleep, step - now))):
+                        await self._reports_changed.wait()
+                continue
+            outcome = await self._send(step)
+            if answer := scheduler.finish(step, outcome, _clock.now()):
+                self._warning.clear("Heartbeats get through again" if isinstance(answer, Renewed) else "")
+                self._on_answer(answer)
+            elif scheduler.failures > 1 or not isinstance(outcome, ApiError | Unreachable):
+                self._warning.warn(f"Cannot renew the lease, retrying: {outcome}")
+
+    async def _send(self, attempt: Attempt) -> HeartbeatStatus | Exception:
+        body = msgspec.json.encode(Heartbeat(api_version=API_VERSION, kind="Heartbeat", spec=attempt.spec))
+        try:
+            answer = await self._transport.request("POST", self._path, body=body, timeout=attempt.timeout)
+            return msgspec.json.decode(answer, type=_Answer).status
+        except Exception as error:
+            return error

@@ -1,0 +1,32 @@
+"""Which failures a joining member waits out, and how long it waits."""
+
+from random import Random
+
+import msgspec
+
+from vnodeslice._kube.backoff import backoff, retry_after
+from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
+
+_REFUSALS = {400: "refused", 401: "the credentials are refused", 403: "too little RBAC", 422: "refused"}
+
+
+class NotYet(Exception):
+    """The member must wait before it can join. The message says what it waits for."""
+
+
+def fatal_error(error: Exception, *, starting: bool) -> Exception | None:
+    """Return the error to end the member with, or None if the request should be retried.
+
+    A refusal is fatal only at start-up. Later it may be temporary, and the configuration has worked before.
+    """
+    if starting and isinstance(error, ApiError) and error.code in _REFUSALS:
+        return ConfigurationError(f"{_REFUSALS[error.code]}: {error}")
+    return None if isinstance(error, NotYet | ApiError | Unreachable | msgspec.DecodeError) else error
+
+
+def waiting_message(error: Exception) -> str:
+    return f"Waiting for {error}" if isinstance(error, NotYet) else f"Waiting for the API server: {error}"
+
+
+def retry_delay(error: Exception, failures: int, rng: Random) -> float:
+    return retry_after(error, most=30.0) + backoff(failures, rng, first=0.2, most=3.0)

@@ -1,0 +1,318 @@
+"""The life cycle of a member, without I/O: events and the time go in, and actions come out.
+
+    NEW ─► CHECKING ─► READING_RING ◄──► REGISTERING ─► ACTIVE ── asked to leave ──► LEAVING
+                            ▲                              │                            │ all slices released
+                            │                              ▼ the Member is gone         ▼
+                            │                           EXPIRED                      STOPPING
+                            │                              │                            │ the Member is gone
+                            └──── join again ───────── RELEASING ◄──────────────────────┘
+                                                           │ it was asked to leave
+                                                           ▼
+                                                          LEFT
+
+A member that is asked to leave before it has registered goes straight to LEFT, as does one that fails to
+join. LEAVING goes straight to RELEASING if the Member is gone, or if the shutdown timeout ends.
+
+The client library, the load generator and the simulator all drive this class. A driver follows two rules:
+
+- After every call, it performs the actions from `take_actions` until there are no more, before it does
+  anything else.
+- It calls `advance` soon after any event, after progress in an informer's store, after work or a write has
+  ended in a draining slice, and at `wake_at`.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from random import Random
+
+from msgspec.structs import replace
+
+from vnodeslice._api.kinds import API_VERSION, Member, MemberReference, MemberSpec, Ring, VirtualNodeSlice
+from vnodeslice._api.meta import ObjectMeta
+from vnodeslice._kube.errors import ApiError, ConfigurationError
+from vnodeslice._membership import actions
+from vnodeslice._membership.actions import Action, ApiRequest, State
+from vnodeslice._membership.heartbeats import Gone, HeartbeatScheduler, Renewed, Reports
+from vnodeslice._membership.join_retry import NotYet, fatal_error, retry_delay, waiting_message
+from vnodeslice._membership.lease import Lease
+from vnodeslice._membership.slices import SliceTracker
+from vnodeslice._membership.watch_timing import member_watch_timing, slice_watch_timing
+
+WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
+_RING_REFRESH_SECONDS = 5.0
+_DELETE_RETRY_SECONDS = 0.5
+_CREATE_ANSWER_SECONDS = 0.5
+_MEMBER_WATCH_ANSWER_SECONDS = 1.0
+
+_JOINING = (State.CHECKING, State.READING_RING, State.REGISTERING)
+_REGISTERED = (State.ACTIVE, State.LEAVING, State.STOPPING)
+
+
+@dataclass(frozen=True)
+class MemberConfig:
+    spec: MemberSpec
+    shutdown_timeout: float = 25.0
+    shard_selector: bool = False
+    create_ring: bool = False
+
+
+class MemberStateMachine:
+    def __init__(self, config: MemberConfig, rng: Random) -> None:
+        self.config = config
+        self.state = State.NEW
+        self.slices = SliceTracker(shutdown_timeout=config.shutdown_timeout)
+        self.gate = self.slices.gate
+        self.namespace = ""
+        self.member = MemberReference(name="", uid="")  # This is the latest registration, even if it is gone.
+        self.failure: Exception | None = None  # The member could not join because of this error.
+        self._rng = rng
+        self._actions: list[Action] = []
+        self._request: ApiRequest | None = None  # The current state is waiting for the answer to this.
+        self._failures = 0
+        self._send_at = math.inf  # The current state sends its request at this time.
+        self._timeout_at = math.inf  # The current state stops waiting at this time.
+        self._unconfirmed_name = ""  # A Member with this name may or may not have been created.
+        self._ring_read_at = -math.inf
+        self._reports = Reports()
+        self._advanced_at = -math.inf
+        self._slice_watch_failing_since = math.inf
+
+    @property
+    def leaving(self) -> bool:
+        return self.slices.leaving
+
+    @property
+    def registered(self) -> bool:
+        return self.state in _REGISTERED
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether the member has ever been registered."""
+        return bool(self.member.uid)
+
+    def take_actions(self) -> list[Action]:
+        taken, self._actions = self._actions, []
+        return self.slices.take_actions() + taken
+
+    def wake_at(self, now: float) -> float:
+        deadline = self.gate.lease.deadline if self.state is State.STOPPING else math.inf
+        return min(self.slices.wake_at(now), self._send_at, self._timeout_at, deadline)
+
+    def why_suspend_heartbeats(self, now: float) -> str:
+        """Return why the member should let its lease expire, or "". Any thread may call this.
+
+        A member that would not notice a grant must not keep slices from members that would.
+        """
+        timeout = self.slices.spec.warm_timeout_seconds
+        if now - self._advanced_at >= timeout:
+            hint = "Look for a blocking call in an async handler"
+            return f"the event loop has been blocked for {timeout} s. {hint}"
+        if now - self._slice_watch_failing_since >= timeout + WATCH_RETRY_SECONDS:
+            return f"the watch on this member's slices has failed for over {timeout} s"
+        return ""
+
+    # The owner of the member and the clock cause these events.
+
+    def start(self, namespace: str, now: float) -> None:
+        self.namespace = namespace
+        self._enter(State.LEFT if self.leaving else State.CHECKING, now)
+
+    def leave(self, now: float, *, at_once: bool = False) -> None:
+        """Hand the slices over. With `at_once`, cancel running work instead of waiting for it."""
+        self.slices.leave(now, at_once=at_once)
+        if self.state is State.ACTIVE:
+            self._enter(State.LEAVING, now)
+        elif self.state is State.EXPIRED:
+            self._enter(State.RELEASING, now)
+        elif self.state is State.REGISTERING:
+            # If the Member is being created, it is better deleted than left to expire.
+            self._timeout_at = min(self._timeout_at, now + _CREATE_ANSWER_SECONDS)
+        elif self.state in _JOINING:
+            self._enter(State.LEFT, now)
+
+    def abort(self, now: float) -> None:
+        """Cancel all work and stop without telling the server, which then waits for the lease to expire."""
+        self.slices.leave(now, at_once=True)
+        if self.state in (*_REGISTERED, State.EXPIRED):
+            self._enter(State.RELEASING, now)
+        elif self.state in _JOINING:
+            self._enter(State.LEFT, now)
+
+    def advance(self, now: float) -> None:
+        self.slices.advance(now)
+        gave_up = now >= self.gate.give_up_at
+        if self.state is State.LEAVING and self.slices.stopped:
+            self._enter(State.STOPPING, now)
+        # Once the lease has run out, there is no need to tell the server that the work has stopped.
+        lease_over = self.state is State.STOPPING and now >= self.gate.lease.deadline
+        if lease_over or (self.registered and gave_up):
+            self._enter(State.RELEASING, now)
+        if now >= self._timeout_at:
+            self._enter(State.RELEASING if self.state is State.EXPIRED else State.LEFT, now)
+        if self.state is State.RELEASING and (gave_up or not self.gate.owned):
+            self._enter(State.LEFT if self.leaving else State.READING_RING, now)
+        if now >= self._send_at:
+            self._send_state_request()
+        if self.registered and (reports := self.slices.reports()) != self._reports:
+            self._reports = reports
+            self._actions.append(actions.SetReports(reports))
+        self._advanced_at = now
+
+    # The answers to requests and heartbeats cause these events.
+
+    def request_succeeded(self, request: ApiRequest, result: Ring | Member | None, now: float) -> None:
+        if isinstance(request, actions.RefreshRing):
+            if isinstance(result, Ring) and result.metadata.uid == self.slices.ring_uid:
+                self.slices.set_ring(result)
+        elif request is self._request:
+            if isinstance(result, Ring):
+                self._ring_read(result, now)
+            elif isinstance(result, Member):
+                self._member_read(result, request, now)
+            elif isinstance(request, actions.CheckAccess):
+                self._failures = 0
+                self._enter(State.READING_RING, now)
+
+    def request_failed(self, request: ApiRequest, error: Exception, now: float) -> None:
+        if request is not self._request:
+            return
+        already_exists = isinstance(error, ApiError) and error.reason == "AlreadyExists"
+        if isinstance(request, actions.DeleteMember):
+            self._actions.append(actions.Retrying(f"Cannot delete this member's Member, retrying: {error}"))
+            self._send_at = now + _DELETE_RETRY_SECONDS
+        elif isinstance(request, actions.CreateMember) and already_exists:
+            self._send(actions.GetMember(self._unconfirmed_name))
+        else:
+            self._join_failed(error, now)
+
+    def heartbeat_answered(self, answer: Renewed | Gone, now: float) -> None:
+        if answer.uid != self.slices.uid:
+            return
+        if isinstance(answer, Gone):
+            self._enter(State.EXPIRED if self.state is State.ACTIVE else State.RELEASING, now)
+            return
+        self.gate.meter.schedule(answer.status.load_after_seconds, now)
+        if answer.status.phase == "Leaving":
+            self.leave(now)
+        if answer.after_outage:
+            self._actions.append(actions.ReconnectWatches())
+
+    # The two watches cause these events.
+
+    def slice_changed(self, vslice: VirtualNodeSlice, now: float, *, deleted: bool) -> None:
+        (self.slices.forget if deleted else self.slices.observe)(vslice, now)
+        # The Ring's timeouts matter only while slices move. A watch would send its status to every member.
+        if now - self._ring_read_at >= _RING_REFRESH_SECONDS:
+            self._ring_read_at = now
+            self._actions.append(actions.RefreshRing())
+
+    def slice_watch_changed(self, now: float, *, healthy: bool) -> None:
+        """The watch on the member's slices has been established, or a request for it has failed."""
+        self._slice_watch_failing_since = math.inf if healthy else min(self._slice_watch_failing_since, now)
+
+    def member_changed(self, member: Member, now: float, *, deleted: bool) -> None:
+        if member.status.phase == "Leaving" or member.metadata.deletion_timestamp:
+            self.leave(now)
+        if deleted or member.status.phase == "Evicted":
+            self.heartbeat_answered(Gone(member.metadata.uid), now)
+            if self.state is State.EXPIRED:
+                self._enter(State.RELEASING, now)
+
+    # These methods make the transitions.
+
+    def _enter(self, state: State, now: float) -> None:
+        self._actions.append(actions.StateChanged(self.state, state))
+        self.state = state
+        if state is State.STOPPING:
+            return  # The request to delete the Member goes on.
+        self._request, self._send_at, self._timeout_at = None, math.inf, math.inf
+        if state in (State.CHECKING, State.READING_RING, State.LEAVING):
+            self._send_at = now
+        elif state is State.EXPIRED:
+            # A heartbeat's 410 can overtake the watch event which shows that the Member was deleted on
+            # purpose.
+            self.slices.lose(now)
+            self._actions.append(actions.ResumeMemberWatch())
+            self._timeout_at = now + _MEMBER_WATCH_ANSWER_SECONDS
+        elif state is State.RELEASING:
+            self.slices.lose(now)
+            self._actions += [actions.StopHeartbeats(), actions.StopWatches()]
+
+    def _send(self, request: ApiRequest) -> None:
+        self._request, self._send_at = request, math.inf
+        self._actions.append(request)
+
+    def _send_state_request(self) -> None:
+        if self.registered:
+            self._send(actions.DeleteMember(self.member))
+        else:
+            self._send(actions.CheckAccess() if self.state is State.CHECKING else actions.ReadRing())
+
+    def _ring_read(self, ring: Ring, now: float) -> None:
+        self.slices.set_ring(ring)
+        self._ring_read_at = now
+        spec = self.config.spec
+        if ring.metadata.deletion_timestamp:
+            wanted = f"a new Ring {self.namespace}/{spec.ring}, as the old one is being deleted"
+            self._join_failed(NotYet(wanted), now)
+        elif self.config.shard_selector and ring.spec.shard_by != "UID":
+            message = (
+                f"shard_selector=True needs a Ring with shardBy: UID, which API servers can filter by, "
+                f"but {self.namespace}/{spec.ring} is sharded by {ring.spec.shard_by}"
+            )
+            self._join_failed(ConfigurationError(message), now)
+        else:
+            # After a create of unknown outcome the name is used again. With a new name, the first Member
+            # might exist too, and would be given slices that nobody works on.
+            self._unconfirmed_name = self._unconfirmed_name or _member_name(spec.identity, self._rng)
+            member = Member(
+                api_version=API_VERSION,
+                kind="Member",
+                metadata=ObjectMeta(name=self._unconfirmed_name),
+                spec=replace(spec, ring_uid=ring.metadata.uid),
+            )
+            self._enter(State.REGISTERING, now)
+            self._send(actions.CreateMember(member, sent_at=now))
+
+    def _member_read(self, member: Member, request: ApiRequest, now: float) -> None:
+        self._unconfirmed_name = ""
+        if member.spec.ring_uid != self.slices.ring_uid:
+            self._join_failed(NotYet("a new registration, as the Ring has been recreated"), now)
+            return
+        lease = Lease(member.status.lease_duration_seconds)
+        # The lease of a Member that already existed is of unknown age, so work waits for the first heartbeat.
+        if isinstance(request, actions.CreateMember):
+            lease.renewed(request.sent_at, lease.duration)
+        self.member = MemberReference(name=member.metadata.name, uid=member.metadata.uid)
+        self.slices.register(self.member.uid, lease, now)
+        self._failures, self._reports = 0, Reports()
+        self._advanced_at, self._slice_watch_failing_since = now, math.inf
+        self._enter(State.ACTIVE, now)
+        spec = self.slices.spec
+        self._actions += [
+            actions.StartHeartbeats(HeartbeatScheduler(self.member, lease, self._rng)),
+            actions.StartWatches(
+                self.member.name,
+                slice_watch_timing(spec, lease.duration),
+                member_watch_timing(spec, lease.duration),
+            ),
+        ]
+        if self.leaving:
+            self._enter(State.LEAVING, now)
+
+    def _join_failed(self, error: Exception, now: float) -> None:
+        self.failure = fatal_error(error, starting=not self.has_joined)
+        if self.failure is not None or self.leaving:
+            self._enter(State.LEFT, now)
+            return
+        if self.state is State.REGISTERING:
+            self._enter(State.READING_RING, now)
+        self._failures += 1
+        self._request, self._send_at = None, now + retry_delay(error, self._failures, self._rng)
+        self._actions.append(actions.Retrying(waiting_message(error)))
+
+
+def _member_name(identity: str, rng: Random) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", identity.lower())[:200].strip("-") or "member"
+    return f"{stem}-{''.join(rng.choices('bcdfghjklmnpqrstvwxz2456789', k=6))}"

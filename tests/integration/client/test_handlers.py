@@ -1,0 +1,84 @@
+"""Handlers that fail in unusual ways, and the preconditions of their writes."""
+
+import asyncio
+from collections import Counter
+
+from tests.support import wait_for_async
+from vnodeslice import ApiError
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise RuntimeError("no words")
+
+    __repr__ = __str__
+
+
+def config_map(name, **fields):
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, **fields}
+
+
+async def test_no_odd_exception_leaves_its_key_held(world, caplog):
+    calls = Counter()
+    errors = {"stop": StopIteration(), "falsy": Falsy(), "mute": Unprintable(), "base": BaseException()}
+
+    def reconcile(request):
+        calls[request.name] += 1
+        if calls[request.name] > 1:
+            return None
+        if request.name == "answer":
+            return [Unprintable()]
+        raise errors[request.name]
+
+    world.ring()
+    world.create("answer", *errors)
+    await world.start(reconcile)
+    await wait_for_async(lambda: calls == dict.fromkeys(["answer", *errors], 2), "a retry of each")
+    assert "StopIteration" in caplog.text
+
+
+async def test_applying_to_its_own_object_does_not_recreate_it_after_deletion(world):
+    outcome = asyncio.get_running_loop().create_future()
+
+    async def reconcile(request):
+        if request.object is not None and not outcome.done():
+            world.api.delete(f"{world.config_maps}/a")
+            await wait_for_async(lambda: request.cached("v1/configmaps", "a") is None, "the cache to know")
+            applying = request.apply(config_map("a", data={"by": "me"}))
+            outcome.set_result((await asyncio.gather(applying, return_exceptions=True))[0])
+
+    world.ring()
+    world.create("a")
+    await world.start(reconcile)
+    error = await asyncio.wait_for(outcome, 30)
+    assert isinstance(error, ApiError)
+    assert error.reason == "Conflict"
+    assert not world.api.read(world.config_maps)["items"]
+
+
+async def test_a_bare_name_is_held_where_its_cluster_scoped_object_is_placed(world):
+    world.ring(slices=64)
+    members = [world.member() for _ in range(2)]
+    informers = [member.informer("v1/namespaces") for member in members]
+    for member in members:
+        await world.join(member)
+    await world.settled(*members)
+    names = [f"name-{index}" for index in range(40)]
+    await wait_for_async(lambda: all(any(m.owns(f"/{n}") for m in members) for n in names), "all to open")
+    assert [members[0].owns(name) for name in names] == [members[0].owns(f"/{name}") for name in names]
+    await wait_for_async(lambda: any(member.owns("default") for member in members), "its slice to open")
+    assert [bool(informer.get("default")) for informer in informers] == [m.owns("default") for m in members]
+
+
+async def test_a_singleton_need_not_take_its_hold(world):
+    ran = []
+    world.ring(slices=1)
+    controller = world.controller(print)
+    controller.singleton("once", lambda: ran.append(True))
+    await world.join(controller.member)
+    await wait_for_async(lambda: ran, "the singleton")

@@ -1,0 +1,45 @@
+"""When heartbeats are sent, and what they carry."""
+
+from random import Random
+
+from tests.support.slices import ME, RENEWED, lease
+from vnodeslice import ApiError, Unreachable
+from vnodeslice._api.kinds import HeartbeatSpec, LoadReport, Report
+from vnodeslice._membership.heartbeats import MAX_REPORTS, HeartbeatScheduler, Reports
+
+
+def test_the_deadline_counts_from_the_sending_of_a_heartbeat():
+    scheduler = HeartbeatScheduler(ME, lease(10), Random(0))
+    scheduler.finish(scheduler.begin(2), RENEWED, 0)  # however late the answer comes
+    assert scheduler.lease.deadline == 11
+    assert 4.2 < scheduler.due_at() <= 4.5
+
+
+def test_reports_go_at_once_in_batches_and_never_cost_the_lease():
+    scheduler = HeartbeatScheduler(ME, lease(10), Random(0))
+    scheduler.finish(scheduler.begin(0), RENEWED, 0)
+    reports = tuple(Report(slice=f"s{index}", epoch=1) for index in range(MAX_REPORTS + 1))
+    scheduler.set_reports(Reports(released=reports))
+    assert scheduler.due_at() <= 0
+    first = scheduler.begin(0.1)
+    assert tuple(first.spec.released) == reports[:-1]
+    scheduler.finish(first, ApiError(429, retry_after=600), 0.2)
+    assert scheduler.due_at() == 0.2 + 10 / 8
+    bare = scheduler.begin(1.5)
+    assert bare.spec == HeartbeatSpec(member=ME)
+    scheduler.finish(bare, RENEWED, 0)
+    assert scheduler.begin(1.6).spec.released[0] == reports[-1]
+    scheduler.set_reports(Reports())
+    assert scheduler.due_at() > 3
+
+
+def test_a_report_is_sent_at_once_and_once_and_cannot_cost_the_lease():
+    scheduler, load = HeartbeatScheduler(ME, lease(10), Random(0)), LoadReport()
+    scheduler.finish(scheduler.begin(0), RENEWED, 0)
+    scheduler.set_reports(Reports(load=load))
+    assert scheduler.due_at() <= 0
+    attempt = scheduler.begin(1)
+    assert attempt.spec.load is load
+    scheduler.finish(attempt, Unreachable(), 1)
+    scheduler.set_reports(Reports(load=load))
+    assert scheduler.begin(2).spec.load is None

@@ -1,0 +1,246 @@
+"""The member's life cycle, driven by hand: events go in, and states and actions come out."""
+
+import math
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.slices import RENEWED, A, ring, vslice
+from vnodeslice import ApiError, ConfigurationError, Unreachable
+from vnodeslice._api.kinds import HeartbeatStatus, Member, MemberSpec, MemberStatus
+from vnodeslice._api.meta import ObjectMeta
+from vnodeslice._membership import actions
+from vnodeslice._membership.actions import State
+from vnodeslice._membership.heartbeats import Gone, Renewed
+from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
+from vnodeslice._membership.work_queue import WorkQueue
+
+
+def step(machine, now):
+    """Take the pending actions, advance, and return all of the actions."""
+    taken = machine.take_actions()
+    machine.advance(now)
+    return taken + machine.take_actions()
+
+
+def of(kind, taken):
+    return [action for action in taken if isinstance(action, kind)]
+
+
+def only(kind, taken):
+    (action,) = of(kind, taken)
+    return action
+
+
+def stored(create, phase="Active", uid="me", **metadata):
+    return Member(
+        metadata=ObjectMeta(name=create.member.metadata.name, uid=uid, **metadata),
+        spec=create.member.spec,
+        status=MemberStatus(phase=phase, lease_duration_seconds=10),
+    )
+
+
+def reading_ring(**config):
+    machine = MemberStateMachine(MemberConfig(MemberSpec(ring="r", identity="Pod_0"), **config), Random(0))
+    machine.start("ns", 0)
+    machine.request_succeeded(only(actions.CheckAccess, step(machine, 0)), None, 0)
+    return machine
+
+
+def create_request(machine, now, **spec):
+    machine.request_succeeded(only(actions.ReadRing, step(machine, now)), ring(**spec), now)
+    return only(actions.CreateMember, step(machine, now))
+
+
+def active(**spec):
+    """Return a machine that joined at time 0 and has opened slice A, and its Member."""
+    machine = reading_ring()
+    create = create_request(machine, 0, **spec)
+    machine.request_succeeded(create, stored(create), 0)
+    machine.slice_changed(vslice(0), 0, deleted=False)
+    step(machine, 0)
+    return machine, stored(create)
+
+
+def test_joining_starts_heartbeats_and_watches_and_counts_the_lease_from_the_request():
+    machine = reading_ring()
+    create = create_request(machine, 2)
+    assert (machine.state, create.member.spec.ring_uid) == (State.REGISTERING, "ring")
+    machine.request_succeeded(create, stored(create), 5)
+    taken = step(machine, 5)
+    assert machine.state is State.ACTIVE
+    assert only(actions.StartWatches, taken).name == create.member.metadata.name
+    assert only(actions.StartHeartbeats, taken).scheduler.lease.deadline == 2 + 9
+
+
+def test_a_create_of_unknown_outcome_keeps_its_name_and_work_waits_for_a_heartbeat():
+    machine = reading_ring()
+    first = create_request(machine, 0)
+    machine.request_failed(first, Unreachable("no answer"), 1)
+    assert only(actions.Retrying, step(machine, 1)).message == "Waiting for the API server: no answer"
+    second = create_request(machine, machine.wake_at(1))
+    assert second.member.metadata.name == first.member.metadata.name
+    machine.request_failed(second, ApiError(409, "AlreadyExists"), 2)
+    machine.request_succeeded(only(actions.GetMember, step(machine, 2)), stored(first), 2)
+    assert (machine.state, machine.gate.in_time(2)) == (State.ACTIVE, False)
+
+
+def test_a_late_answer_to_an_abandoned_request_is_ignored():
+    machine = reading_ring()
+    create = create_request(machine, 0)
+    machine.request_failed(create, Unreachable(), 1)
+    machine.request_succeeded(create, stored(create), 1)
+    assert machine.state is State.READING_RING
+
+
+@pytest.mark.parametrize("code", [400, 401, 403, 422])
+def test_a_refusal_is_fatal_at_start_up_but_is_retried_when_joining_again(code):
+    machine = reading_ring()
+    machine.request_failed(only(actions.ReadRing, step(machine, 0)), ApiError(code), 0)
+    assert (machine.state, type(machine.failure)) == (State.LEFT, ConfigurationError)
+
+    machine, member = active()
+    machine.member_changed(member, 1, deleted=True)
+    machine.request_failed(only(actions.ReadRing, step(machine, 1)), ApiError(code, retry_after=5), 1)
+    assert (machine.state, machine.failure) == (State.READING_RING, None)
+    assert not of(actions.ReadRing, step(machine, 6))
+    assert of(actions.ReadRing, step(machine, 6.2))
+
+
+def test_a_ring_that_is_being_deleted_is_waited_for():
+    machine = reading_ring()
+    deleted = replace(ring(), metadata=ObjectMeta(uid="ring", deletion_timestamp="2026-01-01T00:00:00Z"))
+    machine.request_succeeded(only(actions.ReadRing, step(machine, 0)), deleted, 0)
+    taken = step(machine, 0)
+    assert "Waiting for a new Ring ns/r" in only(actions.Retrying, taken).message
+    assert not of(actions.CreateMember, taken)
+
+
+def test_leaving_deletes_the_member_and_says_stopped_only_after_the_work_has_ended():
+    machine, _ = active()
+    hold = machine.gate.hold(A.start, 0)
+    machine.leave(1)
+    machine.request_failed(only(actions.DeleteMember, step(machine, 1)), Unreachable(), 1)
+    assert of(actions.DeleteMember, step(machine, 1.5))
+    machine.slice_changed(vslice(0, "Draining"), 2, deleted=False)
+    assert not of(actions.SetReports, step(machine, 2))
+    assert machine.state is State.LEAVING
+    machine.gate.end(hold, 3)
+    assert only(actions.SetReports, step(machine, 3)).reports.stopped
+    assert machine.state is State.STOPPING
+    machine.heartbeat_answered(Gone("me"), 3)
+    assert of(actions.StopWatches, step(machine, 3))
+    assert machine.state is State.LEFT
+
+
+def test_a_leaving_member_that_cannot_reach_the_server_ends_at_its_deadline():
+    machine, _ = active()
+    machine.leave(1, at_once=True)
+    step(machine, 1)
+    step(machine, 1)
+    step(machine, 8)
+    assert (machine.state, machine.wake_at(8)) == (State.STOPPING, 9)
+    step(machine, 9)
+    assert machine.state is State.LEFT
+
+
+@pytest.mark.parametrize(("answered", "state"), [(True, State.STOPPING), (False, State.LEFT)])
+def test_leaving_during_the_create_waits_briefly_so_that_the_member_can_be_deleted(answered, state):
+    machine = reading_ring()
+    create = create_request(machine, 0)
+    machine.leave(1)
+    if answered:
+        machine.request_succeeded(create, stored(create), 1.1)
+    step(machine, 1.5)
+    assert machine.state is state
+
+
+def test_an_expired_member_cancels_its_work_and_joins_again_only_after_that_has_ended():
+    machine, member = active()
+    hold = machine.gate.hold(A.start, 0)
+    machine.heartbeat_answered(Gone("me"), 1)
+    taken = step(machine, 1)
+    assert (machine.state, only(actions.CancelWork, taken).hold) == (State.EXPIRED, hold)
+    assert of(actions.ResumeMemberWatch, taken)
+    assert of(actions.StopHeartbeats, step(machine, 2))
+    assert not of(actions.ReadRing, step(machine, 5))
+    machine.gate.end(hold, 6)
+    assert create_request(machine, 6).member.metadata.name != member.metadata.name
+
+
+def test_a_410_that_overtakes_the_deletion_of_the_member_does_not_lead_to_a_new_registration():
+    machine, member = active()
+    machine.heartbeat_answered(Gone("me"), 1)
+    step(machine, 1)
+    machine.member_changed(replace(member, status=MemberStatus(phase="Leaving")), 1.5, deleted=True)
+    assert not of(actions.ReadRing, step(machine, 1.5))
+    assert machine.state is State.LEFT
+
+
+def test_an_answer_for_an_earlier_registration_is_ignored():
+    machine, _ = active()
+    machine.heartbeat_answered(Gone("an earlier me"), 1)
+    assert machine.state is State.ACTIVE
+
+
+def test_a_heartbeat_s_answer_reconnects_watches_after_an_outage_and_can_ask_the_member_to_leave():
+    machine, _ = active()
+    machine.heartbeat_answered(Renewed("me", RENEWED, after_outage=False), 1)
+    assert not of(actions.ReconnectWatches, step(machine, 1))
+    machine.heartbeat_answered(Renewed("me", HeartbeatStatus(phase="Leaving"), after_outage=True), 2)
+    assert of(actions.ReconnectWatches, step(machine, 2))
+    assert machine.state is State.LEAVING
+
+
+def test_heartbeats_are_suspended_once_the_event_loop_has_stalled_for_the_warm_timeout():
+    machine, _ = active(warm_timeout_seconds=7)
+    step(machine, 1)
+    assert not machine.why_suspend_heartbeats(7.9)
+    assert "event loop has been blocked for 7 s" in machine.why_suspend_heartbeats(8)
+
+
+def test_heartbeats_are_suspended_while_the_slice_watch_keeps_failing():
+    machine, _ = active(warm_timeout_seconds=7)
+    for now in (1, 10):
+        machine.slice_watch_changed(now, healthy=False)
+    step(machine, 17)
+    assert not machine.why_suspend_heartbeats(17.9)
+    assert "watch on this member's slices" in machine.why_suspend_heartbeats(18)
+    machine.slice_watch_changed(18, healthy=True)
+    assert not machine.why_suspend_heartbeats(18)
+
+
+def test_moving_slices_refresh_the_ring_but_never_replace_it_by_another():
+    machine, _ = active()
+    machine.slice_changed(vslice(1), 4.9, deleted=False)
+    assert not of(actions.RefreshRing, step(machine, 4.9))
+    machine.slice_changed(vslice(2), 5, deleted=False)
+    refresh = only(actions.RefreshRing, step(machine, 5))
+    for uid, timeout in (("ring", 3), ("recreated", 4)):
+        machine.request_succeeded(refresh, ring(uid, drain_timeout_seconds=timeout), 5)
+    assert machine.slices.spec.drain_timeout_seconds == 3
+
+
+def test_a_slice_is_not_released_before_the_work_queue_has_seen_it_close():
+    machine, _ = active()
+    queue = WorkQueue(machine.gate, Random(0))
+    queue.add("deleted", A.start, deleted=True)
+    machine.slice_changed(vslice(0, "Draining"), 1, deleted=False)
+    machine.advance(1)
+    assert "s0" in machine.gate.owned
+    queue.observe(only(actions.SliceClosed, machine.take_actions()))
+    assert machine.wake_at(1) == 1
+    assert not of(actions.SliceReleased, step(machine, 1))
+    queue.done(queue.take(1)[0], 1, exists=False)
+    assert of(actions.SliceReleased, step(machine, 1))
+    assert 1 < machine.wake_at(1) < math.inf
+
+
+def test_aborting_cancels_work_and_tells_the_server_nothing():
+    machine, _ = active()
+    machine.gate.hold(A.start, 0)
+    machine.abort(1)
+    taken = step(machine, 1)
+    assert of(actions.CancelWork, taken) and of(actions.StopHeartbeats, taken)
+    assert not of(actions.DeleteMember | actions.SetReports, taken)

@@ -1,0 +1,128 @@
+import math
+from random import Random
+
+import pytest
+
+from tests.support.slices import A, B, joined, released, vslice
+from vnodeslice._membership.work_queue import WorkQueue
+
+
+def queue_of(duration=100_000, **options):
+    member = joined(duration, owning=[0, 1])
+    queue = WorkQueue(member.gate, Random(1), **options)
+    member.observers.append(queue.observe)
+    return member, queue
+
+
+def run_all(queue, now):
+    keys = []
+    while taken := queue.take(now):
+        keys.append(taken[0].key)
+        queue.done(taken[0], now, exists=True)
+    return keys
+
+
+def test_repeats_collapse_and_a_key_never_runs_twice_at_once():
+    _, queue = queue_of()
+    for _ in range(3):
+        queue.add("a", A.start)
+    work, _ = queue.take(0)
+    for _ in range(3):
+        queue.add("a", A.start)
+    assert queue.take(0) is None
+    queue.done(work, 0, exists=True, after=60)
+    assert run_all(queue, 0) == ["a"]
+    assert queue.find("a", A.start) is None
+
+
+def test_failures_back_off_for_each_key_with_jitter_up_to_a_cap():
+    _, queue = queue_of()
+    queue.add("a", A.start)
+    now, shares = 0, set()
+    for attempt in range(20):
+        delay = queue.failed(queue.take(now)[0], now, "boom")
+        share = delay / min(300, 0.05 * 2**attempt)
+        assert 0.5 <= share <= 1
+        shares.add(share)
+        assert queue.take(now + delay * 0.99) is None
+        now += delay
+    assert len(shares) == 20
+    queue.add("b", A.start)
+    assert queue.failed(queue.take(0)[0], 0, "boom") <= 0.05
+
+
+def test_retry_after_is_honoured():
+    _, queue = queue_of()
+    queue.add("a", A.start)
+    assert queue.failed(queue.take(0)[0], 0, "429", retry_after=7) == 7
+
+
+@pytest.mark.parametrize(
+    ("after", "exists", "least", "most"),
+    [(None, True, 90, 110), (5, True, 5, 5), (500, True, 90, 110), (None, False, math.inf, math.inf)],
+)
+def test_the_sooner_of_requeue_and_resync_counts(after, exists, least, most):
+    _, queue = queue_of(resync=100)
+    queue.add("a", A.start)
+    queue.done(queue.take(0)[0], 0, exists=exists, after=after)
+    assert least <= queue.wake_at() <= most
+
+
+def test_changes_overtake_a_sweep_but_do_not_starve_it():
+    _, queue = queue_of()
+    queue.add("swept", A.start, low_priority=True)
+    for index in range(20):
+        queue.add(f"changed-{index}", A.start)
+    assert run_all(queue, 0).index("swept") == 7
+
+
+def test_a_closing_slice_takes_its_keys_and_timers_along_but_first_handles_its_deletes():
+    member, queue = queue_of()
+    for key in ("timer", "retry", "failed delete", "running"):
+        queue.add(key, A.start, deleted=key == "failed delete")
+    queue.done(queue.take(0)[0], 0, exists=True, after=1)
+    queue.failed(queue.take(0)[0], 0, "boom")
+    queue.failed(queue.take(0)[0], 0, "boom")
+    running, _ = queue.take(0)
+    queue.add("stays", B.start)
+    queue.add("queued", A.start)
+    queue.add("delete", A.start, deleted=True)
+    queue.add("running", A.start, deleted=True)
+    member.observe(vslice(0, "Draining"), 0)
+    queue.add("late", A.start, deleted=True)
+    queue.done(running, 0, exists=True, after=1)
+    member.advance(0)
+    assert released(member) == []
+    *deletes, last = run_all(queue, 10)
+    assert (sorted(deletes), last) == (["delete", "failed delete", "running"], "stays")
+    member.advance(10)
+    assert (released(member), queue.depth, queue.delayed) == ([("s0", 5)], 0, 0)
+
+
+def test_queued_deletes_do_not_run_once_ownership_is_lost():
+    member, queue = queue_of()
+    queue.add("delete", A.start, deleted=True)
+    member.observe(vslice(0, "Draining"), 0)
+    member.forget(vslice(0, "Draining"), 0)
+    assert queue.take(0) is None
+    member.advance(0)
+    assert "s0" not in member.gate.owned
+
+
+def test_nothing_is_taken_or_forgotten_while_the_lease_is_in_doubt():
+    member, queue = queue_of(10)
+    queue.add("interrupted", A.start)
+    queue.add("waiting", A.start)
+    queue.interrupted(queue.take(6)[0], 7)
+    assert queue.take(8) is None
+    member.gate.lease.renewed(20, 10)
+    assert run_all(queue, 20) == ["waiting", "interrupted"]
+
+
+def test_superseded_timers_do_not_pile_up():
+    _, queue = queue_of()
+    for step in range(1000):
+        queue.add("a", A.start)
+        queue.done(queue.take(0)[0], 0, exists=True, after=5000 - step)
+    assert len(queue._timers) < 100
+    assert run_all(queue, 4001) == ["a"]
