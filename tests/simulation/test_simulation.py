@@ -31,24 +31,24 @@ def without_the_slice_s_revision(write):
 # For each safety rule: how to remove it, and a seed that shows the harm. If a change to the simulated code
 # spoils that seed, the test looks for another, and prints it.
 REMOVALS = {
-    "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 5),
+    "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 7),
     "2: epochs come from revisions": (
         phases,
         "next_epoch",
         lambda vslice, at: vslice.obj.status.epoch + 1,
         0,
     ),
-    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 206),
-    "3: a closed epoch stays closed": (Gate, "may_open", always(True), 685),
+    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 749),
+    "3: a closed epoch stays closed": (Gate, "may_open", always(True), 32),
     "3: a release waits for the work": (Gate, "work_has_ended", always(True), 27),
-    "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 317),
-    "4: work stops before the deadline": (Gate, "in_time", always(True), 127),
-    "4: overdue work ends the process": (Gate, "overdue", always(False), 47),
-    "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 64),
-    "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 47),
+    "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 227),
+    "4: work stops before the deadline": (Gate, "in_time", always(True), 26),
+    "4: overdue work ends the process": (Gate, "overdue", always(False), 63),
+    "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 110),
+    "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 63),
     "6: the watch must pass the probe": (InformerStore, "watch_has_passed", always(True), 7),
-    "6: the audit must agree": (InformerStore, "audit_agrees", always(True), 62),
-    "7: an election casts doubt on expiries": (RaftTermTracker, "observe", always(None), 108),
+    "6: the audit must agree": (InformerStore, "audit_agrees", always(True), 10),
+    "7: an election casts doubt on expiries": (RaftTermTracker, "observe", always(None), 167),
 }
 
 

@@ -60,11 +60,6 @@ class Lines:
                 if lines := self._splitter.feed(chunk):
                     return lines
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while lines := await self.batch():
-            for line in lines:
-                yield line
-
 
 class Connection:
     """The Transport on aiohttp. Paths must already be quoted. A write is sent again only after a 401."""

@@ -106,9 +106,6 @@ class StopWatches:
     """Stop watching the slices and the Member."""
 
 
-WatchAction = StartWatches | ReconnectWatches | ResumeMemberWatch | StopWatches
-
-
 @dataclass(frozen=True)
 class CancelWork:
     hold: Hold
@@ -155,5 +152,6 @@ class Retrying:
     message: str
 
 
+WatchAction = StartWatches | ReconnectWatches | ResumeMemberWatch | StopWatches
 Notification = SliceOpened | SliceClosed | SliceReleased | StateChanged | Retrying
 Action = ApiRequest | HeartbeatAction | WatchAction | CancelWork | OpenStore | Notification

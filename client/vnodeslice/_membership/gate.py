@@ -78,6 +78,7 @@ class Gate:
         self.give_up_at = math.inf  # The shutdown timeout ends at this time.
         self.owned: dict[str, Ownership] = {}  # The keys are the names of the slices.
         self.ownerships: RangeMap[Ownership] = RangeMap()
+        self.open_count = 0
         self.meter = LoadMeter()
         self._drain_timeout = 30.0
         self._cancel_all_at = math.inf
@@ -215,9 +216,11 @@ class Gate:
 
     def open(self, ownership: Ownership, now: float) -> None:
         ownership.stage = Stage.OPEN
+        self.open_count += 1
         self.meter.open(ownership.slice, ownership.epoch, now)
 
     def close(self, ownership: Ownership, now: float, why: str) -> None:
+        self.open_count -= ownership.stage is Stage.OPEN
         ownership.stage = Stage.DRAINING
         ownership.closed_at = now
         ownership.closed_because = why

@@ -72,10 +72,6 @@ class SliceTracker:
         """Whether a leaving member has released all its slices. It accepts no new ones."""
         return self.leaving and not self.gate.owned
 
-    @property
-    def open_count(self) -> int:
-        return sum(ownership.stage is Stage.OPEN for ownership in self.gate.owned.values())
-
     def add_store(self, store: InformerStore, now: float) -> None:
         """Add an informer's store. Open slices admit no new work until it has passed the barrier too."""
         self._stores.append(store)

@@ -52,7 +52,7 @@ class StatusLog:
         machine, slices = self._machine, self._machine.slices
         if self._changes:
             changes = ", ".join(f"{number} {what}" for what, number in self._changes.items())
-            log.info("Working on %d of %d slices (%s)", slices.open_count, slices.spec.slices, changes)
+            log.info("Working on %d of %d slices (%s)", machine.gate.open_count, slices.spec.slices, changes)
             self._changes.clear()
         if machine.registered and not machine.gate.in_time(now):
             self._lease_warning.warn(f"Work is paused: {LEASE_NOT_RENEWED}")

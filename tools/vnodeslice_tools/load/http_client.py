@@ -1,6 +1,6 @@
 """An HTTP/1.1 client for the load generator, which shares its machine with the server that it measures.
 
-It implements the client library's Transport. aiohttp would cost the generator several times as much CPU.
+It implements the client library's Transport. aiohttp would cost the generator twice the CPU for a request.
 """
 
 import asyncio

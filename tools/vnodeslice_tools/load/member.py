@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import MemberSpec
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.resource import Resource
 from vnodeslice._informer.shared import SharedInformer
-from vnodeslice._kube.connection import JSON, Params
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice._membership.actions import Notification, SliceClosed, SliceOpened, State, StateChanged
 from vnodeslice._membership.driver import MemberDriver
@@ -68,7 +68,7 @@ class LoadMember:
 
     @property
     def open_slices(self) -> int:
-        return self._machine.slices.open_count
+        return self._machine.gate.open_count
 
     @property
     def active(self) -> bool:
@@ -167,20 +167,11 @@ class _HeartbeatTransport(RecordingTransport):
         super().__init__(client, recorder)
         self._member = member
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        *,
-        params: Params | None = None,
-        body: bytes | None = None,
-        accept: str = JSON,
-        timeout: float,
-    ) -> bytes:
+    async def request(self, method: str, path: str, **options: Any) -> bytes:
         scheduler = self._member.heartbeats.scheduler
         if scheduler is not None and 0 < scheduler.renew_at < _clock.now():
             self.set_due("create heartbeats", _to_monotonic(scheduler.renew_at))
-        answer = await super().request(method, path, body=body, timeout=timeout)
+        answer = await super().request(method, path, **options)
         self._member.check_lease()
         return answer
 

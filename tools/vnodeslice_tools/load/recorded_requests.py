@@ -6,10 +6,11 @@ import re
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 from vnodeslice._informer.cache import Change
 from vnodeslice._kube.backoff import backoff
-from vnodeslice._kube.connection import JSON, LineStream, Params
+from vnodeslice._kube.connection import LineStream
 from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice_tools.load.http_client import HttpClient
 from vnodeslice_tools.load.observations import WATCH, LatencyRecorder
@@ -89,34 +90,19 @@ class RecordingTransport:
         while self._unanswered:
             self._recorder.forget(self._unanswered.popitem()[1])
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        *,
-        params: Params | None = None,
-        body: bytes | None = None,
-        accept: str = JSON,
-        timeout: float,
-    ) -> bytes:
+    async def request(self, method: str, path: str, **options: Any) -> bytes:
         plural, named = _resource_of(path)
         verb = {"POST": "create", "DELETE": "delete"}.get(method, "get" if named else "list")
         # The client library lists by pages after a WatchList has failed, so that continues its measurement.
         with self._measuring(f"{'watchlist' if verb == 'list' else verb} {plural}"):
-            return await self._client.request(
-                method, path, params=params, body=body, accept=accept, timeout=timeout
-            )
+            return await self._client.request(method, path, **options)
 
     @asynccontextmanager
-    async def stream(
-        self, path: str, *, params: Params | None = None, accept: str = JSON, read_timeout: float
-    ) -> AsyncIterator[LineStream]:
+    async def stream(self, path: str, **options: Any) -> AsyncIterator[LineStream]:
         plural, _ = _resource_of(path)
-        lists = params is not None and "sendInitialEvents" in params
+        lists = "sendInitialEvents" in options["params"]
         with self._measuring(f"watchlist {plural}") if lists else self._counting_failures(f"watch {plural}"):
-            async with self._client.stream(
-                path, params=params, accept=accept, read_timeout=read_timeout
-            ) as lines:
+            async with self._client.stream(path, **options) as lines:
                 yield lines
 
     @contextmanager

@@ -67,7 +67,7 @@ def test_a_closed_epoch_is_released_again_and_never_reopened(forgotten):
     assert released(member) == [("s0", 5)]
     member.observe(vslice(0, epoch=9), 4)
     member.advance(4)
-    assert member.gate.hold(A.start, 4).ownership.epoch == 9
+    assert (member.gate.hold(A.start, 4).ownership.epoch, member.gate.open_count) == (9, 1)
     assert released(member) == []
 
 
