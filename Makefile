@@ -55,6 +55,8 @@ chaos: install
 bench: install
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
+	$(BIN)/python benchmarks/etcd_transport.py
+	$(BIN)/python benchmarks/etcd_transport.py --failover
 	$(BIN)/python benchmarks/flow_control.py
 	$(BIN)/python benchmarks/load_balancing.py
 	$(BIN)/python benchmarks/rolling_update.py
