@@ -14,6 +14,7 @@ _SERVER_MODULES = {
     "cryptography",
     "google",
     "grpc",
+    "grpclib",
     "h11",
     "hypercorn",
     "jsonpatch",

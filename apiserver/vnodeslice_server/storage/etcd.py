@@ -1,21 +1,22 @@
 """The etcd client. Every request has a timeout, and fails over to the next endpoint.
 
-It uses only aetcd's message types, because `aetcd.Client` has no TLS, failover or ranges at a revision.
+It uses only aetcd's generated code, because `aetcd.Client` has no TLS, failover or ranges at a revision.
+Unary calls run on grpc.aio, where they cost half the CPU that they do on grpclib. Streams run on grpclib.
 """
 
 import asyncio
 import logging
-import ssl
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple, TypeVar
 
+import grpc
 from aetcd import rpc
 
 from vnodeslice_server.storage import errors
-from vnodeslice_server.storage.grpc_connection import GrpcConnection, RpcFailed
+from vnodeslice_server.storage.grpc_stream import GrpcStream, StreamEnded
 from vnodeslice_server.storage.options import EtcdOptions
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
 from vnodeslice_server.storage.records import (
@@ -36,8 +37,20 @@ _READ_SECONDS = 3.0
 _WRITE_SECONDS = 5.0
 _RENEW_SECONDS = 1.5
 _RETRY_PAUSE_SECONDS = 0.1
-_REQUIRE_LEADER = {"hasleader": "true"}
+_REQUIRE_LEADER = (("hasleader", "true"),)
 """Without this metadata, an etcd member that has lost its quorum leaves requests and watches hanging."""
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # A page of large objects can have any size.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # Despite its name, this is the timeout of a handshake.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+_NOT_APPLIED = ("failed to connect to all addresses", "DNS resolution failed", "etcdserver: no leader")
+"""These errors prove that etcd did not apply the request. After any other, a write's outcome is unknown."""
+_KEEP_ALIVE = "/etcdserverpb.Lease/LeaseKeepAlive", rpc.LeaseKeepAliveRequest, rpc.LeaseKeepAliveResponse
+_WATCH = "/etcdserverpb.Watch/Watch", rpc.WatchRequest, rpc.WatchResponse
 
 
 class WatchBatch(NamedTuple):
@@ -50,11 +63,11 @@ class WatchBatch(NamedTuple):
 class _RenewalStream:
     """One keep-alive stream that all lease renewals share. etcd answers them in the order of the requests."""
 
-    def __init__(self, connection: GrpcConnection, not_before: float) -> None:
+    def __init__(self, stream: GrpcStream, not_before: float) -> None:
         self.opens_at = max(not_before, time.monotonic())
-        self._requests: asyncio.Queue[Any] = asyncio.Queue()
+        self._stream = stream
         self._unanswered: deque[tuple[int, asyncio.Future[int]]] = deque()
-        self._task: asyncio.Task[None] | None = asyncio.create_task(self._run(connection))
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
 
     @property
     def closed(self) -> bool:
@@ -63,13 +76,13 @@ class _RenewalStream:
     async def renew(self, lease: int) -> int:
         result: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._unanswered.append((lease, result))
-        self._requests.put_nowait(rpc.LeaseKeepAliveRequest(ID=lease))
+        self._stream.send(rpc.LeaseKeepAliveRequest(ID=lease))
         try:
             async with asyncio.timeout(_RENEW_SECONDS):
                 return await result
         except TimeoutError:
             self.close()  # This also bounds the number of unanswered renewals.
-            raise RpcFailed("a lease renewal timed out", sent=True) from None
+            raise StreamEnded("a lease renewal timed out") from None
 
     def close(self, why: str = "the stream of lease renewals was closed") -> None:
         task, self._task = self._task, None
@@ -77,59 +90,55 @@ class _RenewalStream:
             task.cancel()
         while self._unanswered:
             if not (result := self._unanswered.popleft()[1]).done():
-                result.set_exception(RpcFailed(why, sent=True))
+                result.set_exception(StreamEnded(why))
 
-    async def _run(self, connection: GrpcConnection) -> None:
+    async def _run(self) -> None:
         why = "etcd answered the lease renewals out of order"
-        types = rpc.LeaseKeepAliveRequest, rpc.LeaseKeepAliveResponse
-        stream = connection.stream(
-            "/etcdserverpb.Lease/LeaseKeepAlive", self._requests, types, _REQUIRE_LEADER
-        )
         try:
             await asyncio.sleep(self.opens_at - time.monotonic())
-            async with aclosing(stream):
-                async for response in stream:
+            async with aclosing(self._stream.responses(_REQUIRE_LEADER)) as responses:
+                async for response in responses:
                     if not self._unanswered or self._unanswered[0][0] != response.ID:
                         return
                     if not (result := self._unanswered.popleft()[1]).done():
                         result.set_result(max(response.TTL, 0))
-        except RpcFailed as error:
+        except StreamEnded as error:
             why = str(error)
         finally:
             self.close(why)
 
 
 class _Endpoint:
-    """The connections to one etcd member. Each stream has its own, so that a large list cannot delay it."""
+    """The connections to one etcd member: a channel for unary calls, and a connection for each stream."""
 
-    def __init__(self, address: str, tls: ssl.SSLContext) -> None:
-        self.address, self.tls = address, tls
-        self.watches: set[GrpcConnection] = set()
-        self._unary = GrpcConnection(address, tls)
+    def __init__(self, address: str, options: EtcdOptions) -> None:
+        self.address = address
+        credentials = grpc.ssl_channel_credentials(options.ca, options.key, options.certificate)
+        self.channel = grpc.aio.secure_channel(address, credentials, options=_CHANNEL_OPTIONS)
+        self.kv = rpc.KVStub(self.channel)
+        self.leases = rpc.LeaseStub(self.channel)
+        self.tls = options.tls_context()
+        self.tls.set_alpn_protocols(["h2"])
+        self.watches: set[GrpcStream] = set()
         self._renewals: _RenewalStream | None = None
-
-    async def call(self, method: str, request: Any, seconds: float, *, require_leader: bool = True) -> Any:
-        response_type = getattr(rpc, type(request).__name__.replace("Request", "Response"))
-        metadata = _REQUIRE_LEADER if require_leader else {}
-        return await self._unary.call(f"/etcdserverpb.{method}", request, response_type, seconds, metadata)
 
     async def renew(self, lease: int) -> int:
         if self._renewals is None or self._renewals.closed:
             # Pause between streams: each costs a TLS handshake, and an etcd without a leader ends it at once.
             not_before = self._renewals.opens_at + _RETRY_PAUSE_SECONDS if self._renewals else 0
-            self._renewals = _RenewalStream(GrpcConnection(self.address, self.tls), not_before)
+            self._renewals = _RenewalStream(GrpcStream(self.address, self.tls, *_KEEP_ALIVE), not_before)
         return await self._renewals.renew(lease)
 
     def end_watches(self) -> None:
         """A watch cannot tell a frozen member from an idle one, so it fails over when other requests do."""
-        for connection in self.watches:
-            connection.close("other requests have moved to another connection")
+        for stream in self.watches:
+            stream.close("other requests have moved to another connection")
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.end_watches()
         if self._renewals is not None:
             self._renewals.close()
-        self._unary.close()
+        await self.channel.close()
 
 
 class Etcd:
@@ -137,33 +146,32 @@ class Etcd:
         self.options = options
         self.on_request: Callable[[str, float, bool], None] = lambda operation, seconds, failed: None
         self.raft_terms = RaftTermTracker()
-        self._endpoints = _endpoints(options.endpoints, options)
+        self._endpoints = deque(_Endpoint(address, options) for address in options.endpoints)
         """Requests go to the first endpoint. A failure rotates it to the end."""
-        self._retiring: set[_Endpoint] = set()
+        self._retiring: set[asyncio.Task[None]] = set()
         self._prefix = options.prefix.rstrip("/") + "/"
         self._prefix_bytes = self._prefix.encode()
 
     async def close(self) -> None:
-        for endpoint in (*self._endpoints, *self._retiring):
-            endpoint.close()
+        for task in self._retiring:
+            task.cancel()
+        await asyncio.gather(*self._retiring, return_exceptions=True)
+        for endpoint in self._endpoints:
+            await endpoint.close()
 
     def reconnect(self, options: EtcdOptions) -> None:
         """Use new credentials for all later requests."""
-        old, self._endpoints = (
-            self._endpoints,
-            _endpoints([each.address for each in self._endpoints], options),
-        )
-        self.options = options
-        for endpoint in old:
-            self._retire(endpoint)
+        endpoints = deque(_Endpoint(each.address, options) for each in self._endpoints)
+        self._retire(self._endpoints)
+        self._endpoints, self.options = endpoints, options
 
     async def status(self, address: str) -> EtcdStatus:
-        reply = await self._call_member(address, "Maintenance/Status", rpc.StatusRequest())
+        reply = await self._call_member(address, rpc.MaintenanceStub, "Status", rpc.StatusRequest())
         sizes = reply.dbSize, reply.dbSizeInUse
         return EtcdStatus(reply.header.member_id, reply.raftTerm, reply.version, *sizes, list(reply.errors))
 
     async def member_ids(self, address: str) -> list[int]:
-        reply = await self._call_member(address, "Cluster/MemberList", rpc.MemberListRequest())
+        reply = await self._call_member(address, rpc.ClusterStub, "MemberList", rpc.MemberListRequest())
         return [member.ID for member in reply.members]
 
     async def revision(self) -> int:
@@ -189,14 +197,14 @@ class Etcd:
             operation = rpc.RequestOp(request_put=put)
         request = rpc.TxnRequest(compare=map(self._compare, write.conditions), success=[operation])
         reply = await self._request(
-            "txn", lambda endpoint: endpoint.call("KV/Txn", request, _WRITE_SECONDS), idempotent=False
+            "txn", lambda endpoint: _call(endpoint.kv.Txn, request, _WRITE_SECONDS), idempotent=False
         )
         return int(reply.header.revision) if reply.succeeded else None
 
     async def grant(self, seconds: int) -> EtcdLease:
         request = rpc.LeaseGrantRequest(TTL=seconds)
         reply = await self._request(
-            "grant", lambda endpoint: endpoint.call("Lease/LeaseGrant", request, _WRITE_SECONDS)
+            "grant", lambda endpoint: _call(endpoint.leases.LeaseGrant, request, _WRITE_SECONDS)
         )
         return EtcdLease(reply.ID, reply.TTL)
 
@@ -205,11 +213,11 @@ class Etcd:
 
     async def revoke(self, lease: int) -> None:
         try:
-            await self._endpoints[0].call(
-                "Lease/LeaseRevoke", rpc.LeaseRevokeRequest(ID=lease), _RENEW_SECONDS
+            await _call(
+                self._endpoints[0].leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease), _RENEW_SECONDS
             )
-        except RpcFailed as error:
-            log.debug("could not revoke lease %x: %s", lease, error)
+        except grpc.RpcError as error:
+            log.debug("could not revoke lease %x: %s", lease, _details(error))
 
     async def watch(self, after: int) -> AsyncGenerator[WatchBatch]:
         """Yield every revision after `after`, in order. Iterate in a task that ends with the watch.
@@ -219,17 +227,17 @@ class Etcd:
         # A watch that starts at the compaction revision misses a delete there (etcd#18089). So start one
         # revision earlier, which etcd then refuses as compacted, and skip the repeated event.
         create = rpc.WatchCreateRequest(key=b"\0", range_end=b"\0", start_revision=after)
-        requests: asyncio.Queue[Any] = asyncio.Queue()
-        requests.put_nowait(rpc.WatchRequest(create_request=create))
-        endpoint, types = self._endpoints[0], (rpc.WatchRequest, rpc.WatchResponse)
-        endpoint.watches.add(connection := GrpcConnection(endpoint.address, endpoint.tls))
-        stream = connection.stream("/etcdserverpb.Watch/Watch", requests, types, _REQUIRE_LEADER)
+        endpoint = self._endpoints[0]
+        stream = GrpcStream(endpoint.address, endpoint.tls, *_WATCH)
+        stream.send(rpc.WatchRequest(create_request=create))
+        endpoint.watches.add(stream)
+        replies = stream.responses(_REQUIRE_LEADER)
         try:
-            async for reply in stream:
+            async for reply in replies:
                 if reply.compact_revision:
                     raise errors.TooOld(after, reply.compact_revision)
                 if reply.canceled:
-                    raise RpcFailed("the watch was cancelled", sent=True)
+                    raise StreamEnded("the watch was cancelled")
                 self.raft_terms.observe(reply.header.raft_term)
                 # On etcd 3.4 the header's revision can be ahead of the events, so it is never used.
                 if events := [event for event in reply.events if event.kv.mod_revision > after]:
@@ -239,31 +247,31 @@ class Etcd:
                         if event.kv.key.startswith(self._prefix_bytes)
                     ]
                     yield WatchBatch(records, events[-1].kv.mod_revision)
-        except RpcFailed as error:
+        except StreamEnded as error:
             self._fail_over(endpoint)
             raise errors.Unavailable(f"etcd at {endpoint.address}: {error}") from None
         finally:
-            endpoint.watches.remove(connection)
-            await stream.aclose()
+            endpoint.watches.remove(stream)
+            await replies.aclose()
 
     async def _range(self, request: Any) -> Any:
         try:
             reply = await self._request(
-                "range", lambda endpoint: endpoint.call("KV/Range", request, _READ_SECONDS)
+                "range", lambda endpoint: _call(endpoint.kv.Range, request, _READ_SECONDS)
             )
         except _FutureRevision:
             raise errors.TooNew(request.revision, await self.revision()) from None
         self.raft_terms.observe(reply.header.raft_term)
         return reply
 
-    async def _call_member(self, address: str, method: str, request: Any) -> Any:
-        """Send a request to one member, without failing over."""
+    async def _call_member(self, address: str, stub: Any, method: str, request: Any) -> Any:
+        """Send a request to one member, without failing over. The member need not have a leader."""
         endpoint = next(endpoint for endpoint in self._endpoints if endpoint.address == address)
         try:
-            return await endpoint.call(method, request, _READ_SECONDS, require_leader=False)
-        except RpcFailed as error:
-            self._replace_if_unusable(endpoint, error)
-            raise errors.Unavailable(f"etcd at {address}: {error}") from None
+            return await getattr(stub(endpoint.channel), method)(request, timeout=_READ_SECONDS)
+        except grpc.RpcError as error:
+            self._replace_if_silent(endpoint, error)
+            raise errors.Unavailable(f"etcd at {address}: {_details(error)}") from None
 
     async def _request(
         self, operation: str, send: Callable[[_Endpoint], Awaitable[T]], *, idempotent: bool = True
@@ -285,14 +293,16 @@ class Etcd:
             endpoint = self._endpoints[0]
             try:
                 return await send(endpoint)
-            except RpcFailed as error:
-                why = str(error)
+            except grpc.RpcError as error:
+                why = _details(error)
                 _raise_if_refused(why)
                 self._fail_over(endpoint)
-                self._replace_if_unusable(endpoint, error)
-                # A member without a leader refuses a request before it proposes it.
-                if not idempotent and error.sent and "etcdserver: no leader" not in why:
-                    break
+                self._replace_if_silent(endpoint, error)
+            except StreamEnded as error:
+                why = str(error)
+                self._fail_over(endpoint)
+            if not idempotent and not any(text in why for text in _NOT_APPLIED):
+                break
         raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
 
     def _fail_over(self, failed: _Endpoint) -> None:
@@ -300,22 +310,30 @@ class Etcd:
             self._endpoints.rotate(-1)
             failed.end_watches()
 
-    def _replace_if_unusable(self, endpoint: _Endpoint, error: RpcFailed) -> None:
-        """A connection whose packets are dropped stays open for as long as TCP keeps retransmitting."""
-        if error.unusable and endpoint in self._endpoints:
-            self._endpoints[self._endpoints.index(endpoint)] = _Endpoint(endpoint.address, endpoint.tls)
-            self._retire(endpoint)
+    def _replace_if_silent(self, endpoint: _Endpoint, error: Any) -> None:
+        """To gRPC, a connection whose packets are dropped looks ready for as long as TCP keeps retrying."""
+        if (
+            error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            and endpoint in self._endpoints
+            and endpoint.channel.get_state() == grpc.ChannelConnectivity.READY
+        ):
+            self._endpoints[self._endpoints.index(endpoint)] = _Endpoint(endpoint.address, self.options)
+            self._retire([endpoint])
             endpoint.end_watches()
 
-    def _retire(self, endpoint: _Endpoint) -> None:
-        """Close an endpoint's connections once the requests in flight on them have finished."""
+    def _retire(self, endpoints: Sequence[_Endpoint]) -> None:
+        """Close the endpoints' connections once the requests in flight on them have finished."""
 
-        def close() -> None:
-            self._retiring.remove(endpoint)
-            endpoint.close()
+        async def retire() -> None:
+            try:
+                await asyncio.sleep(_WRITE_SECONDS + 1)
+            finally:
+                for endpoint in endpoints:
+                    await endpoint.close()
 
-        self._retiring.add(endpoint)
-        asyncio.get_running_loop().call_later(_WRITE_SECONDS + 1, close)
+        task = asyncio.create_task(retire())
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
 
     def _key(self, key: str) -> bytes:
         return self._prefix_bytes + key.encode()
@@ -336,10 +354,12 @@ class Etcd:
         return compare(key=key, target=compare.MOD, result=compare.EQUAL, mod_revision=guard.revision)
 
 
-def _endpoints(addresses: Sequence[str], options: EtcdOptions) -> deque[_Endpoint]:
-    tls = options.tls_context()
-    tls.set_alpn_protocols(["h2"])
-    return deque(_Endpoint(address, tls) for address in addresses)
+def _call(method: Any, request: Any, seconds: float) -> Any:
+    return method(request, timeout=seconds, metadata=_REQUIRE_LEADER)
+
+
+def _details(error: Any) -> str:
+    return str(error.details() or error.code().name)
 
 
 class _FutureRevision(Exception):
