@@ -1,1 +1,1 @@
-"""The life cycle of objects, with one strategy for each kind."""
+"""The registry: the generic life cycle of API objects, and one strategy for each kind."""

@@ -1,4 +1,4 @@
-"""From a client's JSON document to a typed object, with Kubernetes' checks on the way."""
+"""Turns a client's JSON document into a typed object, with the same checks as kube-apiserver."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,7 +18,7 @@ Validation = Literal["Ignore", "Warn", "Strict"]
 
 @dataclass
 class FieldCheck:
-    """What a request wants done about unknown and duplicate fields, and the warnings that came of it."""
+    """A request's fieldValidation mode for unknown and duplicate fields, and the resulting warnings."""
 
     mode: Validation = "Warn"
     duplicates: list[str] = field(default_factory=list)
@@ -29,11 +29,11 @@ class FieldCheck:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A refusal carries the warnings too: a misspelt field is often its cause."""
+        """Attach the warnings to an error response too, because a misspelt field is often its cause."""
         if isinstance(error, errors.StatusError):
             error.warnings = self.warnings
 
-    def judge(self, unknown: list[str], info: ResourceInfo) -> None:
+    def enforce(self, unknown: list[str], info: ResourceInfo) -> None:
         problems = [f"duplicate field {quoted(path)}" for path in self.duplicates]
         problems += [f"unknown field {quoted(path)}" for path in unknown]
         self.warnings = problems if self.mode == "Warn" else []
@@ -48,7 +48,7 @@ class FieldCheck:
 
 
 def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: FieldCheck) -> Document:
-    """The known fields of a document that was sent to this URL. `name` is empty on a create."""
+    """Check a document against its URL, and return its known fields. `name` is empty on a create."""
     if not isinstance(value, dict):
         if check.in_patch:
             raise _invalid_patch(f"the result must be an object of kind {info.kind}, not {quoted(value)}")
@@ -61,7 +61,7 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
                 f"the expected {what} ({expected})"
             )
     document, unknown = prune(schema_of(info.type), value)
-    check.judge(unknown, info)
+    check.enforce(unknown, info)
     metadata = document.get("metadata", {})
     if not isinstance(metadata, dict):
         raise errors.bad_request(f"metadata must be an object, not {quoted(metadata)}")
@@ -74,7 +74,7 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
             f"the name of the object ({quoted(metadata.get('name', ''))}) does not match the name on the URL "
             f"({quoted(name)})"
         )
-    document.pop("status", None)  # it belongs to the server
+    document.pop("status", None)  # Only the server writes the status.
     metadata = {**metadata, "namespace": namespace}
     if isinstance(owners := metadata.get("ownerReferences"), list):
         distinct = {msgspec.json.encode(owner, order="sorted"): owner for owner in owners}
@@ -85,13 +85,13 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
 
 
 def check_values(document: Document) -> None:
-    """Refuse an object so intricate that each write to it would hold up heartbeats."""
+    """Reject an object with so many values that each write to it would delay heartbeats."""
     values, _ = measure(document)
     if values > MAX_OBJECT_VALUES:
-        tracking, _ = measure(document["metadata"].get("managedFields"))
-        if values > MAX_TRACKED_OBJECT_VALUES or values - tracking > MAX_OBJECT_VALUES:
+        managed_values, _ = measure(document["metadata"].get("managedFields"))
+        if values > MAX_TRACKED_OBJECT_VALUES or values - managed_values > MAX_OBJECT_VALUES:
             raise errors.too_large(
-                f"an object may hold {MAX_OBJECT_VALUES} values, "
+                f"an object may hold at most {MAX_OBJECT_VALUES} values, "
                 f"and {MAX_TRACKED_OBJECT_VALUES} with its managedFields"
             )
 
@@ -99,16 +99,18 @@ def check_values(document: Document) -> None:
 def check_types(info: ResourceInfo, config: Document) -> None:
     """An applied document may be incomplete, but a wrong type is reported before any conflict."""
     problems = validate(schema_of(info.type), config)
-    _refuse(info, config, [problem for problem in problems if problem.reason == "FieldValueTypeInvalid"])
+    _raise_if_invalid(
+        info, config, [problem for problem in problems if problem.reason == "FieldValueTypeInvalid"]
+    )
 
 
 def typed(info: ResourceInfo, cls: type[ObjectT], document: Document) -> ObjectT:
-    """The object, defaults filled in, or a 422 that names each bad field."""
-    _refuse(info, document, validate(schema_of(cls), document))
+    """Return the typed object with its defaults, or raise a 422 that names each invalid field."""
+    _raise_if_invalid(info, document, validate(schema_of(cls), document))
     return msgspec.convert(document, cls)
 
 
-def _refuse(info: ResourceInfo, document: Document, problems: list[FieldError]) -> None:
+def _raise_if_invalid(info: ResourceInfo, document: Document, problems: list[FieldError]) -> None:
     if problems:
         name = document["metadata"].get("name", "")
         raise errors.invalid(

@@ -1,4 +1,4 @@
-"""What a create, an update and a delete make of an object. Pure, and the same for every kind."""
+"""The rules of create, update and delete, which are the same for every kind. This module does no I/O."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -36,7 +36,7 @@ def created(strategy: Strategy[ObjectT], obj: ObjectT, uid: str, now: str) -> Ob
         creation_timestamp=now,
         deletion_timestamp=None,
         deletion_grace_period_seconds=None,
-        finalizers=_users_finalizers(obj),
+        finalizers=_user_finalizers(obj),
     )
     if problems := _name_problems(strategy, obj) + _problems(strategy, obj):
         raise errors.invalid(strategy.kind, obj.metadata.name, problems)
@@ -52,7 +52,7 @@ def require_uid(strategy: Strategy[ObjectT], old: ObjectT, uid: object) -> None:
 
 
 def updated(strategy: Strategy[ObjectT], new: ObjectT, old: ObjectT) -> ObjectT:
-    """`new` with all that belongs to the server taken from `old`."""
+    """Validate an update, and return `new` with the server-owned fields taken from `old`."""
     sent, kept = new.metadata, old.metadata
     if not sent.resource_version:
         problem = FieldError.invalid("metadata.resourceVersion", 0, "must be specified for an update")
@@ -61,7 +61,7 @@ def updated(strategy: Strategy[ObjectT], new: ObjectT, old: ObjectT) -> ObjectT:
         raise errors.conflict(strategy.resource, kept.name, _MODIFIED)
     finalizers = sent.finalizers
     if (HANDOVER_FINALIZER in finalizers) != (HANDOVER_FINALIZER in kept.finalizers):
-        finalizers = _users_finalizers(new) + [name for name in kept.finalizers if name == HANDOVER_FINALIZER]
+        finalizers = _user_finalizers(new) + [name for name in kept.finalizers if name == HANDOVER_FINALIZER]
     new = strategy.prepare_update(new, old)
     new = with_metadata(
         replace(new, status=old.status) if hasattr(old, "status") else new,
@@ -78,11 +78,11 @@ def updated(strategy: Strategy[ObjectT], new: ObjectT, old: ObjectT) -> ObjectT:
     )
     if problems := _problems(strategy, new) + _change_problems(strategy, new, old):
         raise errors.invalid(strategy.kind, kept.name, problems)
-    return old if _undated(new) == _undated(old) else new
+    return old if _without_manager_times(new) == _without_manager_times(old) else new
 
 
 def deleted(strategy: Strategy[ObjectT], obj: ObjectT, options: DeleteOptions, now: str) -> ObjectT | None:
-    """What stays of an object after a delete: None if it goes at once."""
+    """Return the object as it is after a delete request, or None if it is removed at once."""
     _check_preconditions(strategy, obj, options)
     if options.propagation and not strategy.finalizers_refused:
         wanted = _PROPAGATION_FINALIZERS.get(options.propagation)
@@ -99,12 +99,12 @@ def is_finalized(obj: Object) -> bool:
     return bool(obj.metadata.deletion_timestamp) and not obj.metadata.finalizers
 
 
-def _users_finalizers(obj: Object) -> list[str]:
+def _user_finalizers(obj: Object) -> list[str]:
     return [name for name in obj.metadata.finalizers if name != HANDOVER_FINALIZER]
 
 
-def _undated(obj: Object) -> Object:
-    """An apply of `labels: {}` looks like a change each time, but only moves its manager's timestamp."""
+def _without_manager_times(obj: Object) -> Object:
+    """Reapplying `labels: {}` changes only its manager's timestamp, which must not count as an update."""
     entries = (replace(entry, time=None) for entry in obj.metadata.managed_fields)
     return with_metadata(
         obj,
@@ -118,14 +118,14 @@ def _content(obj: Object) -> list[Any]:
 
 def _check_preconditions(strategy: Strategy[Any], obj: Object, options: DeleteOptions) -> None:
     meta = obj.metadata
-    for what, expected, actual, guess in (
+    for what, expected, actual, likely_cause in (
         ("UID", options.uid, meta.uid, "deleted and then recreated"),
         ("ResourceVersion", options.resource_version, meta.resource_version, "modified"),
     ):
         if expected is not None and expected != actual:
             why = (
                 f"the {what} in the precondition ({escaped(expected)}) does not match the {what} in record "
-                f"({actual}). The object might have been {guess}"
+                f"({actual}). The object might have been {likely_cause}"
             )
             raise errors.conflict(strategy.kind, meta.name, why)
 
@@ -150,15 +150,17 @@ def _name_problems(strategy: Strategy[Any], obj: Object) -> list[FieldError]:
 
 def _problems(strategy: Strategy[ObjectT], obj: ObjectT) -> list[FieldError]:
     problems = validate_metadata(obj.metadata) + strategy.validate(obj)
-    if strategy.finalizers_refused and _users_finalizers(obj):
+    if strategy.finalizers_refused and _user_finalizers(obj):
         problems.append(FieldError.forbidden("metadata.finalizers", strategy.finalizers_refused))
     return problems
 
 
 def _change_problems(strategy: Strategy[Any], new: Any, old: Any) -> list[FieldError]:
-    problems = _changed("metadata", ("uid", "deletion_timestamp", "deletion_grace_period_seconds"), new, old)
+    problems = _immutable_problems(
+        "metadata", ("uid", "deletion_timestamp", "deletion_grace_period_seconds"), new, old
+    )
     if strategy.immutable:
-        problems += _changed("spec", strategy.immutable, new, old)
+        problems += _immutable_problems("spec", strategy.immutable, new, old)
     added = sorted(set(new.metadata.finalizers) - set(old.metadata.finalizers))
     if old.metadata.deletion_timestamp and added:
         why = (
@@ -169,9 +171,9 @@ def _change_problems(strategy: Strategy[Any], new: Any, old: Any) -> list[FieldE
     return problems
 
 
-def _changed(part: str, attributes: tuple[str, ...], new: Object, old: Object) -> list[FieldError]:
-    now: msgspec.Struct = getattr(new, part)
+def _immutable_problems(part: str, attributes: tuple[str, ...], new: Object, old: Object) -> list[FieldError]:
+    after: msgspec.Struct = getattr(new, part)
     before = getattr(old, part)
-    changed = [name for name in attributes if getattr(now, name) != getattr(before, name)]
-    wire_names = {field.name: field.encode_name for field in fields(now)} if changed else {}
-    return [FieldError.immutable(f"{part}.{wire_names[name]}", getattr(now, name)) for name in changed]
+    changed = [name for name in attributes if getattr(after, name) != getattr(before, name)]
+    wire_names = {field.name: field.encode_name for field in fields(after)} if changed else {}
+    return [FieldError.immutable(f"{part}.{wire_names[name]}", getattr(after, name)) for name in changed]

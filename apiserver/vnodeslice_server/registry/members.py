@@ -1,4 +1,4 @@
-"""The strategy of Member, whose key hangs on an etcd lease."""
+"""The strategy of Member, whose key is attached to an etcd lease."""
 
 from typing import Any
 
@@ -30,12 +30,12 @@ class MemberStrategy(Strategy[Member]):
         Column("Weight", "Its share of the slices, relative to the others.", "integer"),
         Column("Load", "What its slices cost, if its ring balances by load.", wide=True),
         Column("Identity", "Usually its pod's name.", wide=True),
-        Column("EtcdLease", "How long it may be silent.", wide=True),
+        Column("EtcdLease", "How long it may go without a heartbeat.", wide=True),
         Column("Address", "Its health port.", wide=True),
     )
     immutable = ("ring", "identity", "ring_uid")
     hands_over = True
-    finalizers_refused = "a Member goes when its lease expires, which no finalizer could hold up"
+    finalizers_refused = "a Member is removed when its lease expires, and a finalizer cannot delay that"
 
     def validate(self, obj: Member) -> list[FieldError]:
         spec = obj.spec

@@ -1,4 +1,4 @@
-"""The writes of one kind: read, decide with `lifecycle`, and compare-and-swap."""
+"""Serves the writes of one kind: it reads the object, applies `lifecycle`, and does a compare-and-swap."""
 
 import asyncio
 import random
@@ -27,7 +27,7 @@ from vnodeslice_server.storage.records import ObjectT, Write
 from vnodeslice_server.storage.store import Store
 
 NamespacePhase = Callable[[str], Awaitable[str | None]]
-"""Looks up a namespace's phase in the cluster: None if there is no such namespace."""
+"""A function that returns a namespace's phase in the cluster, or None if the namespace does not exist."""
 
 MAX_OBJECT_BYTES = 1_500_000
 _ATTEMPTS = 32
@@ -49,7 +49,7 @@ class Registry(Generic[ObjectT]):
         self._namespace_phase = namespace_phase
 
     async def create(self, namespace: str, value: Any, caller: Caller, check: FieldCheck) -> Entry[ObjectT]:
-        obj = self._tracked(accept(self.strategy.info, value, namespace, "", check), None, caller)
+        obj = self._with_managed_fields(accept(self.strategy.info, value, namespace, "", check), None, caller)
         if obj.metadata.name or not obj.metadata.generate_name:
             return await self._insert(obj, caller)
         for _ in range(_NAME_ATTEMPTS):
@@ -69,18 +69,18 @@ class Registry(Generic[ObjectT]):
 
         def replaced(old: ObjectT) -> ObjectT:
             lifecycle.require_uid(self.strategy, old, document["metadata"].get("uid"))
-            return self._tracked(document, old, caller)
+            return self._with_managed_fields(document, old, caller)
 
-        return await self._change(namespace, name, caller, replaced)
+        return await self._update_with_retries(namespace, name, caller, replaced)
 
     async def patch(
         self, namespace: str, name: str, patch: Callable[[Document], Any], caller: Caller, check: FieldCheck
     ) -> Entry[ObjectT]:
         def patched(old: ObjectT) -> ObjectT:
             document = accept(self.strategy.info, patch(as_document(old)), namespace, name, check)
-            return _at_version_of(old, self._tracked(document, old, caller))
+            return _at_version_of(old, self._with_managed_fields(document, old, caller))
 
-        return await self._change(namespace, name, caller, patched)
+        return await self._update_with_retries(namespace, name, caller, patched)
 
     async def apply(
         self,
@@ -93,7 +93,7 @@ class Registry(Generic[ObjectT]):
         force: bool,
         authorize_create: Callable[[], Awaitable[None]],
     ) -> tuple[Entry[ObjectT], bool]:
-        """Server-side apply: the result, and whether it was created."""
+        """Do a server-side apply. Return the resulting object, and whether it was created."""
         config = accept(self.strategy.info, value, namespace, name, check)
         if not value.get("apiVersion") or not value.get("kind"):
             raise errors.bad_request("an apply patch must name its apiVersion and kind")
@@ -109,7 +109,7 @@ class Registry(Generic[ObjectT]):
 
         async for _ in _attempts():
             if old := await self.store.get(self.strategy.stored, namespace, name):
-                if entry := await self._swap(old, _at_version_of(old.obj, applied(old.obj)), caller):
+                if entry := await self._try_update(old, _at_version_of(old.obj, applied(old.obj)), caller):
                     return entry, False
                 continue
             if "create" not in self.strategy.info.verbs:
@@ -126,27 +126,27 @@ class Registry(Generic[ObjectT]):
             except StatusError as error:
                 if error.reason != "AlreadyExists":
                     raise
-        raise self._contended(name)
+        raise self._too_many_conflicts(name)
 
     async def delete(
         self, namespace: str, name: str, options: DeleteOptions, caller: Caller
     ) -> Deletion[ObjectT]:
         async for _ in _attempts():
             old = await self._existing(namespace, name)
-            rest = lifecycle.deleted(self.strategy, old.obj, options, timestamp())
-            if entry := await self._write(old, rest, caller):
-                return Deletion(entry, gone=rest is None)
-        raise self._contended(name)
+            remaining = lifecycle.deleted(self.strategy, old.obj, options, timestamp())
+            if entry := await self._write(old, remaining, caller):
+                return Deletion(entry, gone=remaining is None)
+        raise self._too_many_conflicts(name)
 
     async def _insert(self, obj: ObjectT, caller: Caller) -> Entry[ObjectT]:
         strategy, namespace, name = self.strategy, obj.metadata.namespace, obj.metadata.name
         obj = lifecycle.created(strategy, obj, str(uuid.uuid4()), timestamp())
         _check_size(obj)
-        await self._require_open_namespace(namespace, name)
+        await self._require_active_namespace(namespace, name)
         key = strategy.stored.key(namespace, name)
         async for _ in _attempts():
-            if taken := await self.store.get(strategy.stored, namespace, name):
-                terminating = bool(taken.obj.metadata.deletion_timestamp)
+            if existing := await self.store.get(strategy.stored, namespace, name):
+                terminating = bool(existing.obj.metadata.deletion_timestamp)
                 raise errors.already_exists(strategy.resource, name, terminating=terminating)
             new, guards, lease = await strategy.admit(obj, caller, self.store)
             if caller.dry_run:
@@ -155,27 +155,27 @@ class Registry(Generic[ObjectT]):
                 return Entry.of(key, new, revision, revision, lease)
             if lease:
                 await self.store.revoke(lease)
-        raise self._contended(name)
+        raise self._too_many_conflicts(name)
 
-    async def _change(
+    async def _update_with_retries(
         self, namespace: str, name: str, caller: Caller, change: Callable[[ObjectT], ObjectT]
     ) -> Entry[ObjectT]:
         async for _ in _attempts():
             old = await self._existing(namespace, name)
-            if entry := await self._swap(old, change(old.obj), caller):
+            if entry := await self._try_update(old, change(old.obj), caller):
                 return entry
-        raise self._contended(name)
+        raise self._too_many_conflicts(name)
 
-    async def _swap(self, old: Entry[ObjectT], sent: ObjectT, caller: Caller) -> Entry[ObjectT] | None:
+    async def _try_update(self, old: Entry[ObjectT], sent: ObjectT, caller: Caller) -> Entry[ObjectT] | None:
         new = lifecycle.updated(self.strategy, sent, old.obj)
         if not lifecycle.is_finalized(new):
             _check_size(new)
             return await self._write(old, new, caller)
-        # The update that removes the last finalizer is never stored: the object goes instead.
+        # The update that removes the last finalizer is never stored. The object is deleted instead.
         return await self._write(old, None, caller) and Entry.of(old.key, new, old.revision)
 
     async def _write(self, old: Entry[ObjectT], new: ObjectT | None, caller: Caller) -> Entry[ObjectT] | None:
-        """The entry to answer with, or None if another writer came first."""
+        """Return the entry to respond with, or None if another writer changed the object first."""
         if new == old.obj:
             return old
         revision = old.revision if caller.dry_run else await self.store.commit(old.replaced_by(new))
@@ -183,16 +183,16 @@ class Registry(Generic[ObjectT]):
             return None
         return Entry.of(old.key, new or old.obj, revision, old.create_revision, old.lease)
 
-    def _contended(self, name: str) -> StatusError:
-        return errors.conflict(self.strategy.resource, name, "it keeps changing; please try again")
+    def _too_many_conflicts(self, name: str) -> StatusError:
+        return errors.conflict(self.strategy.resource, name, "the object keeps changing; please try again")
 
     async def _existing(self, namespace: str, name: str) -> Entry[ObjectT]:
         if entry := await self.store.get(self.strategy.stored, namespace, name):
             return entry
         raise errors.not_found(self.strategy.resource, name)
 
-    async def _require_open_namespace(self, namespace: str, name: str) -> None:
-        """kube-apiserver runs no admission for an aggregated API, so this falls to us."""
+    async def _require_active_namespace(self, namespace: str, name: str) -> None:
+        """kube-apiserver runs no admission for an aggregated API, so the server does this check itself."""
         phase = await self._namespace_phase(namespace)
         if phase is None:
             raise errors.not_found(ResourceOrKind("", "namespaces"), namespace)
@@ -209,8 +209,8 @@ class Registry(Generic[ObjectT]):
         check_values(document)
         return typed(self.strategy.info, self.strategy.stored.type, document)
 
-    def _tracked(self, document: Document, old: ObjectT | None, caller: Caller) -> ObjectT:
-        """The typed object, its managedFields brought up to date."""
+    def _with_managed_fields(self, document: Document, old: ObjectT | None, caller: Caller) -> ObjectT:
+        """Return the typed object, with its managedFields updated for this caller."""
         new, live = as_document(self._typed(document)), as_document(old) if old else None
         return self._typed(
             field_manager.record_update(self.schema, live, new, manager=caller.manager, now=timestamp())
@@ -222,17 +222,17 @@ class Registry(Generic[ObjectT]):
 
 
 async def _attempts() -> AsyncIterator[int]:
-    """The tries of a compare-and-swap loop, with jittered pauses so that rivals fall out of step."""
+    """Yield the attempts of a compare-and-swap loop. Jittered pauses keep competing writers apart."""
     for attempt in range(_ATTEMPTS):
         yield attempt
         await asyncio.sleep(random.uniform(0, 0.005 * attempt))
 
 
 def _at_version_of(old: ObjectT, new: ObjectT) -> ObjectT:
-    """A patch that names no version applies to whichever is the newest."""
+    """A patch without a resourceVersion applies to the latest version of the object."""
     return with_metadata(new, resource_version=new.metadata.resource_version or old.metadata.resource_version)
 
 
 def _check_size(obj: ObjectT) -> None:
     if len(msgspec.json.encode(obj)) > MAX_OBJECT_BYTES:
-        raise errors.too_large(f"an object may take {MAX_OBJECT_BYTES} bytes")
+        raise errors.too_large(f"an object may take at most {MAX_OBJECT_BYTES} bytes")

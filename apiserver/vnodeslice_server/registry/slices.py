@@ -1,4 +1,4 @@
-"""The strategy of VirtualNodeSlice. The balancer makes and removes slices; users label and pin them."""
+"""The strategy of VirtualNodeSlice. The balancer creates and deletes slices, and users label and pin them."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def _names(*holders: Holder | None) -> tuple[str, ...]:
 
 
 def printable_problems(field: str, text: str) -> list[FieldError]:
-    """Text that will stand in tables and log lines may hold no control characters."""
+    """Reject control characters in text that will appear in tables and log lines."""
     return [] if text.isprintable() else [FieldError.invalid(field, text, "must be printable text")]
 
 
@@ -42,10 +42,10 @@ class SliceStrategy(Strategy[VirtualNodeSlice]):
         Column("Epoch", "The fencing token of its latest grant.", "integer"),
         Column("Start", "The first hash in the slice.", wide=True),
         Column("End", "The first hash after the slice.", wide=True),
-        Column("Pinned-To", "The identity that it is kept with.", wide=True),
+        Column("Pinned-To", "The member identity that it is pinned to.", wide=True),
     )
     immutable = ("ring", "index", "start", "end")
-    finalizers_refused = "a slice goes with its Ring, so put the finalizer there"
+    finalizers_refused = "a slice is deleted with its Ring, so put the finalizer on the Ring"
 
     def validate(self, obj: VirtualNodeSlice) -> list[FieldError]:
         return printable_problems("spec.pinnedTo", obj.spec.pinned_to)

@@ -1,4 +1,4 @@
-"""What a kind adds to the generic life cycle. A new kind needs its type and a subclass of Strategy."""
+"""The hooks by which a kind extends the life cycle. A new kind needs a type and a Strategy subclass."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ from vnodeslice_server.storage.records import Guard, ObjectT
 from vnodeslice_server.storage.store import Store
 
 HANDOVER_FINALIZER = f"{GROUP}/handover"
-"""Shows why a deleted object is still there. Only the server adds and removes it."""
+"""This finalizer shows why a deleted object still exists. Only the server adds and removes it."""
 
 ALL_VERBS = ("create", "delete", "deletecollection", "get", "list", "patch", "update", "watch")
 
@@ -32,7 +32,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Caller:
-    """Who writes, and how."""
+    """The user behind a write request, with the request's fieldManager and dryRun."""
 
     user: str
     manager: str = ""
@@ -40,7 +40,7 @@ class Caller:
 
 
 class Admitted(NamedTuple, Generic[ObjectT]):
-    """A new object as it is to be stored, on which conditions, and on which lease."""
+    """A new object that is ready to be stored, with the guards of its write and its etcd lease."""
 
     obj: ObjectT
     guards: tuple[Guard, ...] = ()
@@ -53,13 +53,13 @@ class Strategy(Generic[ObjectT]):
     columns: ClassVar[tuple[Column, ...]] = ()
     """The table's columns, besides Name and Age."""
     immutable: ClassVar[tuple[str, ...]] = ()
-    """Attributes of the spec that no update may change."""
+    """The attributes of the spec that no update may change."""
     max_name_prefix: ClassVar[int] = 58
-    """Where a generateName is cut, so that five more characters still make a valid name."""
+    """A generateName is truncated to this length, to leave room for its five-character suffix."""
     hands_over: ClassVar[bool] = False
     """Whether a deleted object stays, under HANDOVER_FINALIZER, until the balancer removes it."""
     finalizers_refused: ClassVar[str] = ""
-    """Why users may not set finalizers, if they may not."""
+    """If this is set, users may not add finalizers, and it is the reason that they are given."""
 
     @property
     def resource(self) -> ResourceOrKind:
@@ -73,23 +73,23 @@ class Strategy(Generic[ObjectT]):
         return dns_subdomain_problems(name)
 
     def validate(self, obj: ObjectT) -> list[FieldError]:
-        """What the type's annotations cannot say."""
+        """Check the rules that the type's annotations cannot express."""
         return []
 
     async def admit(self, obj: ObjectT, caller: Caller, store: Store) -> Admitted[ObjectT]:
-        """Complete a valid new object. It is called again if one of the guards that it gave fails."""
+        """Prepare a valid new object for storage. This is called again if a returned guard fails."""
         return Admitted(obj)
 
     def prepare_update(self, new: ObjectT, old: ObjectT) -> ObjectT:
-        """Put back what belongs to the server, besides the status."""
+        """Restore the server-owned fields other than the status."""
         return new
 
     def on_delete(self, obj: ObjectT) -> ObjectT:
-        """What else changes when a deletion has to wait."""
+        """Make any further changes to an object that has just been given its deletionTimestamp."""
         return obj
 
     def cells(self, obj: ObjectT, cache: CacheView) -> list[Any]:
-        """One value for each of `columns`."""
+        """Return one value for each of `columns`."""
         return []
 
 
@@ -119,7 +119,7 @@ def with_ring_label(obj: ObjectT, ring: str) -> ObjectT:
 
 
 def marked_deleted(strategy: Strategy[ObjectT], obj: ObjectT, now: str) -> ObjectT:
-    """The object once its deletion has been asked for and has to wait."""
+    """Return the object marked for deletion, with a deletionTimestamp."""
     meta = obj.metadata
     if meta.deletion_timestamp:
         return obj
@@ -139,5 +139,5 @@ def as_document(obj: Object) -> dict[str, Any]:
 
 
 def timestamp() -> str:
-    """The wall clock, for people to read. It decides nothing."""
+    """Return the wall-clock time in RFC 3339. It is only displayed, and no decision depends on it."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
