@@ -4,21 +4,18 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from urllib.parse import quote
 
-from vnodeslice._kube.connection import Connection, Params
+from vnodeslice._kube.connection import JSON, Connection, Params
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.shipped import Manifest
 
-_T = TypeVar("_T")
-_TIMEOUT_SECONDS = 60
 _CONCURRENT_WRITES = 8
-_JSON = "application/json"
 
 
 class ClusterError(ToolError):
@@ -61,46 +58,47 @@ def wait_until(problem: Callable[[], str | None], what: str, timeout_seconds: fl
 
 
 class Cluster:
-    """A context manager. It finds credentials as kubectl does. Failed requests raise ClusterError."""
+    """A context manager. It finds credentials as kubectl does. Failed requests raise ClusterError.
 
-    def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
+    To send requests concurrently, pass `run` a coroutine that awaits `send` or `send_for_text`.
+    """
+
+    def __init__(
+        self, kubeconfig: Path | None = None, context: str | None = None, timeout_seconds: float = 60
+    ) -> None:
         try:
             self.credentials = Credentials.load(kubeconfig, context)
         except ConfigurationError as error:
             raise ToolError(str(error)) from None
         self._connection = Connection(self.credentials)
+        self._timeout_seconds = timeout_seconds
         self._runner = asyncio.Runner()
+        self.run = self._runner.run
 
     def __enter__(self) -> Self:
-        self._run(self._connection.__aenter__())
+        self.run(self._connection.__aenter__())
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self._run(self._connection.__aexit__())
-        finally:
-            self._runner.close()
+        with self._runner:
+            self.run(self._connection.__aexit__())
 
     def get(self, path: str, **params: str | int) -> Any:
-        return self._run(self._send("GET", path, None, params))
+        return self.run(self.send("GET", path, params))
 
-    def find(self, path: str, **params: str | int) -> Any:
+    def find(self, path: str) -> Manifest | None:
         """Like `get`, but return None if the object does not exist."""
-        return self._unless_missing(self._send("GET", path, None, params))
-
-    def text(self, path: str) -> str:
-        """Like `get`, for a response that is not JSON."""
-        return self._run(self._request("GET", path, None, {})).decode(errors="replace")
+        return self.run(unless_missing(self.send("GET", path)))
 
     def apply(self, item: Manifest, *, dry_run: bool = False) -> Any:
         """Force a server-side apply, and return the object as stored."""
         params = {"fieldManager": "vnodeslice", "force": "true", "fieldValidation": "Strict"}
         if dry_run:
             params["dryRun"] = "All"
-        return self._run(self._send("PATCH", object_path(item), item, params, "application/apply-patch+yaml"))
+        return self.run(self.send("PATCH", object_path(item), params, item, "application/apply-patch+yaml"))
 
     def merge(self, path: str, patch: Manifest) -> Any:
-        return self._run(self._send("PATCH", path, patch, {}, "application/merge-patch+json"))
+        return self.run(self.send("PATCH", path, body=patch, media_type="application/merge-patch+json"))
 
     def create(self, items: Iterable[Manifest]) -> None:
         """Create objects concurrently, in no particular order."""
@@ -108,45 +106,47 @@ class Cluster:
 
         async def work() -> None:
             for item in pending:
-                await self._send("POST", collection_path(item), item, {})
+                await self.send("POST", collection_path(item), body=item)
 
         async def run() -> None:
             await asyncio.gather(*(work() for _ in range(_CONCURRENT_WRITES)))
 
-        self._run(run())
+        self.run(run())
 
     def delete(self, path: str, **params: str | int) -> bool:
         """Return whether the object existed."""
-        return self._unless_missing(self._send("DELETE", path, None, params)) is not None
+        return self.run(unless_missing(self.send("DELETE", path, params))) is not None
 
-    async def _send(
-        self, method: str, path: str, body: Manifest | None, params: Params, media_type: str = _JSON
+    async def send(
+        self,
+        method: str,
+        path: str,
+        params: Params | None = None,
+        body: Manifest | None = None,
+        media_type: str = JSON,
     ) -> Any:
+        encoded = None if body is None else json.dumps(body).encode()
+        text = await self.send_for_text(method, path, params=params, body=encoded, content_type=media_type)
         try:
-            return json.loads(await self._request(method, path, body, params, media_type))
+            return json.loads(text)
         except ValueError:
             raise ClusterError(f"{self.credentials.server} is not a Kubernetes API server") from None
 
-    async def _request(
-        self, method: str, path: str, body: Manifest | None, params: Params, media_type: str = _JSON
-    ) -> bytes:
-        encoded = None if body is None else json.dumps(body).encode()
+    async def send_for_text(self, method: str, path: str, **options: Any) -> str:
+        """Return a response that need not be JSON. The options are those of `Connection.request`."""
         try:
-            return await self._connection.request(
-                method, path, params=params, body=encoded, content_type=media_type, timeout=_TIMEOUT_SECONDS
-            )
+            reply = await self._connection.request(method, path, timeout=self._timeout_seconds, **options)
         except ApiError as error:
-            raise ClusterError(f"{method} {path}: {error}", error.code) from None
+            raise ClusterError(f"{method} {path}: {error}", error.code) from error
         except Unreachable as error:
-            raise ClusterError(f"cannot reach the cluster: {error}") from None
+            raise ClusterError(f"cannot reach the cluster: {error}") from error
+        return reply.decode(errors="replace")
 
-    def _unless_missing(self, call: Coroutine[Any, Any, Any]) -> Any:
-        try:
-            return self._run(call)
-        except ClusterError as error:
-            if error.code != 404:
-                raise
-            return None
 
-    def _run(self, call: Coroutine[Any, Any, _T]) -> _T:
-        return self._runner.run(call)
+async def unless_missing(request: Awaitable[Manifest]) -> Manifest | None:
+    try:
+        return await request
+    except ClusterError as error:
+        if error.code != 404:
+            raise
+        return None

@@ -12,6 +12,7 @@ NAME = "vnodeslice"  # the name of the server's Deployment, Service and ServiceA
 ETCD = "vnodeslice-etcd"  # the name of etcd's StatefulSet and Service
 API_SERVICE = f"{VERSION}.{GROUP}"
 API_SERVICE_PATH = f"/apis/apiregistration.k8s.io/v1/apiservices/{API_SERVICE}"
+METRICS_PATH = f"/apis/{GROUP}/{VERSION}/metrics"
 MEMBER_ROLE = "vnodeslice-member"
 
 Manifest = dict[str, Any]

@@ -1,7 +1,6 @@
 """Collects the doctor's facts through kube-apiserver. It changes nothing in the cluster."""
 
 import asyncio
-import json
 from collections.abc import Awaitable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,11 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from vnodeslice._api.kinds import API_VERSION
-from vnodeslice._kube.connection import Connection, Params
-from vnodeslice._kube.credentials import Credentials
-from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
+from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice_tools import shipped
-from vnodeslice_tools.cluster import check_name
+from vnodeslice_tools.cluster import Cluster, ClusterError, check_name, unless_missing
 from vnodeslice_tools.doctor.access import server_permissions
 from vnodeslice_tools.doctor.facts import Facts, Unknown
 from vnodeslice_tools.errors import ToolError
@@ -35,28 +32,27 @@ def collect_facts(
 ) -> Facts:
     if namespace is not None:
         check_name("namespace", namespace)
-
-    async def run(credentials: Credentials) -> Facts:
-        async with Connection(credentials) as connection:
-            return await _Collector(connection, timeout).facts(namespace)
-
-    try:
-        return asyncio.run(run(Credentials.load(kubeconfig, context)))
-    except ConfigurationError as error:
-        raise ToolError(str(error)) from None
+    with Cluster(kubeconfig, context, timeout) as cluster:
+        return cluster.run(_Collector(cluster).facts(namespace))
 
 
 async def _or_unknown(call: Awaitable[_T]) -> _T | Unknown:
     try:
         return await call
-    except Unknown as unknown:
-        return unknown
+    except ClusterError as error:
+        match cause := error.__cause__:
+            case ApiError(code=403):
+                return Unknown(str(cause), "Run the doctor as a user who has this permission.", 403)
+            case ApiError():
+                return Unknown(str(error), "Run the doctor again.", error.code)
+            case Unreachable():
+                return Unknown(str(cause), "Run the doctor again, with a longer --timeout.")
+        return Unknown(str(error))
 
 
 class _Collector:
-    def __init__(self, connection: Connection, timeout_seconds: float) -> None:
-        self._connection = connection
-        self._timeout_seconds = timeout_seconds
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
 
     async def facts(self, asked: str | None) -> Facts:
         api_service = await _or_unknown(self._find(shipped.API_SERVICE_PATH))
@@ -90,7 +86,7 @@ class _Collector:
 
         own, scope = "", _API
         if isinstance(found["rings"], Unknown) and found["rings"].code == 403:
-            own = self._connection.credentials.namespace
+            own = self._cluster.credentials.namespace
             scope = f"{_API}/namespaces/{quote(own, safe='')}"
             found["rings"] = await _or_unknown(self._list(f"{scope}/rings"))
         found["moving_slices"] = found["rings"]
@@ -123,18 +119,18 @@ class _Collector:
     async def _real_request(self) -> None:
         """A consistent list exercises TLS, both servers' authentication and authorization, and etcd."""
         try:
-            await self._json(f"{_API}/rings", {"limit": 1})
-        except Unknown as unknown:
-            if unknown.code != 403:
+            await self._cluster.send("GET", f"{_API}/rings", {"limit": 1})
+        except ClusterError as error:
+            if error.code != 403:
                 raise
-            await self._json(_API)  # any user may read discovery, which takes the same route
+            await self._cluster.send("GET", _API)  # any user may read discovery, which takes the same route
 
-    async def _samples(self) -> list[Sample]:
-        text = (await self._send(f"{_API}/metrics")).decode(errors="replace")
+    async def _samples(self) -> list[Sample] | Unknown:
+        text = await self._cluster.send_for_text("GET", shipped.METRICS_PATH)
         try:
             return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
         except ValueError as error:
-            raise Unknown(f"the server's metrics cannot be read: {error}") from None
+            return Unknown(f"the server's metrics cannot be read: {error}")
 
     async def _missing_permissions(self, account: str, namespace: str) -> list[str]:
         groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{namespace}"]
@@ -142,43 +138,19 @@ class _Collector:
         missing = []
         for permission in server_permissions():
             spec = {"user": account, "groups": groups, "resourceAttributes": permission._asdict()}
-            if not (await self._json(path, body={"spec": spec}))["status"]["allowed"]:
+            if not (await self._cluster.send("POST", path, body={"spec": spec}))["status"]["allowed"]:
                 missing.append(str(permission))
         return missing
 
-    async def _find(self, path: str) -> Any:
-        try:
-            return await self._json(path)
-        except Unknown as unknown:
-            if unknown.code != 404:
-                raise
-            return None
+    async def _find(self, path: str) -> Manifest | None:
+        return await unless_missing(self._cluster.send("GET", path))
 
     async def _list(self, path: str, **selectors: str) -> list[Manifest]:
         items: list[Manifest] = []
         params: dict[str, str | int] = {**selectors, "limit": _PAGE_ITEMS}
         while True:
-            page = await self._json(path, params)
+            page = await self._cluster.send("GET", path, params)
             items += page["items"] or ()
             if not (token := page["metadata"].get("continue")):
                 return items
             params["continue"] = token
-
-    async def _json(self, path: str, params: Params | None = None, body: Manifest | None = None) -> Any:
-        try:
-            return json.loads(await self._send(path, params, body))
-        except ValueError:
-            raise Unknown(f"{self._connection.credentials.server} is not a Kubernetes API server") from None
-
-    async def _send(self, path: str, params: Params | None = None, body: Manifest | None = None) -> bytes:
-        method, encoded = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        try:
-            return await self._connection.request(
-                method, path, params=params, body=encoded, timeout=self._timeout_seconds
-            )
-        except ApiError as error:
-            if error.code == 403:
-                raise Unknown(str(error), "Run the doctor as a user who has this permission.", 403) from None
-            raise Unknown(f"{method} {path}: {error}", "Run the doctor again.", error.code) from None
-        except Unreachable as error:
-            raise Unknown(str(error), "Run the doctor again, with a longer --timeout.") from None

@@ -13,7 +13,7 @@ def find_ring(cluster: Cluster, namespace: str | None, name: str) -> Manifest:
     check_name("namespace", namespace)
     check_name("Ring", name, MAX_RING_NAME_LENGTH)
     try:
-        ring: Manifest | None = cluster.find(resource_path("rings", namespace, name))
+        ring = cluster.find(resource_path("rings", namespace, name))
     except ClusterError as error:
         if error.code != 503:
             raise

@@ -25,8 +25,7 @@ def server_namespace(cluster: Cluster, asked: str | None) -> str:
 
 
 def secret(cluster: Cluster, namespace: str, name: str) -> Manifest | None:
-    found: Manifest | None = cluster.find(f"/api/v1/namespaces/{namespace}/secrets/{secret_name(name)}")
-    return found
+    return cluster.find(f"/api/v1/namespaces/{namespace}/secrets/{secret_name(name)}")
 
 
 def secret_value(item: Manifest, key: str) -> bytes:
@@ -37,8 +36,7 @@ def secret_value(item: Manifest, key: str) -> bytes:
 
 def workload(cluster: Cluster, namespace: str, kind: str) -> Manifest | None:
     plural, name = _WORKLOADS[kind]
-    found: Manifest | None = cluster.find(f"/apis/apps/v1/namespaces/{namespace}/{plural}/{name}")
-    return found
+    return cluster.find(f"/apis/apps/v1/namespaces/{namespace}/{plural}/{name}")
 
 
 def workloads(cluster: Cluster, namespace: str) -> list[Manifest]:

@@ -38,7 +38,7 @@ class Target:
         """Return the metrics of each replica that responds. In a cluster, one arbitrary replica does."""
         if self.sandbox is None:
             with contextlib.suppress(ClusterError):
-                return {"server": self.cluster.text(f"/apis/{API_VERSION}/metrics")}
+                return {"server": self.cluster.run(self.cluster.send_for_text("GET", shipped.METRICS_PATH))}
             return {}
         pki = self.sandbox.pki
         answers = {
