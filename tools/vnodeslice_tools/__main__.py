@@ -8,21 +8,6 @@ from pathlib import Path
 from vnodeslice_tools._text import printable
 from vnodeslice_tools.errors import ToolError
 
-_SERVER_MODULES = {
-    "aetcd",
-    "cachetools",
-    "cryptography",
-    "google",
-    "grpc",
-    "grpclib",
-    "h11",
-    "hypercorn",
-    "jsonpatch",
-    "starlette",
-    "typer",
-    "uvloop",
-}
-_TOOLS_MODULES = {"httptools", "jinja2", "rattler", "rich"}
 _CLUSTER_FLAG = re.compile(
     r"(?P<bare>--kubeconfig|--context|--namespace|-n)|--(kubeconfig|context|namespace)=.*|-n.+"
 )
@@ -33,8 +18,8 @@ def main() -> None:
         _run()
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
-        if module not in _SERVER_MODULES | _TOOLS_MODULES:
-            raise
+        if not module or module.startswith("vnodeslice") or module in sys.stdlib_module_names:
+            raise  # no extra provides this module
         extra = "server" if sys.argv[1:2] == ["serve"] else "tools"
         sys.exit(
             f"error: this command needs the `{extra}` extra ({module} is missing). To install it:\n"

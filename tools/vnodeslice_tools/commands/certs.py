@@ -12,18 +12,10 @@ from typing import Annotated
 
 import typer
 
+from vnodeslice_certs import CertificateSet, Step, describe, parse_certificates, read_file
 from vnodeslice_tools._text import table
-from vnodeslice_tools.commands._shared import (
-    Context,
-    Kubeconfig,
-    Output,
-    OutputFormat,
-    ServerNamespace,
-    UnusedContext,
-    UnusedKubeconfig,
-    print_json,
-    print_result,
-)
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, print_json, print_result
 from vnodeslice_tools.errors import ToolError
 
 app = typer.Typer(
@@ -45,12 +37,11 @@ def issue(
     host: Annotated[
         list[str] | None, typer.Option(help="An extra DNS name or IP of the server. May be repeated.")
     ] = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
-    output: OutputFormat = Output.TEXT,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Write two new CAs, and the certificates that they sign, to files. `install` does not need them."""
-    from vnodeslice_certs import CertificateSet
     from vnodeslice_tools.cluster import check_name
     from vnodeslice_tools.installation import certificates, rendering
 
@@ -77,14 +68,12 @@ def inspect(
     paths: Annotated[
         list[Path] | None, typer.Argument(help="PEM files, or folders of .crt files. Default: the cluster's.")
     ] = None,
-    namespace: ServerNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.ServerNamespace = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Show each certificate's names and expiry. Fails if any is expired or not yet valid."""
-    from vnodeslice_certs import describe, parse_certificates
-
     sources = _in_files(paths) if paths else _in_cluster(kubeconfig, context, namespace)
     found = [
         (source, describe(each)) for source, data in sources for each in parse_certificates(data, source)
@@ -109,18 +98,11 @@ def inspect(
         ]
         print_json({"certificates": report})
     else:
-        rows = [
-            [
-                source,
-                c.common_name,
-                c.issuer,
-                f"{c.not_after:%F}",
-                str((c.not_after - now).days),
-                ",".join(c.hosts),
-            ]
-            for source, c in found
-        ]
-        print(table([["SOURCE", "NAME", "ISSUER", "EXPIRES", "DAYS", "HOSTS"], *rows]))
+        rows = [["SOURCE", "NAME", "ISSUER", "EXPIRES", "DAYS", "HOSTS"]]
+        for source, each in found:
+            expires, days = f"{each.not_after:%F}", str((each.not_after - now).days)
+            rows.append([source, each.common_name, each.issuer, expires, days, ",".join(each.hosts)])
+        print(table(rows))
     problems = [f"{c.common_name!r} in {source} has expired" for source, c in found if c.not_after < now]
     problems += [
         f"{c.common_name!r} in {source} is not valid yet" for source, c in found if now < c.not_before
@@ -141,13 +123,12 @@ def rotate(
     directory: Annotated[
         Path | None, typer.Option("--dir", help="Rotate the files in this folder, not the cluster's Secrets.")
     ] = None,
-    namespace: ServerNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.ServerNamespace = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Replace the certificates and their keys; with --ca, their CA too, without interrupting TLS."""
-    from vnodeslice_certs import Step
     from vnodeslice_tools.cluster import Cluster
     from vnodeslice_tools.installation import certificates, live
 
@@ -168,10 +149,8 @@ def rotate(
             if step is None:
                 done, text = "repair", "Completed the previous change, which was interrupted."
             else:
-                done, text = (
-                    step.name.lower(),
-                    f"Step {list(Step).index(step) + 1} of 3 is done: {step.value}.",
-                )
+                done = step.name.lower()
+                text = f"Step {list(Step).index(step) + 1} of 3 is done: {step.value}."
             if upcoming is not Step.TRUST:
                 following = upcoming.name.lower()
                 text += f" Run this again in {settle_seconds} s, to {upcoming.value}."
@@ -179,8 +158,6 @@ def rotate(
 
 
 def _in_files(paths: list[Path]) -> Iterator[tuple[str, bytes]]:
-    from vnodeslice_certs import read_file
-
     for path in paths:
         for file in sorted(path.glob("*.crt")) if path.is_dir() else [path]:
             yield str(file), read_file(file)

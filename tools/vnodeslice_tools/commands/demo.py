@@ -1,23 +1,14 @@
 """`vnodeslice demo`."""
 
 import contextlib
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import (
-    Binaries,
-    KubernetesVersion,
-    Output,
-    OutputFormat,
-    UnusedContext,
-    UnusedKubeconfig,
-    UnusedNamespace,
-    clean_up_on_signals,
-)
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, clean_up_on_signals, print_json
 
 
 def demo(
@@ -25,12 +16,12 @@ def demo(
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Put the sandbox in this folder, and leave it running.")
     ] = None,
-    binaries: Binaries = None,
-    kubernetes_version: KubernetesVersion = None,
-    namespace: UnusedNamespace = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
-    output: OutputFormat = Output.TEXT,
+    binaries: options.Binaries = None,
+    kubernetes_version: options.KubernetesVersion = None,
+    namespace: options.UnusedNamespace = None,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Run a sharded controller on a real control plane while replicas join, leave and die.
 
@@ -46,4 +37,4 @@ def demo(
             objects=objects, keep=keep, binaries=binaries, kubernetes_version=kubernetes_version
         )
     if output is Output.JSON:
-        print(json.dumps(figures, indent=2))
+        print_json(figures)

@@ -4,22 +4,16 @@ from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import (
-    Context,
-    Kubeconfig,
-    Output,
-    OutputFormat,
-    ServerNamespace,
-    print_result,
-)
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, print_result
 
 
 def doctor(
     timeout: Annotated[int, typer.Option(min=1, max=60, help="Seconds to wait for each response.")] = 10,
-    namespace: ServerNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.ServerNamespace = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Check the installation, its etcd and every ring, and say how to fix each problem.
 

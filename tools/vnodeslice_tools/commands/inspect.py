@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import Context, Kubeconfig, Output, OutputFormat, print_result
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, print_result
 
 Ring = Annotated[str, typer.Argument(metavar="RING", help="The Ring's name.")]
 RingNamespace = Annotated[
@@ -16,9 +17,9 @@ def top(
     ring: Ring,
     once: Annotated[bool, typer.Option("--once", help="Print the view once and exit.")] = False,
     namespace: RingNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Watch a ring: who owns what, what moves, and how loaded each member is.
 
@@ -58,9 +59,9 @@ def why(
         ),
     ] = None,
     namespace: RingNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Explain why an object is not being reconciled.
 

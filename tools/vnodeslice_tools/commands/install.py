@@ -7,17 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vnodeslice_tools.commands._shared import (
-    Context,
-    Kubeconfig,
-    Output,
-    OutputFormat,
-    ServerNamespace,
-    clean_up_on_signals,
-    print_json,
-    print_result,
-    say,
-)
+from vnodeslice_certs import PairFiles, encode_certificates, parse_certificates, read_file
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, clean_up_on_signals, print_json, print_result, say
 from vnodeslice_tools.errors import ToolError
 
 if TYPE_CHECKING:
@@ -51,10 +43,10 @@ def install(
     timeout: Annotated[
         int, typer.Option(min=1, help="Seconds to wait for the pods, and then for the API.")
     ] = 600,
-    namespace: ServerNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.ServerNamespace = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Install the server and its etcd, or upgrade them. The APIService is registered last."""
     import yaml
@@ -108,10 +100,10 @@ def uninstall(
             "--delete-data", help="Also delete etcd's volumes and the certificates. This resets tokens."
         ),
     ] = False,
-    namespace: ServerNamespace = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.ServerNamespace = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Remove the APIService, then the server and its etcd. Every sharded controller stops working."""
     from vnodeslice_tools.cluster import Cluster
@@ -134,7 +126,6 @@ def uninstall(
 def _external_etcd(
     servers: str | None, ca: Path | None, certificate: Path | None, key: Path | None
 ) -> "ExternalEtcd | None":
-    from vnodeslice_certs import PairFiles, encode_certificates, parse_certificates, read_file
     from vnodeslice_tools.installation.rendering import ExternalEtcd
 
     if servers is None and not (ca or certificate or key):

@@ -8,17 +8,8 @@ import typer
 from typer.core import TyperGroup
 
 from vnodeslice_tools._text import printable
-from vnodeslice_tools.commands._shared import (
-    Binaries,
-    Output,
-    OutputFormat,
-    UnusedContext,
-    UnusedKubeconfig,
-    UnusedNamespace,
-    clean_up_on_signals,
-    print_json,
-    say,
-)
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, clean_up_on_signals, print_json, print_result, say
 from vnodeslice_tools.errors import ToolError
 
 
@@ -63,8 +54,8 @@ def run(
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", help="The namespace to use. Default: the context's.")
     ] = None,
-    binaries: Binaries = None,
-    output: OutputFormat = Output.TEXT,
+    binaries: options.Binaries = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Run a load scenario on a sandbox or a cluster. Exits with 1 if an objective is missed."""
     from rich.console import Console
@@ -101,14 +92,11 @@ def run(
     if on_cluster:
         open_target = partial(targets.existing_cluster, kubeconfig, context, namespace)
     console, last = Console(stderr=True), ""
-    columns = (
+    bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
-    )
-    bar = Progress(
-        *columns,
         console=console,
         transient=True,
         redirect_stdout=False,
@@ -137,10 +125,8 @@ def run(
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
-    if output is Output.JSON:
-        print_json(record)
-    else:
-        print(printable(f"{'Passed' if record.passed else 'FAILED'}. The results are in {folder}"))
+    verdict = "Passed" if record.passed else "FAILED"
+    print_result(output, record, printable(f"{verdict}. The results are in {folder}"))
     if not record.passed:
         raise SystemExit(1)
 
@@ -151,10 +137,10 @@ def report(
     file: Annotated[
         Path | None, typer.Option(help="The page to write. Default: report.html in that folder.")
     ] = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
-    namespace: UnusedNamespace = None,
-    output: OutputFormat = Output.TEXT,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
+    namespace: options.UnusedNamespace = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Write one HTML page with the trend of each indicator, any regressions, and the envelope."""
     from vnodeslice_tools.load import html_report, trends
@@ -163,7 +149,5 @@ def report(
     file = file or directory / "report.html"
     file.write_text(html_report.render(runs), encoding="utf-8")
     regressions = trends.regressions(runs)
-    if output is Output.JSON:
-        print_json({"file": str(file), "runs": len(runs), "regressions": regressions})
-    else:
-        print(printable(f"Wrote {file}. Runs: {len(runs)}. Regressions: {len(regressions)}."))
+    text = printable(f"Wrote {file}. Runs: {len(runs)}. Regressions: {len(regressions)}.")
+    print_result(output, {"file": str(file), "runs": len(runs), "regressions": regressions}, text)

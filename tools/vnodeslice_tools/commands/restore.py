@@ -6,14 +6,9 @@ from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import (
-    Output,
-    OutputFormat,
-    UnusedContext,
-    UnusedKubeconfig,
-    UnusedNamespace,
-    print_result,
-)
+from vnodeslice_certs import write_file
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, print_result
 from vnodeslice_tools.errors import ToolError
 
 
@@ -28,16 +23,15 @@ def prepare_restore(
             help="A revision to exceed, in case this clock is behind that of an earlier restore.",
         ),
     ] = None,
-    namespace: UnusedNamespace = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.UnusedNamespace = None,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Copy a snapshot of vnodeslice's etcd, raising its revision above every token and removing all Members.
 
     Use each prepared file for one restore only. The runbook is in docs/operations/runbooks.md.
     """
-    from vnodeslice_certs import write_file
     from vnodeslice_tools.restore.snapshot import prepare
 
     if prepared.exists():

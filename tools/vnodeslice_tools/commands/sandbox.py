@@ -8,18 +8,8 @@ from typing import Annotated
 
 import typer
 
-from vnodeslice_tools.commands._shared import (
-    Binaries,
-    KubernetesVersion,
-    Output,
-    OutputFormat,
-    UnusedContext,
-    UnusedKubeconfig,
-    UnusedNamespace,
-    clean_up_on_signals,
-    print_json,
-    say,
-)
+from vnodeslice_tools.commands import options
+from vnodeslice_tools.commands.terminal import Output, clean_up_on_signals, print_json, say
 
 app = typer.Typer(no_args_is_help=True, help="Run a real control plane, with vnodeslice in it, on loopback.")
 
@@ -42,12 +32,12 @@ def up(
     server_arg: Annotated[
         list[str] | None, typer.Option(help="An extra argument for `vnodeslice serve`. May be repeated.")
     ] = None,
-    binaries: Binaries = None,
-    kubernetes_version: KubernetesVersion = None,
-    namespace: UnusedNamespace = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
-    output: OutputFormat = Output.TEXT,
+    binaries: options.Binaries = None,
+    kubernetes_version: options.KubernetesVersion = None,
+    namespace: options.UnusedNamespace = None,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Start a new, empty sandbox, and return when its API responds through kube-apiserver."""
     from vnodeslice_tools.sandbox import Sandbox
@@ -82,10 +72,10 @@ def up(
 def restart(
     name: Annotated[str, typer.Argument(help="A name from sandbox.json, such as server-0 or etcd-0.")],
     directory: Directory = Path("sandbox"),
-    namespace: UnusedNamespace = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
-    output: OutputFormat = Output.TEXT,
+    namespace: options.UnusedNamespace = None,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
+    output: options.OutputFormat = Output.TEXT,
 ) -> None:
     """Restart one process with the same port and data, stopping it first if it is running."""
     from vnodeslice_tools.sandbox import Sandbox
@@ -98,9 +88,9 @@ def restart(
 @app.command()
 def down(
     directory: Directory = Path("sandbox"),
-    namespace: UnusedNamespace = None,
-    kubeconfig: UnusedKubeconfig = None,
-    context: UnusedContext = None,
+    namespace: options.UnusedNamespace = None,
+    kubeconfig: options.UnusedKubeconfig = None,
+    context: options.UnusedContext = None,
 ) -> None:
     """Stop the sandbox's processes. Its logs and data are kept."""
     from vnodeslice_tools.sandbox import Sandbox
