@@ -53,7 +53,7 @@ class CertificateSet:
     def parse(
         cls, bundle: bytes, keys: bytes, leaves: Mapping[str, KeyPair], source: str
     ) -> "CertificateSet":
-        """The inverse of `bundle_pem` and `keys_pem`. A key with no certificate is ignored."""
+        """Parse the output of `bundle_pem` and `keys_pem`. A key with no certificate is ignored."""
         private = parse_keys(keys, f"the key of {source}")
         authorities = []
         for certificate in parse_certificates(bundle, source):

@@ -70,18 +70,18 @@ class Cluster:
             self.credentials = Credentials.load(kubeconfig, context)
         except ConfigurationError as error:
             raise ToolError(str(error)) from None
-        self._connection = Connection(self.credentials)
+        self.connection = Connection(self.credentials)
         self._timeout_seconds = timeout_seconds
         self._runner = asyncio.Runner()
         self.run = self._runner.run
 
     def __enter__(self) -> Self:
-        self.run(self._connection.__aenter__())
+        self.run(self.connection.__aenter__())
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._runner:
-            self.run(self._connection.__aexit__())
+            self.run(self.connection.__aexit__())
 
     def get(self, path: str, **params: str | int) -> Any:
         return self.run(self.send("GET", path, params))
@@ -135,7 +135,7 @@ class Cluster:
     async def send_for_text(self, method: str, path: str, **options: Any) -> str:
         """Return a response that need not be JSON. The options are those of `Connection.request`."""
         try:
-            reply = await self._connection.request(method, path, timeout=self._timeout_seconds, **options)
+            reply = await self.connection.request(method, path, timeout=self._timeout_seconds, **options)
         except ApiError as error:
             raise ClusterError(f"{method} {path}: {error}", error.code) from error
         except Unreachable as error:

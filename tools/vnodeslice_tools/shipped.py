@@ -1,4 +1,4 @@
-"""Loads the manifests that ship with vnodeslice, and defines the object names that they use."""
+"""Loads the manifests that ship with vnodeslice, defines their object names, and builds and reads objects."""
 
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,21 @@ def pick(objects: list[Manifest], kind: str, name: str) -> Manifest:
     return next(item for item in objects if (item["kind"], item["metadata"]["name"]) == (kind, name))
 
 
+def new_object(api_version: str, kind: str, **metadata: Any) -> Manifest:
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
 def role_binding(cluster_role: str, namespace: str, account: str) -> Manifest:
-    return {
-        "apiVersion": "rbac.authorization.k8s.io/v1",
-        "kind": "RoleBinding",
-        "metadata": {"name": f"{cluster_role}-{account}", "namespace": namespace},
+    name = f"{cluster_role}-{account}"
+    return new_object("rbac.authorization.k8s.io/v1", "RoleBinding", name=name, namespace=namespace) | {
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": cluster_role},
         "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": account}],
     }
+
+
+def condition(item: Manifest, name: str) -> Manifest:
+    """Return the object's condition of this type, or an empty dict."""
+    return next((each for each in item.get("status", {}).get("conditions") or () if each["type"] == name), {})
 
 
 def container(workload: Manifest) -> Manifest:

@@ -17,8 +17,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(metadata.version("vnodeslice"))
         raise typer.Exit
 

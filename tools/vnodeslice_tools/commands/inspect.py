@@ -28,16 +28,14 @@ def top(
 
     Example: vnodeslice top web -n shop
     """
-    import asyncio
-
     from vnodeslice_tools.cluster import Cluster
     from vnodeslice_tools.inspecting import lookup, overview
     from vnodeslice_tools.inspecting.top import top
 
     with Cluster(kubeconfig, context) as cluster:
         where = lookup.find_ring(cluster, namespace, ring)["metadata"]["namespace"]
-    view = overview.Overview(where, ring)
-    asyncio.run(top(cluster.credentials, view, as_json=output is Output.JSON, once=once))
+        view = overview.Overview(where, ring)
+        cluster.run(top(cluster.connection, view, as_json=output is Output.JSON, once=once))
 
 
 def why(

@@ -78,7 +78,7 @@ def run(
         "restart": any(p.restart for p in plan.phases),
         "--profile": profile,
     }
-    if on_cluster and (needs := [what for what, asked in sandbox_only.items() if asked]):
+    if on_cluster and (needs := [what for what, requested in sandbox_only.items() if requested]):
         raise ToolError(f"{needs[0]} needs a sandbox; omit --kubeconfig and --context")
     if namespace is not None and not on_cluster:
         raise ToolError("--namespace needs an existing cluster; select one with --kubeconfig or --context")

@@ -5,14 +5,9 @@ from collections.abc import Iterator
 from vnodeslice_tools import shipped
 from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.shipped import Manifest
+from vnodeslice_tools.shipped import condition
 
 INSTALL = "Run `vnodeslice install` again, or apply the manifests."
-
-
-def condition(item: Manifest, name: str) -> Manifest:
-    """Return the object's condition of this type, or an empty dict."""
-    return next((each for each in item.get("status", {}).get("conditions") or () if each["type"] == name), {})
 
 
 def registration(facts: Facts) -> Iterator[CheckResult]:

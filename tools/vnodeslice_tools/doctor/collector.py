@@ -54,11 +54,11 @@ class _Collector:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
-    async def facts(self, asked: str | None) -> Facts:
+    async def facts(self, requested: str | None) -> Facts:
         api_service = await _or_unknown(self._find(shipped.API_SERVICE_PATH))
         if isinstance(api_service, Unknown) and api_service.code in {0, 401}:
             raise ToolError(f"cannot run any check: {api_service.reason}")
-        namespace = await self._server_namespace(api_service, asked)
+        namespace = await self._server_namespace(api_service, requested)
         core, apps = (
             f"{root}/namespaces/{quote(namespace, safe='')}" for root in ("/api/v1", "/apis/apps/v1")
         )
@@ -107,9 +107,9 @@ class _Collector:
             **found,
         )
 
-    async def _server_namespace(self, api_service: Manifest | Unknown | None, asked: str | None) -> str:
-        if asked:
-            return asked
+    async def _server_namespace(self, api_service: Manifest | Unknown | None, requested: str | None) -> str:
+        if requested:
+            return requested
         if isinstance(api_service, dict) and api_service["spec"].get("service"):
             return str(api_service["spec"]["service"]["namespace"])
         binding = await _or_unknown(self._find(f"{_RBAC}/clusterrolebindings/vnodeslice-server"))

@@ -29,7 +29,7 @@ def known(fact: _T | Unknown) -> _T:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """None means that the object does not exist."""
+    """The input of the checks. An object is None if it does not exist."""
 
     now: datetime
     namespace: str

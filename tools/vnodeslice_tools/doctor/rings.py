@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 
-from vnodeslice_tools.doctor.api import condition
 from vnodeslice_tools.doctor.check_results import CheckResult, failed, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.shipped import Manifest
+from vnodeslice_tools.shipped import Manifest, condition
 
 MARGIN_SECONDS = 5
 """This allows for a planner election, and for timestamps being rounded to whole seconds."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from vnodeslice_tools._text import table
-from vnodeslice_tools.shipped import Manifest
+from vnodeslice_tools.shipped import Manifest, condition
 
 _MAX_ERROR_LENGTH = 200
 
@@ -96,8 +96,7 @@ def likely_cause(facts: KeyFacts) -> str:
 def _unowned_cause(facts: KeyFacts) -> str:
     if holder := facts.status.get("owner"):
         return f"its owner {holder['identity']} is gone, and the planner has not reassigned the slice yet"
-    conditions = facts.ring["status"].get("conditions", [])
-    reason = next((each["reason"] for each in conditions if each["type"] == "Ready"), "")
+    reason = condition(facts.ring, "Ready").get("reason", "")
     return {
         "NoMembers": "the ring has no Active member with a weight above 0",
         "NoRoom": "every member is full, so add one or raise spec.maxSlicesPerMember",

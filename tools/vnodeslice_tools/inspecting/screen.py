@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vnodeslice._kube.errors import printable
 from vnodeslice_tools.inspecting.overview import Overview, SliceSummary
-from vnodeslice_tools.shipped import Manifest
+from vnodeslice_tools.shipped import Manifest, condition
 
 _LETTERS = string.ascii_lowercase + string.ascii_uppercase + string.digits
 _OTHERS = "*"
@@ -57,18 +57,17 @@ def _head(overview: Overview, ring: Manifest, vslices: list[SliceSummary]) -> li
             f"Moving: {phases['Warming'] + phases['Draining']:,}   Unowned: {phases['Pending']:,}"
         ),
     ]
-    conditions = {each["type"]: each for each in ring["status"].get("conditions", [])}
     # Ready is not shown, because Balanced carries the same reason while Ready is False.
-    if main := conditions.get("Balanced"):
+    if main := condition(ring, "Balanced"):
         colour = "green" if main["status"] == "True" else "yellow"
-        lines.append(_condition(main["reason"], main, "red" if phases["Pending"] else colour))
-    if (hot := conditions.get("HotSlice")) and hot["status"] == "True":
-        lines.append(_condition("HotSlice", hot, "yellow"))
+        lines.append(_condition(main["reason"], main["message"], "red" if phases["Pending"] else colour))
+    if (hot := condition(ring, "HotSlice")).get("status") == "True":
+        lines.append(_condition("HotSlice", hot["message"], "yellow"))
     return lines
 
 
-def _condition(title: str, condition: Manifest, colour: str) -> Text:
-    return Text.assemble((printable(title), colour), f": {printable(condition['message'])}")
+def _condition(title: str, message: str, colour: str) -> Text:
+    return Text.assemble((printable(title), colour), f": {printable(message)}")
 
 
 def _band(overview: Overview, vslices: list[SliceSummary], width: int) -> list[Text]:

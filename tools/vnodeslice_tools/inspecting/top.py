@@ -14,6 +14,7 @@ import tty
 from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import UTC, datetime
 from functools import partial
+from typing import Self
 
 import msgspec
 from rich.console import Console, Group
@@ -23,7 +24,6 @@ from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice._informer.cache import Change
 from vnodeslice._informer.reflector import CollectionWatch, ListTarget
 from vnodeslice._kube.connection import Connection
-from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.inspecting.overview import Overview
@@ -49,7 +49,20 @@ class _RingWatcher:
             (each.warning.text for each in self._watches if each.warning.text), self._forbidden_notice
         )
 
-    async def start(self) -> None:
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        log = logging.getLogger("vnodeslice")
+        log.disabled = True  # log lines would corrupt the screen, which shows the same errors as a notice
+        try:
+            await self._start()
+            yield self
+        except (ApiError, Unreachable) as error:
+            raise ToolError(f"cannot read the ring: {error}") from None
+        finally:
+            await asyncio.gather(*(watch.close() for watch in self._watches))
+            log.disabled = False
+
+    async def _start(self) -> None:
         namespace, name = self.overview.namespace, self.overview.name
         for plural, selector in (
             ("rings", f"metadata.name={name}"),
@@ -70,9 +83,6 @@ class _RingWatcher:
                 raise ToolError(f"the ring could not be read within {_FIRST_LIST_SECONDS} s. {self.notice}")
             await asyncio.sleep(_FRAME_SECONDS / 5)
 
-    async def close(self) -> None:
-        await asyncio.gather(*(watch.close() for watch in self._watches))
-
     async def _watch(self, resource: str, path: str, selector: str) -> None:
         target = ListTarget(resource, path, field_selector=selector)
         watch = CollectionWatch(self._connection, target, partial(self._changed, resource.rpartition("/")[2]))
@@ -85,8 +95,8 @@ class _RingWatcher:
         self.changes += 1
 
 
-async def top(credentials: Credentials, overview: Overview, *, as_json: bool, once: bool) -> None:
-    async with _watching(credentials, overview) as watcher:
+async def top(connection: Connection, overview: Overview, *, as_json: bool, once: bool) -> None:
+    async with _RingWatcher(connection, overview).running() as watcher:
         if as_json:
             print(json.dumps({**overview.report(), "notice": watcher.notice}, indent=2))
             return
@@ -99,22 +109,6 @@ async def top(credentials: Credentials, overview: Overview, *, as_json: bool, on
             console.print(Group(*draw(overview, datetime.now(UTC), width, None, watcher.notice)))
         else:
             await _show_live(console, watcher)
-
-
-@contextlib.asynccontextmanager
-async def _watching(credentials: Credentials, overview: Overview) -> AsyncIterator[_RingWatcher]:
-    log = logging.getLogger("vnodeslice")
-    async with Connection(credentials) as connection:
-        watcher = _RingWatcher(connection, overview)
-        log.disabled = True  # log lines would corrupt the screen, which shows the same errors as a notice
-        try:
-            await watcher.start()
-            yield watcher
-        except (ApiError, Unreachable) as error:
-            raise ToolError(f"cannot read the ring: {error}") from None
-        finally:
-            await watcher.close()
-            log.disabled = False
 
 
 async def _show_live(console: Console, watcher: _RingWatcher) -> None:

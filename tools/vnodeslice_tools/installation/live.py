@@ -11,16 +11,16 @@ from vnodeslice_tools.shipped import Manifest
 _WORKLOADS = {"Deployment": ("deployments", shipped.NAME), "StatefulSet": ("statefulsets", shipped.ETCD)}
 
 
-def server_namespace(cluster: Cluster, asked: str | None) -> str:
+def server_namespace(cluster: Cluster, requested: str | None) -> str:
     """Find the cluster's only installation from its ClusterRoleBinding, which precedes the APIService."""
-    if asked is not None:
-        check_name("namespace", asked)
+    if requested is not None:
+        check_name("namespace", requested)
     binding = cluster.find("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/vnodeslice-server")
     if not binding or not binding.get("subjects"):
-        return asked or shipped.NAMESPACE
+        return requested or shipped.NAMESPACE
     found = str(binding["subjects"][0]["namespace"])
-    if asked not in {None, found}:
-        raise ToolError(f"vnodeslice is installed in the namespace {found}, not {asked}")
+    if requested not in {None, found}:
+        raise ToolError(f"vnodeslice is installed in the namespace {found}, not {requested}")
     return found
 
 

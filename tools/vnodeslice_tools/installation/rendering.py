@@ -137,13 +137,9 @@ def _leaf_secret(namespace: str, name: str, pair: KeyPair, bundle: bytes) -> Man
 
 
 def _secret(namespace: str, name: str, kind: str, data: dict[str, bytes]) -> Manifest:
-    return {
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": {"name": secret_name(name), "namespace": namespace, "labels": {MANAGED_BY: shipped.NAME}},
-        "type": kind,
-        "data": {key: encoded(value) for key, value in data.items()},
-    }
+    labels = {MANAGED_BY: shipped.NAME}
+    secret = shipped.new_object("v1", "Secret", name=secret_name(name), namespace=namespace, labels=labels)
+    return secret | {"type": kind, "data": {key: encoded(value) for key, value in data.items()}}
 
 
 def _patch(objects: list[Manifest], patch: Any) -> None:

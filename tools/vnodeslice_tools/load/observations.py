@@ -34,7 +34,7 @@ class LatencyRecorder:
         self.slice_events: list[SliceEvent] = []
         self.lost: set[str] = set()
         self.refusal = ""
-        """This is the first answer that a retry would not change. It ends the run."""
+        """The first error response that a retry would not change. It ends the run."""
         self._unfinished: dict[object, tuple[str, float]] = {}
 
     def begin(self, what: str, due: float) -> object:

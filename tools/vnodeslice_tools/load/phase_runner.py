@@ -21,6 +21,7 @@ from vnodeslice_tools.load.scenario import DesiredState, Phase, title
 from vnodeslice_tools.load.targets import Target
 from vnodeslice_tools.load.usage import MACHINE, UsageSample, UsageSampler
 from vnodeslice_tools.load.worker_pool import WorkerPool
+from vnodeslice_tools.shipped import new_object
 
 ShowProgress = Callable[[str, float, float], None]
 """Receives a description of the current step, the amount done and the total."""
@@ -96,17 +97,13 @@ class PhaseRunner:
         self._progress(f"{self._title}: {what}", done, total)
 
     def _ring(self, name: str, spec: dict[str, int]) -> dict[str, object]:
-        metadata = {
-            "name": name,
-            "namespace": self._target.namespace,
-            "labels": {OBJECT_LABEL: self._target.label},
-        }
-        return {"apiVersion": API_VERSION, "kind": "Ring", "metadata": metadata, "spec": spec}
+        namespace, labels = self._target.namespace, {OBJECT_LABEL: self._target.label}
+        return new_object(API_VERSION, "Ring", name=name, namespace=namespace, labels=labels) | {"spec": spec}
 
     def _prepare(self, state: DesiredState) -> list[str]:
-        """Create the rings and objects, outside the measurement. Return the rings that were capped.
+        """Create the rings and objects, outside the measurement. Return those given maxSlicesPerMember.
 
-        Without a cap, the first member would take every slice, and each later join would move some.
+        Without that limit, the first member would take every slice, and each later join would move some.
         """
         old, cluster = self._state, self._target.cluster
         names = [ring_name(self._target.label, number) for number in range(state.rings)]
@@ -158,7 +155,7 @@ class PhaseRunner:
         self._settle("starting up", timeout)
 
     def _uncap(self, timeout: float) -> None:
-        """Remove the caps. An overloaded server is a result and not an error, so some caps may remain."""
+        """Unset maxSlicesPerMember. If an overloaded server leaves it set, the phase is not settled."""
         until = time.monotonic() + timeout + _UNCAP_SECONDS_PER_RING * len(self._capped)
         while self._capped and time.monotonic() < until:
             path = f"{self._rings}/{self._capped[-1]}"
@@ -225,7 +222,7 @@ def _until_done(count: Callable[[], int], wanted: int, what: str) -> Iterator[in
             last, changed_at = done, time.monotonic()
         elif time.monotonic() - changed_at > _STALLED_SECONDS:
             raise ToolError(
-                f"creating {what} has created no progress for {_STALLED_SECONDS:g} s, at {done} of {wanted}"
+                f"creating {what} has made no progress for {_STALLED_SECONDS:g} s, at {done} of {wanted}"
             )
         yield done
         time.sleep(_POLL_SECONDS)

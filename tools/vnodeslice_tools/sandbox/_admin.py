@@ -47,11 +47,7 @@ class Admin:
         self._await(self._discovery_problem, "kube-apiserver's discovery of the API", [*servers, APISERVER])
 
     def account_token(self, namespace: str, name: str) -> str:
-        account = {
-            "apiVersion": "v1",
-            "kind": "ServiceAccount",
-            "metadata": {"name": name, "namespace": namespace},
-        }
+        account = shipped.new_object("v1", "ServiceAccount", name=name, namespace=namespace)
         self._apply(account)
         reply = self._send(
             "POST", f"{object_path(account)}/token", {"spec": {"expirationSeconds": _TOKEN_SECONDS}}
@@ -83,7 +79,7 @@ class Admin:
                 last_touch = time.monotonic()
                 service = _touched_service()
                 self._request("PATCH", object_path(service) + _APPLY, service)
-            return None if status == 200 else text
+            return _problem(status, text)
 
         self._await(problem, "the API to respond through kube-apiserver", [*servers, "balancer", APISERVER])
 
@@ -92,15 +88,12 @@ class Admin:
         if "etcd" in name:
             # A read needs only a quorum. /health would also fail on a running member that is out of space.
             ca, key = pki.etcd_ca.certificate, {"key": base64.b64encode(b"ready").decode()}
-            status, text = _https.request(
-                port, "/v3/kv/range", ca=ca, client=pki.etcd_client, method="POST", body=key
+            return _problem(
+                *_https.request(port, "/v3/kv/range", ca=ca, client=pki.etcd_client, method="POST", body=key)
             )
-        else:
-            ca = (pki.serving_ca if name.startswith("server-") else pki.cluster_ca).certificate
-            status, text = _https.request(
-                port, "/healthz" if name == "kube-controller-manager" else "/readyz", ca=ca
-            )
-        return None if status == 200 else text
+        ca = (pki.serving_ca if name.startswith("server-") else pki.cluster_ca).certificate
+        path = "/healthz" if name == "kube-controller-manager" else "/readyz"
+        return _problem(*_https.request(port, path, ca=ca))
 
     def _discovery_problem(self) -> str | None:
         status, text = self._request("GET", "/apis", accept=_DISCOVERY)
@@ -115,11 +108,7 @@ class Admin:
         return f"it lists no resources in {GROUP}"
 
     def _await_path(self, path: str) -> None:
-        def problem() -> str | None:
-            status, text = self._request("GET", path)
-            return None if status == 200 else text
-
-        self._await(problem, path, [APISERVER])
+        self._await(lambda: _problem(*self._request("GET", path)), path, [APISERVER])
 
     def _await(self, problem: Callable[[], str | None], what: str, needed: list[str]) -> None:
         """Poll until there is no problem. If a needed process exits, fail at once and show its log."""
@@ -158,13 +147,13 @@ class Admin:
         )
 
 
+def _problem(status: int, text: str) -> str | None:
+    return None if status == 200 else text
+
+
 def _touched_service() -> shipped.Manifest:
     """Return the Service with a new annotation. A change makes the aggregator probe now, not within 30 s."""
-    annotations = {f"{GROUP}/touched": secrets.token_hex(4)}
-    return {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": {"name": shipped.NAME, "namespace": shipped.NAMESPACE, "annotations": annotations},
-        # With a ClusterIP, kube-apiserver would dial an address that is not ours.
-        "spec": {"type": "ExternalName", "externalName": "localhost"},
-    }
+    service = shipped.new_object("v1", "Service", name=shipped.NAME, namespace=shipped.NAMESPACE)
+    service["metadata"]["annotations"] = {f"{GROUP}/touched": secrets.token_hex(4)}
+    # With a ClusterIP, kube-apiserver would dial an address that is not ours.
+    return service | {"spec": {"type": "ExternalName", "externalName": "localhost"}}

@@ -67,8 +67,8 @@ def _programs_in(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _cached(package: str, asked_version: str, progress: Callable[[str], None]) -> Path:
-    version = asked_version or (_TESTED_ETCD if package == "etcd" else _TESTED_KUBERNETES)
+def _cached(package: str, requested_version: str, progress: Callable[[str], None]) -> Path:
+    version = requested_version or (_TESTED_ETCD if package == "etcd" else _TESTED_KUBERNETES)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "vnodeslice"
     prefix = cache / f"{package}-{version}"
     complete = prefix / ".complete"
@@ -83,7 +83,7 @@ def _cached(package: str, asked_version: str, progress: Callable[[str], None]) -
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not complete.exists():
             shutil.rmtree(prefix, ignore_errors=True)
-            specs = [f"{package} {version}.*"] + ([] if asked_version else [package])
+            specs = [f"{package} {version}.*"] + ([] if requested_version else [package])
             _download(specs, prefix, progress)
             complete.touch()
     return prefix

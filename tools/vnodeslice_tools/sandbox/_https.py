@@ -1,4 +1,4 @@
-"""Sends one-off HTTPS requests to the sandbox's own ports."""
+"""Sends one-off HTTPS requests to the sandbox's own ports. Unlike Cluster, it works in an event loop."""
 
 import contextlib
 import http.client

@@ -1,7 +1,7 @@
 """Builds the command line of each of a sandbox's processes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,25 +14,8 @@ MAX_REPLICAS = 16
 MAX_ETCD_MEMBERS = 9
 
 
-@dataclass(frozen=True, kw_only=True)
-class Topology:
-    """The options that decide which processes a sandbox runs, and with which extra arguments."""
-
-    replicas: int
-    etcd_members: int
-    controller_manager: bool
-    events_etcd: bool
-    server_args: Sequence[str]
-    apiserver_args: Sequence[str]
-    etcd_args: Sequence[str]
-
-
 def url(port: int) -> str:
     return f"https://{HOST}:{port}"
-
-
-def server_kubeconfig(directory: Path) -> Path:
-    return account_kubeconfig(directory, shipped.NAMESPACE, shipped.NAME)
 
 
 def account_kubeconfig(directory: Path, namespace: str, name: str) -> Path:
@@ -43,57 +26,50 @@ def _shipped_flags(file: str, kind: str, name: str) -> list[str]:
     return list(shipped.container(shipped.pick(shipped.load(file), kind, name))["args"])
 
 
-def _overridden(flags: Sequence[str], own: list[str]) -> list[str]:
+def _overridden(flags: Sequence[str], overrides: list[str]) -> list[str]:
     """Return a workload's flags, with the sandbox's addresses and paths in place of the pod's."""
-    return list({flag.partition("=")[0]: flag for flag in [*flags, *own]}.values())
+    return list({flag.partition("=")[0]: flag for flag in [*flags, *overrides]}.values())
 
 
+@dataclass(frozen=True, kw_only=True)
 class Launches:
-    """Assigns each process its arguments, and its ports from the block that starts at `first_port`."""
+    """Assigns each process its arguments and its ports. The options are those of `Sandbox.up`."""
 
-    def __init__(
-        self, directory: Path, topology: Topology, first_port: int, etcd_version: tuple[int, ...]
-    ) -> None:
-        self._directory = directory
-        self._pki = Pki(directory / "pki")
-        self._topology = topology
-        self._first_port = self._last_port = first_port
-        self._etcd_version = etcd_version
+    directory: Path
+    pki: Pki
+    ports: Iterator[int]
+    etcd_version: tuple[int, ...]
+    replicas: int
+    etcd_members: int
+    controller_manager: bool
+    events_etcd: bool
+    server_args: Sequence[str]
+    apiserver_args: Sequence[str]
+    etcd_args: Sequence[str]
 
     def all(self) -> list[Launch]:
-        topology = self._topology
+        balancer_port = next(self.ports)
         core = self._etcd_cluster(["core-etcd"])
-        events = self._etcd_cluster(["events-etcd"]) if topology.events_etcd else []
-        members = [f"etcd-{i}" for i in range(topology.etcd_members)]
-        ours = self._etcd_cluster(members, self._shipped_etcd_flags(), topology.etcd_args)
+        events = self._etcd_cluster(["events-etcd"]) if self.events_etcd else []
+        members = [f"etcd-{i}" for i in range(self.etcd_members)]
+        ours = self._etcd_cluster(members, self._shipped_etcd_flags(), self.etcd_args)
         apiserver = self._kube_apiserver(core[0], events[0] if events else None)
-        servers = [self._server(f"server-{i}", ours) for i in range(topology.replicas)]
-        manager = [self._controller_manager()] if topology.controller_manager else []
+        servers = [self._server(f"server-{i}", ours) for i in range(self.replicas)]
+        manager = [self._controller_manager()] if self.controller_manager else []
         command = [sys.executable, "-m", "vnodeslice_tools._tcp_balancer", *(str(s.port) for s in servers)]
-        return [
-            *core,
-            *events,
-            *ours,
-            apiserver,
-            *servers,
-            *manager,
-            Launch("balancer", self._first_port, command),
-        ]
-
-    def _port(self) -> int:
-        self._last_port += 1
-        return self._last_port
+        balancer = Launch("balancer", balancer_port, command)
+        return [*core, *events, *ours, apiserver, *servers, *manager, balancer]
 
     def _program(self, name: str) -> str:
-        return str(self._directory / "bin" / name)
+        return str(self.directory / "bin" / name)
 
     def _shipped_etcd_flags(self) -> list[str]:
         """Return the StatefulSet's flags, without the plain HTTP port or any that this etcd version lacks."""
         flags = _shipped_flags("base/etcd.yaml", "StatefulSet", shipped.ETCD)
         dropped = ["--listen-metrics-urls"]
-        if self._etcd_version < (3, 5, 2):
+        if self.etcd_version < (3, 5, 2):
             dropped.append("--experimental-enable-lease-checkpoint-persist")
-        elif self._etcd_version >= (3, 6):
+        elif self.etcd_version >= (3, 6):
             dropped.append("--experimental-enable-lease-checkpoint")
             flags.append("--feature-gates=LeaseCheckpoint=true")
         return [flag for flag in flags if not flag.startswith(tuple(dropped))]
@@ -101,8 +77,8 @@ class Launches:
     def _etcd_cluster(
         self, names: list[str], base: Sequence[str] = (), last: Sequence[str] = ()
     ) -> list[Launch]:
-        pki = self._pki
-        ports = {name: (self._port(), self._port()) for name in names}
+        pki = self.pki
+        ports = {name: (next(self.ports), next(self.ports)) for name in names}
         cluster = ",".join(f"{name}={url(peer)}" for name, (_, peer) in ports.items())
         tls = [
             f"--{side}{flag}"
@@ -118,8 +94,8 @@ class Launches:
         for name, (client, peer) in ports.items():
             own = [
                 f"--name={name}",
-                f"--data-dir={self._directory / 'data' / name}",
-                f"--wal-dir={self._directory / 'data' / f'{name}-wal'}",
+                f"--data-dir={self.directory / 'data' / name}",
+                f"--wal-dir={self.directory / 'data' / f'{name}-wal'}",
                 f"--listen-client-urls={url(client)}",
                 f"--advertise-client-urls={url(client)}",
                 f"--listen-peer-urls={url(peer)}",
@@ -134,21 +110,21 @@ class Launches:
     def _etcd_client_flags(self, members: list[Launch]) -> list[str]:
         return [
             f"--etcd-servers={','.join(url(member.port) for member in members)}",
-            f"--etcd-cafile={self._pki.etcd_ca.certificate}",
-            f"--etcd-certfile={self._pki.etcd_client.certificate}",
-            f"--etcd-keyfile={self._pki.etcd_client.key}",
+            f"--etcd-cafile={self.pki.etcd_ca.certificate}",
+            f"--etcd-certfile={self.pki.etcd_client.certificate}",
+            f"--etcd-keyfile={self.pki.etcd_client.key}",
         ]
 
     def _control_plane_flags(self, port: int) -> list[str]:
         return [
             f"--bind-address={HOST}",
             f"--secure-port={port}",
-            f"--tls-cert-file={self._pki.kube_apiserver.certificate}",
-            f"--tls-private-key-file={self._pki.kube_apiserver.key}",
+            f"--tls-cert-file={self.pki.kube_apiserver.certificate}",
+            f"--tls-private-key-file={self.pki.kube_apiserver.key}",
         ]
 
     def _kube_apiserver(self, core: Launch, events: Launch | None) -> Launch:
-        pki, port = self._pki, self._port()
+        pki, port = self.pki, next(self.ports)
         command = [
             self._program("kube-apiserver"),
             *self._control_plane_flags(port),
@@ -174,39 +150,37 @@ class Launches:
         ]
         if events:
             command.append(f"--etcd-servers-overrides=/events#{url(events.port)}")
-        if not self._topology.controller_manager:
+        if not self.controller_manager:
             # Nothing would create the default service accounts, so this plugin would reject every Pod.
             command.append("--disable-admission-plugins=ServiceAccount")
-        if self._etcd_version < (3, 4, 31) or (3, 5) <= self._etcd_version < (3, 5, 13):
+        if self.etcd_version < (3, 4, 31) or (3, 5) <= self.etcd_version < (3, 5, 13):
             # These etcd versions report watch progress wrongly. WatchList fails, and plain watches can too.
             command.append("--feature-gates=WatchList=false")
-        return Launch("kube-apiserver", port, [*command, *self._topology.apiserver_args])
+        return Launch("kube-apiserver", port, [*command, *self.apiserver_args])
 
     def _controller_manager(self) -> Launch:
-        port = self._port()
+        port = next(self.ports)
         command = [
             self._program("kube-controller-manager"),
             *self._control_plane_flags(port),
-            f"--kubeconfig={self._directory / 'kubeconfig'}",
-            f"--root-ca-file={self._pki.cluster_ca.certificate}",
-            f"--service-account-private-key-file={self._pki.service_account_key}",
-            f"--flex-volume-plugin-dir={self._directory / 'data' / 'volume-plugins'}",
+            f"--kubeconfig={self.directory / 'kubeconfig'}",
+            f"--root-ca-file={self.pki.cluster_ca.certificate}",
+            f"--service-account-private-key-file={self.pki.service_account_key}",
+            f"--flex-volume-plugin-dir={self.directory / 'data' / 'volume-plugins'}",
             "--leader-elect=false",
         ]
         return Launch("kube-controller-manager", port, command)
 
     def _server(self, name: str, etcd: list[Launch]) -> Launch:
-        port = self._port()
+        port = next(self.ports)
         own = [
             f"--bind-address={HOST}",
             f"--secure-port={port}",
-            f"--tls-cert-file={self._pki.serving.certificate}",
-            f"--tls-private-key-file={self._pki.serving.key}",
+            f"--tls-cert-file={self.pki.serving.certificate}",
+            f"--tls-private-key-file={self.pki.serving.key}",
             *self._etcd_client_flags(etcd),
-            f"--kubeconfig={server_kubeconfig(self._directory)}",
+            f"--kubeconfig={account_kubeconfig(self.directory, shipped.NAMESPACE, shipped.NAME)}",
             "--shutdown-delay-seconds=0",
         ]
         flags = _overridden(_shipped_flags("base/server.yaml", "Deployment", shipped.NAME), own)
-        return Launch(
-            name, port, [sys.executable, "-m", "vnodeslice_server", *flags, *self._topology.server_args]
-        )
+        return Launch(name, port, [sys.executable, "-m", "vnodeslice_server", *flags, *self.server_args])

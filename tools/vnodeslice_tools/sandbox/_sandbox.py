@@ -1,5 +1,6 @@
 """The public Sandbox class, which starts the processes in order and gives tests control over them."""
 
+import itertools
 import os
 import secrets
 import subprocess
@@ -17,7 +18,6 @@ from vnodeslice_tools.sandbox._launches import (
     MAX_ETCD_MEMBERS,
     MAX_REPLICAS,
     Launches,
-    Topology,
     account_kubeconfig,
     url,
 )
@@ -64,15 +64,6 @@ class Sandbox:
             raise SandboxError(f"replicas must be 0 to {MAX_REPLICAS}, not {replicas}")
         if not 1 <= etcd_members <= MAX_ETCD_MEMBERS:
             raise SandboxError(f"etcd members must be 1 to {MAX_ETCD_MEMBERS}, not {etcd_members}")
-        topology = Topology(
-            replicas=replicas,
-            etcd_members=etcd_members,
-            controller_manager=controller_manager,
-            events_etcd=events_etcd,
-            server_args=server_args,
-            apiserver_args=apiserver_args,
-            etcd_args=etcd_args,
-        )
         self = cls(Path(directory).expanduser().resolve())
         names = ["etcd", "etcdctl", APISERVER, "kubectl"] + ["kube-controller-manager"] * controller_manager
         with _folder.claimed(self.directory):
@@ -81,7 +72,19 @@ class Sandbox:
             _folder.reset(self.directory, programs)
             try:
                 with _ports.claim_block() as claim:
-                    launches = Launches(self.directory, topology, claim.getsockname()[1], etcd_version).all()
+                    launches = Launches(
+                        directory=self.directory,
+                        pki=self.pki,
+                        ports=itertools.count(claim.getsockname()[1]),
+                        etcd_version=etcd_version,
+                        replicas=replicas,
+                        etcd_members=etcd_members,
+                        controller_manager=controller_manager,
+                        events_etcd=events_etcd,
+                        server_args=server_args,
+                        apiserver_args=apiserver_args,
+                        etcd_args=etcd_args,
+                    ).all()
                     (self.directory / _folder.LAUNCHES).write_bytes(msgspec.json.encode(launches))
                     self._processes.start(self._launches()["balancer"], claim.fileno())
                 if end_with_caller:
