@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _CONFIG_MAP = "extension-apiserver-authentication"
 _AUTHENTICATED = "system:authenticated"
+_BUILT_IN_GROUPS = frozenset({_AUTHENTICATED, *ANONYMOUS.groups})
 _MAX_REVIEWS_IN_FLIGHT = 32
 """TokenReviews need their own limit: anyone can send a token, and flow control runs after authentication."""
 
@@ -38,16 +39,16 @@ class Authenticator:
 
     async def authenticate(self, peer: Peer | None, headers: Headers) -> User:
         user = self.info.authenticate(peer, headers, time.time()) if peer else None
-        scheme, _, token = headers.get("authorization", "").strip().partition(" ")
-        if user is None and scheme.lower() == "bearer" and token:
-            user = await self._tokens.get(
-                hashlib.sha256(token.encode()).digest(), lambda: self._review(token)
-            )
         if user is None:
-            if peer or scheme:
-                raise errors.unauthorized()
-            return ANONYMOUS
-        if user.name == ANONYMOUS.name or {_AUTHENTICATED, *ANONYMOUS.groups} & set(user.groups):
+            scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+            if not peer and not scheme:
+                return ANONYMOUS
+            if scheme.lower() == "bearer" and token:
+                key = hashlib.sha256(token.encode()).digest()
+                user = await self._tokens.get(key, lambda: self._review(token))
+        if user is None:
+            raise errors.unauthorized()
+        if user.name == ANONYMOUS.name or not _BUILT_IN_GROUPS.isdisjoint(user.groups):
             return user
         return user._replace(groups=(*user.groups, _AUTHENTICATED))
 

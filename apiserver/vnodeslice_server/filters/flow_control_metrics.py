@@ -77,7 +77,10 @@ class SchemaMetrics:
         self._dispatched = metrics.dispatched.labels(*labels)
         self._rejected = {reason: metrics.rejected.labels(*labels, reason) for reason in RejectReason}
         self._waiting = metrics.waiting.labels(*labels), metrics.waiting_seats.labels(*labels)
-        self._running = metrics.running.labels(*labels), metrics.running_seats.labels(*labels)
+        # Every request changes these twice, and a plain integer is much cheaper to change than a Gauge.
+        self._running = self._running_seats = 0
+        metrics.running.labels(*labels).set_function(lambda: self._running)
+        metrics.running_seats.labels(*labels).set_function(lambda: self._running_seats)
         self._wait = metrics.waits.labels(*labels, "true")
         self._rejected_wait = metrics.waits.labels(*labels, "false")
         self._run, self._width = metrics.runs.labels(*labels), metrics.widths.labels(*labels)
@@ -94,10 +97,10 @@ class SchemaMetrics:
         self._dispatched.inc()
         self._wait.observe(waited)
         self._width.observe(seats)
-        self._running[0].inc()
-        self._running[1].inc(seats)
+        self._running += 1
+        self._running_seats += seats
 
     def ended(self, seats: int, executed: float) -> None:
         self._run.observe(executed)
-        self._running[0].dec()
-        self._running[1].dec(seats)
+        self._running -= 1
+        self._running_seats -= seats
