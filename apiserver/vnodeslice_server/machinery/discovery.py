@@ -25,7 +25,7 @@ def resource_list(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
         "resources": [
             {
                 "name": resource.plural,
-                "singularName": resource.singular,
+                "singularName": resource.kind.lower(),
                 "namespaced": True,
                 "kind": resource.kind,
                 **_usage(resource),
@@ -42,7 +42,7 @@ def aggregated(resources: Sequence[ResourceInfo]) -> dict[str, Any]:
             "resource": resource.plural,
             "responseKind": {"group": resource.group, "version": resource.version, "kind": resource.kind},
             "scope": "Namespaced",
-            "singularResource": resource.singular,
+            "singularResource": resource.kind.lower(),
             **_usage(resource),
         }
         for resource in _by_name(resources)
@@ -66,9 +66,5 @@ def _by_name(resources: Sequence[ResourceInfo]) -> list[ResourceInfo]:
 
 
 def _usage(resource: ResourceInfo) -> dict[str, list[str]]:
-    lists = {
-        "verbs": sorted(resource.verbs),
-        "shortNames": list(resource.short_names),
-        "categories": list(resource.categories),
-    }
-    return {key: values for key, values in lists.items() if values}
+    short_names = {"shortNames": list(resource.short_names)} if resource.short_names else {}
+    return {"verbs": sorted(resource.verbs), **short_names}

@@ -1,6 +1,6 @@
 """OpenAPI v3 and v2 for the resources of one group and version, generated from their types."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -64,49 +64,84 @@ _META_TYPES = {
 
 
 def openapi_v3(resources: Sequence[ResourceInfo]) -> Json:
-    definitions = _Definitions(resources, v3=True)
-    return {
-        "openapi": "3.0.0",
-        "info": _info(resources),
-        "paths": _paths(resources, definitions, _v3_operation),
-        "components": {"schemas": definitions.schemas},
-    }
+    built = _Builder(resources, v3=True)
+    components = {"schemas": built.schemas}
+    return {"openapi": "3.0.0", "info": built.info, "paths": built.paths, "components": components}
 
 
 def openapi_v2(resources: Sequence[ResourceInfo]) -> Json:
-    definitions = _Definitions(resources, v3=False)
-    return {
-        "swagger": "2.0",
-        "info": _info(resources),
-        "paths": _paths(resources, definitions, _v2_operation),
-        "definitions": definitions.schemas,
-    }
+    built = _Builder(resources, v3=False)
+    return {"swagger": "2.0", "info": built.info, "paths": built.paths, "definitions": built.schemas}
 
 
-def _info(resources: Sequence[ResourceInfo]) -> Json:
-    return {"title": resources[0].group, "version": resources[0].version}
-
-
-class _Definitions:
-    """The document's named schemas. Each is added when it is first referenced."""
+class _Builder:
+    """Builds the parts of a document of either version. A schema is added when it is first referenced."""
 
     def __init__(self, resources: Sequence[ResourceInfo], *, v3: bool) -> None:
+        self.info = {"title": resources[0].group, "version": resources[0].version}
+        self.paths: Json = {}
         self.schemas: Json = {}
-        self.v3 = v3
+        self._v3 = v3
         self._prefix = ".".join([*reversed(resources[0].group.split(".")), resources[0].version])
         # kube-apiserver merges every server's v2 into one document, so avoid its own meta.v1 names.
         self._meta_prefix = _META_PREFIX if v3 else f"{self._prefix}.meta"
         for resource in resources:
             self._add_resource(resource)
+            for operation in operations(resource):
+                self._add_operation(resource, operation)
 
-    def reference(self, name: str) -> Json:
+    def _add_operation(self, resource: ResourceInfo, operation: Operation) -> None:
+        in_path = [
+            {**self._parameter(name, "path", "string", description), "required": True}
+            for name, description in PATH_PARAMETERS.items()
+            if f"{{{name}}}" in operation.path
+        ]
+        response = self._payload(operation.response, OBJECT_TYPES)
+        rendered: Json = {
+            "operationId": operation.identifier,
+            "description": operation.description,
+            "tags": [f"{resource.group.removesuffix('.k8s.io')}_{resource.version}"],
+            "x-kubernetes-action": operation.action,
+            _GVK: _gvk(resource),
+            "parameters": [
+                self._parameter(name, "query", *QUERY_PARAMETERS[name]) for name in operation.query
+            ],
+            "responses": {
+                str(code): {"description": HTTPStatus(code).phrase, **response} for code in operation.codes
+            },
+        }
+        if not self._v3:
+            rendered.update(
+                consumes=list(operation.body_types), produces=list(OBJECT_TYPES), schemes=["https"]
+            )
+        if operation.body:
+            body = self._payload(operation.body, operation.body_types)
+            body["required"] = operation.method != "delete"
+            if self._v3:
+                rendered["requestBody"] = body
+            else:
+                rendered["parameters"].append({"name": "body", "in": "body", **body})
+        self.paths.setdefault(operation.path, _omit_empty({"parameters": in_path}))[operation.method] = (
+            rendered
+        )
+
+    def _parameter(self, name: str, place: str, kind: str, description: str) -> Json:
+        typed: Json = {"schema": {"type": kind}} if self._v3 else {"type": kind}
+        return {"name": name, "in": place, "description": description, **typed}
+
+    def _payload(self, name: str, media_types: Sequence[str]) -> Json:
+        """Describe the body of a request or a response. OpenAPI v3 repeats the schema for each media type."""
+        schema = {"schema": self._reference(name)}
+        return {"content": dict.fromkeys(media_types, schema)} if self._v3 else schema
+
+    def _reference(self, name: str) -> Json:
         if name in _META_TYPES:
             self.schemas[f"{self._meta_prefix}.{name}"] = _META_TYPES[name]
             return self._pointer(f"{self._meta_prefix}.{name}")
         return self._pointer(f"{self._prefix}.{name}")
 
     def _pointer(self, full_name: str) -> Json:
-        return {"$ref": f"#/{'components/schemas' if self.v3 else 'definitions'}/{full_name}"}
+        return {"$ref": f"#/{'components/schemas' if self._v3 else 'definitions'}/{full_name}"}
 
     def _add_resource(self, resource: ResourceInfo) -> None:
         kind = self._struct(schema_of(resource.type))
@@ -124,8 +159,8 @@ class _Definitions:
                 "properties": {
                     "apiVersion": kind["properties"]["apiVersion"],
                     "kind": kind["properties"]["kind"],
-                    "metadata": self.reference("ListMeta"),
-                    "items": {"type": "array", "items": self.reference(resource.kind)},
+                    "metadata": self._reference("ListMeta"),
+                    "items": {"type": "array", "items": self._reference(resource.kind)},
                 },
                 _GVK: [{**_gvk(resource), "kind": f"{resource.kind}List"}],
             }
@@ -147,7 +182,7 @@ class _Definitions:
             name = f"{prefix}.{schema.struct.__name__}"
             self.schemas[name] = {**self._struct(schema), "description": schema_of(schema.struct).description}
             # OpenAPI v3 ignores the siblings of a $ref, so the $ref is wrapped in allOf.
-            pointer = {"allOf": [self._pointer(name)]} if self.v3 else self._pointer(name)
+            pointer = {"allOf": [self._pointer(name)]} if self._v3 else self._pointer(name)
             return {"description": schema.description, **pointer}
         if schema.type == "any":
             return {"x-kubernetes-preserve-unknown-fields": True}
@@ -195,72 +230,3 @@ def _omit_empty(fields: Json) -> Json:
 
 def _gvk(resource: ResourceInfo) -> Json:
     return {"group": resource.group, "version": resource.version, "kind": resource.kind}
-
-
-def _paths(
-    resources: Sequence[ResourceInfo],
-    definitions: _Definitions,
-    render: Callable[[Operation, _Definitions], Json],
-) -> Json:
-    paths: Json = {}
-    for resource in resources:
-        for operation in operations(resource):
-            in_path = [
-                {**_parameter(name, "path", "string", description, v3=definitions.v3), "required": True}
-                for name, description in PATH_PARAMETERS.items()
-                if f"{{{name}}}" in operation.path
-            ]
-            paths.setdefault(operation.path, _omit_empty({"parameters": in_path}))[operation.method] = {
-                "operationId": operation.identifier,
-                "description": operation.description,
-                "tags": [f"{resource.group.removesuffix('.k8s.io')}_{resource.version}"],
-                "x-kubernetes-action": operation.action,
-                _GVK: _gvk(resource),
-                **render(operation, definitions),
-            }
-    return paths
-
-
-def _parameter(name: str, place: str, kind: str, description: str, *, v3: bool) -> Json:
-    typed: Json = {"schema": {"type": kind}} if v3 else {"type": kind}
-    return {"name": name, "in": place, "description": description, **typed}
-
-
-def _query(operation: Operation, *, v3: bool) -> list[Json]:
-    return [_parameter(name, "query", *QUERY_PARAMETERS[name], v3=v3) for name in operation.query]
-
-
-def _v3_operation(operation: Operation, definitions: _Definitions) -> Json:
-    def content(name: str, media_types: Sequence[str]) -> Json:
-        return {media_type: {"schema": definitions.reference(name)} for media_type in media_types}
-
-    response = content(operation.response, OBJECT_TYPES)
-    rendered: Json = {
-        "parameters": _query(operation, v3=True),
-        "responses": {
-            str(code): {"description": HTTPStatus(code).phrase, "content": response}
-            for code in operation.codes
-        },
-    }
-    if operation.body:
-        body = content(operation.body, operation.body_types)
-        rendered["requestBody"] = {"content": body, "required": operation.method != "delete"}
-    return rendered
-
-
-def _v2_operation(operation: Operation, definitions: _Definitions) -> Json:
-    parameters = _query(operation, v3=False)
-    if operation.body:
-        schema, required = definitions.reference(operation.body), operation.method != "delete"
-        parameters.append({"name": "body", "in": "body", "required": required, "schema": schema})
-    response = definitions.reference(operation.response)
-    return {
-        "consumes": list(operation.body_types),
-        "produces": list(OBJECT_TYPES),
-        "schemes": ["https"],
-        "parameters": parameters,
-        "responses": {
-            str(code): {"description": HTTPStatus(code).phrase, "schema": response}
-            for code in operation.codes
-        },
-    }

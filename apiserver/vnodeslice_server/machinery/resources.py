@@ -12,14 +12,15 @@ class ResourceInfo:
 
     group: str
     version: str
-    kind: str
     plural: str
-    singular: str
     type: builtins.type[msgspec.Struct]
     verbs: tuple[str, ...]
     short_names: tuple[str, ...] = ()
-    categories: tuple[str, ...] = ()
     selectable_fields: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return self.type.__name__
 
     @property
     def api_version(self) -> str:

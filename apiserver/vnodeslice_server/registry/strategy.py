@@ -96,18 +96,7 @@ class Strategy(Generic[ObjectT]):
 def describe(
     stored: StoredKind[Any], verbs: tuple[str, ...] = ALL_VERBS, short_names: tuple[str, ...] = ()
 ) -> ResourceInfo:
-    kind = stored.type.__name__
-    return ResourceInfo(
-        group=GROUP,
-        version=VERSION,
-        kind=kind,
-        plural=stored.plural,
-        singular=kind.lower(),
-        type=stored.type,
-        verbs=verbs,
-        short_names=short_names,
-        selectable_fields=tuple(stored.fields),
-    )
+    return ResourceInfo(GROUP, VERSION, stored.plural, stored.type, verbs, short_names, tuple(stored.fields))
 
 
 def with_metadata(obj: ObjectT, **changes: Any) -> ObjectT:

@@ -25,15 +25,7 @@ from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.errors import Unavailable
 from vnodeslice_server.storage.records import Write
 
-HEARTBEATS = ResourceInfo(
-    group=GROUP,
-    version=VERSION,
-    kind="Heartbeat",
-    plural="heartbeats",
-    singular="heartbeat",
-    type=Heartbeat,
-    verbs=("create",),
-)
+HEARTBEATS = ResourceInfo(GROUP, VERSION, "heartbeats", Heartbeat, verbs=("create",))
 
 _MAX_ROUNDS = 8
 _REPORT_SHARE_OF_LEASE = 0.1

@@ -10,8 +10,8 @@ from vnodeslice_server.machinery.resources import ResourceInfo
 
 VERBS = ("get", "list", "watch", "create", "update", "patch", "delete", "deletecollection")
 RESOURCES = [
-    ResourceInfo(GROUP, "v1", "Ring", "rings", "ring", Ring, VERBS, short_names=("rg",)),
-    ResourceInfo(GROUP, "v1", "Heartbeat", "heartbeats", "heartbeat", Heartbeat, ("create",)),
+    ResourceInfo(GROUP, "v1", "rings", Ring, VERBS, short_names=("rg",)),
+    ResourceInfo(GROUP, "v1", "heartbeats", Heartbeat, ("create",)),
 ]
 BASE = f"/apis/{GROUP}/v1"
 either = pytest.mark.parametrize("generate", [openapi_v2, openapi_v3])
