@@ -32,8 +32,8 @@ class PlannerLoop:
         self._still_elected = still_elected
         self._views = RingViews(store.cache, self._changed)
         self._wakeups: dict[RingKey, asyncio.Event] = {}
-        self._rings_without_task: dict[RingKey, None] = {}
-        self._new_rings = asyncio.Event()
+        self._new_rings: asyncio.Queue[RingKey] = asyncio.Queue()
+        """The rings that have no task yet. Each ring is in the queue at most once."""
 
     async def run(self) -> None:
         """Plan until cancelled. Each ring has its own task, so a large ring does not delay the others."""
@@ -42,19 +42,15 @@ class PlannerLoop:
             for _ in self._views.restart_in_steps(time.monotonic()):
                 await asyncio.sleep(0)
             async with asyncio.TaskGroup() as tasks:
-                while await self._new_rings.wait():
-                    self._new_rings.clear()
-                    keys, self._rings_without_task = self._rings_without_task, {}
-                    for key in keys:
-                        tasks.create_task(self._run_ring(key))
+                while True:
+                    tasks.create_task(self._run_ring(await self._new_rings.get()))
         finally:
             self._store.remove_observer(self._views)
 
     def _changed(self, key: RingKey) -> None:
         if key not in self._wakeups:
             self._wakeups[key] = asyncio.Event()
-            self._rings_without_task[key] = None
-            self._new_rings.set()
+            self._new_rings.put_nowait(key)
         self._wakeups[key].set()
 
     async def _run_ring(self, key: RingKey) -> None:

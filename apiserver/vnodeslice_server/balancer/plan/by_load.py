@@ -9,15 +9,13 @@ from itertools import chain
 
 from vnodeslice._api.kinds import RingSpec
 from vnodeslice_server.balancer.plan.allocation import Allocation, Move, UnsettledSlices
-from vnodeslice_server.balancer.plan.load_solver import Bin, LoadSolver
-from vnodeslice_server.balancer.plan.phases import MemberEntry, SliceEntry, is_active
+from vnodeslice_server.balancer.plan.load_solver import TOLERANCE, Bin, LoadSolver
+from vnodeslice_server.balancer.plan.phases import MemberEntry, SliceEntry
 from vnodeslice_server.balancer.plan.view import CHURN_WINDOW_SECONDS, RingView
 
 HIGH_THRESHOLD = 1.08
 LOW_THRESHOLD = 0.75
 """Moves start when a member's level is outside these multiples of the ideal level."""
-TOLERANCE = 1.02
-"""Moves stop when the levels are within this factor of the ideal, so that noise does not restart them."""
 REFILL_THRESHOLD = 0.85
 """When slices are moving anyway, a member below this multiple of the fair level also receives some."""
 REPORTS_IN_A_ROW = 3
@@ -45,7 +43,7 @@ def estimate_costs(view: RingView, members: int) -> dict[int, float]:
 
 def hot_slices(view: RingView) -> list[int]:
     """The indexes of the slices that each cost more than the largest share of any member."""
-    weights = [member.obj.spec.weight for member in view.members.values() if is_active(member)]
+    weights = view.weights.values()
     if not view.costs.by_index or not any(weights):
         return []
     known, costs = view.costs.by_index, estimate_costs(view, len(weights))
@@ -99,7 +97,7 @@ class ByLoad(Allocation):
                 by_identity.get(status.owner.identity if status.owner else ""),
                 by_identity.get(status.last_identity),
             )
-            uid = self._solver.place(index, filter(None, former), TOLERANCE)
+            uid = self._solver.place(index, filter(None, former))
             if uid is not None:
                 self._assigned[uid].append(index)
             yield vslice, self._eligible[uid] if uid else None
@@ -113,12 +111,12 @@ class ByLoad(Allocation):
         """Moves that a join or a change of spec requires are never delayed, and ignore the churn budget."""
         solver, moves = self._solver, dict[int, str]()
         for vslice in self._costliest_first(self._slices_of_zero_weight_members()):
-            if (uid := solver.place(vslice.obj.spec.index, (), TOLERANCE)) is not None:
+            if (uid := solver.place(vslice.obj.spec.index, ())) is not None:
                 moves[vslice.obj.spec.index] = uid
         solver.enforce_capacity()
         if self._new_members:
             self._return_former_slices()
-            solver.fill(self._new_members, TOLERANCE)
+            solver.fill(self._new_members)
         if not moves and not solver.moves and self._has_enough_samples():
             self._even_out_levels()
         return moves | solver.moves
@@ -132,13 +130,13 @@ class ByLoad(Allocation):
         under = [uid for uid in uids if solver.level(uid) < low and max(self._recent_levels(uid)) < low]
         recent_moves = [time for time in times if time + CHURN_WINDOW_SECONDS > self._now]
         solver.budget = self._budget - len(recent_moves)
-        solver.unload(over, TOLERANCE)
-        solver.fill(under, TOLERANCE)
+        solver.unload(over)
+        solver.fill(under)
         if solver.moves:
             # Balance the other members too, or one that is near a threshold would soon start more moves.
-            solver.unload(uids, TOLERANCE)
+            solver.unload(uids)
             refill_below = REFILL_THRESHOLD * solver.fair_level
-            solver.fill([uid for uid in uids if solver.level(uid) < refill_below], TOLERANCE)
+            solver.fill([uid for uid in uids if solver.level(uid) < refill_below])
         elif solver.out_of_budget:
             self.delay_reason = "ChurnBudget"
             self.replan_at = recent_moves[-self._budget] + CHURN_WINDOW_SECONDS
@@ -169,13 +167,13 @@ class ByLoad(Allocation):
         for owner in self._eligible:
             for index, vslice in self._view.active_slices.get(owner, {}).items():
                 if (uid := by_identity.get(vslice.obj.status.last_identity)) and index not in self._pins:
-                    self._solver.move_if_spare(index, owner, uid, TOLERANCE)
+                    self._solver.move_if_spare(index, owner, uid)
 
     def _slices_of_zero_weight_members(self) -> list[SliceEntry]:
         return [
             vslice
             for uid, vslices in self._view.active_slices.items()
-            if uid not in self._eligible and is_active(self._view.members.get(uid))
+            if self._view.weights.get(uid) == 0
             for index, vslice in vslices.items()
             if index not in self._pins
         ]

@@ -10,6 +10,8 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+TOLERANCE = 1.02
+"""Moves stop when the levels are within this factor of the ideal, so that noise does not restart them."""
 _MAX_OVERSHOOT = 1.6
 """A slice is not moved if it costs more than this multiple of the cost that would level two members.
 
@@ -60,22 +62,20 @@ class LoadSolver:
     def level(self, uid: str) -> float:
         return self._bins[uid].load / self._bins[uid].weight
 
-    def place(self, index: int, preferred: Iterable[str], tolerance: float) -> str | None:
+    def place(self, index: int, preferred: Iterable[str]) -> str | None:
         """Choose a member for an unassigned slice. Return its uid, or None if no member has room."""
         cost = self._costs[index]
-        fitting = (uid for uid in preferred if self._fits(cost, uid, tolerance))
+        fitting = (uid for uid in preferred if self._fits(cost, uid))
         uid = next(fitting, None) or next(self._least_loaded(), None)
         if uid is not None:
             self._add_load(uid, cost, 1)
         return uid
 
-    def move_if_spare(self, index: int, source: str, destination: str, tolerance: float) -> None:
+    def move_if_spare(self, index: int, source: str, destination: str) -> None:
         """Move the slice if that leaves neither member further from the fair level than the tolerance."""
         cost, member = self._costs[index], self._bins[source]
-        spare = (
-            index not in self.moves and (member.load - cost) / member.weight >= self.fair_level / tolerance
-        )
-        if spare and self._fits(cost, destination, tolerance):
+        keeps_enough = (member.load - cost) / member.weight >= self.fair_level / TOLERANCE
+        if index not in self.moves and keeps_enough and self._fits(cost, destination):
             self._move(index, source, destination)
 
     def enforce_capacity(self) -> None:
@@ -88,29 +88,26 @@ class LoadSolver:
             ):
                 self._move(self._movable(uid)[0][1], uid, destination)
 
-    def unload(self, uids: list[str], tolerance: float) -> None:
-        """Lower these members to `tolerance` times `best_peak`, and any that a move raises above it."""
+    def unload(self, uids: list[str]) -> None:
+        """Lower these members to TOLERANCE times `best_peak`, and any that a move raises above it."""
         high = [(-self.level(uid), uid) for uid in uids]
         heapq.heapify(high)
         while high:
             negated_level, source = heapq.heappop(high)
-            if -negated_level == self.level(source) and -negated_level > tolerance * self.best_peak:
+            if -negated_level == self.level(source) and -negated_level > TOLERANCE * self.best_peak:
                 destination = self._move_best((source, destination) for destination in self._least_loaded())
                 for uid in (source, destination) if destination else ():
                     heapq.heappush(high, (-self.level(uid), uid))
 
-    def fill(self, uids: list[str], tolerance: float) -> None:
-        """Move slices to these members until they are within `tolerance` of the fair level."""
+    def fill(self, uids: list[str]) -> None:
+        """Move slices to these members until they are within TOLERANCE of the fair level."""
         low = [(self.level(uid), uid) for uid in uids]
         heapq.heapify(low)
         while low:
             _, destination = heapq.heappop(low)
-            underloaded = self.level(destination) < self.fair_level / tolerance and self._has_room(
-                destination
-            )
-            if underloaded and self._move_best(
-                (uid, destination) for _, uid in self._by_level[-_MEMBERS_TRIED:]
-            ):
+            underloaded = self.level(destination) < self.fair_level / TOLERANCE
+            pairs = ((uid, destination) for _, uid in self._by_level[-_MEMBERS_TRIED:])
+            if underloaded and self._has_room(destination) and self._move_best(pairs):
                 heapq.heappush(low, (self.level(destination), destination))
 
     def _move_best(self, pairs: Iterable[tuple[str, str]]) -> str | None:
@@ -136,11 +133,8 @@ class LoadSolver:
                 yield cost * (2 * ideal - cost) * gap_per_cost, index, source, destination
 
     def _move(self, index: int, source: str, destination: str) -> None:
-        item, from_list, to_list = (
-            (self._costs[index], index),
-            self._movable(source),
-            self._movable(destination),
-        )
+        item = self._costs[index], index
+        from_list, to_list = self._movable(source), self._movable(destination)
         del from_list[bisect_left(from_list, item)]
         insort(to_list, item)
         self._add_load(source, -item[0], -1)
@@ -174,6 +168,6 @@ class LoadSolver:
     def _has_room(self, uid: str) -> bool:
         return self._bins[uid].count < self._bins[uid].capacity
 
-    def _fits(self, cost: float, uid: str, tolerance: float) -> bool:
+    def _fits(self, cost: float, uid: str) -> bool:
         member = self._bins[uid]
-        return self._has_room(uid) and (member.load + cost) / member.weight <= tolerance * self.fair_level
+        return self._has_room(uid) and (member.load + cost) / member.weight <= TOLERANCE * self.fair_level

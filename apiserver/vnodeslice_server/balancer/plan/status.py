@@ -124,8 +124,6 @@ def _condition(name: str, state: _ConditionState, ring: Ring, timestamp: str) ->
 
 def _urgent_fields(status: RingStatus) -> list[object]:
     """The parts of the status that a client may be waiting for. A change to them is written at once."""
-    settled = any(
-        (condition.type, condition.status) == ("Balanced", "True") for condition in status.conditions
-    )
     states = [(condition.type, condition.status) for condition in status.conditions]
+    settled = ("Balanced", "True") in states
     return [status.observed_generation, states, status.members if settled else None]
