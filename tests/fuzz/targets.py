@@ -14,8 +14,8 @@ from vnodeslice._api.meta import ObjectMeta
 from vnodeslice._kube.errors import Unreachable
 from vnodeslice._kube.lines import LineSplitter
 from vnodeslice_server.endpoints.continuation import LATEST, Continuation
-from vnodeslice_server.machinery import field_manager, patches
-from vnodeslice_server.machinery.bodies import decode_json, decode_yaml, encode_yaml
+from vnodeslice_server.machinery import field_manager, patches, yaml_dialect
+from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.limits import MAX_DEPTH, measure
 from vnodeslice_server.machinery.schema import schema_of
@@ -140,7 +140,7 @@ def _check_plain(value):
     """Check that the value is within the limits, and survives a round trip through JSON and YAML."""
     assert measure(value)[1] <= MAX_DEPTH
     assert _same(json.loads(msgspec.json.encode(value)), value)
-    assert _same(decode_yaml(encode_yaml(value)).value, value)
+    assert _same(decode_yaml(yaml_dialect.dump(value)).value, value)
 
 
 @target(_SENT, '{"a": [1e3, -0, 1.5, "\\ud83d\\ude00", null], "a": {"b": true, "b": "0x1F"}}')
@@ -151,7 +151,7 @@ def json_body(data):
 
 
 @target(
-    encode_yaml(_SENT).decode(),
+    yaml_dialect.dump(_SENT).decode(),
     "---\na: &x {b: [0o7, 1_0, y, ~, .5]}\nc:\n  <<: *x\n  d: !!binary YQ==\n",
     "? e\n: |\n  f\n1: !!float 1\n",
 )
@@ -227,7 +227,7 @@ def strategic_merge_patch(data):
     )
 
 
-@target(_SENT, encode_yaml(_SENT | {"spec": {"slices": 4, "settleSeconds": 2}}).decode())
+@target(_SENT, yaml_dialect.dump(_SENT | {"spec": {"slices": 4, "settleSeconds": 2}}).decode())
 def apply_patch(data):
     def apply(live, patch):
         config = _accepted(patch)

@@ -20,6 +20,7 @@ Query = Mapping[str, str]
 _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 _MATCH = "resourceVersionMatch"
 _NOT_OLDER = "NotOlderThan"
+_LIST_OPTIONS = ResourceOrKind("meta.k8s.io", "ListOptions")
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,15 @@ def list_options(query: Query) -> ListOptions:
     match, token, limit = query.get(_MATCH, ""), query.get("continue", ""), max(0, integer(query, "limit"))
     integer(query, "timeoutSeconds")
     sent = query.get("resourceVersion", "")
-    _raise_if_invalid(
-        _match_problems(query, ("Exact", _NOT_OLDER)),
-        match and not sent and _forbid(_MATCH, f"{_MATCH} is forbidden unless resourceVersion is provided"),
-        match == "Exact"
-        and sent == "0"
-        and _forbid(_MATCH, f'{_MATCH} "exact" is forbidden for resourceVersion "0"'),
-        "sendInitialEvents" in query
-        and _forbid("sendInitialEvents", "sendInitialEvents is forbidden for list"),
-    )
+    problems = _match_problems(query, match, ("Exact", _NOT_OLDER))
+    if match and not sent:
+        problems.append(_forbid_match("is forbidden unless resourceVersion is provided"))
+    if match == "Exact" and sent == "0":
+        problems.append(_forbid_match('"exact" is forbidden for resourceVersion "0"'))
+    if "sendInitialEvents" in query:
+        problems.append(FieldError.forbidden("sendInitialEvents", "sendInitialEvents is forbidden for list"))
+    if problems:
+        raise errors.invalid(_LIST_OPTIONS, "", problems)
     version = get_version(query)
     if token:
         if version.revision:
@@ -90,21 +91,18 @@ def list_options(query: Query) -> ListOptions:
 
 def watch_options(query: Query) -> WatchOptions:
     integer(query, "limit")
-    if query.get("resourceVersion", "") in ("", "0") and not (
-        query.get(_MATCH) or "sendInitialEvents" in query
-    ):
-        query = {**query, "sendInitialEvents": "true", _MATCH: _NOT_OLDER}
-    match, has_initial_events = query.get(_MATCH, ""), "sendInitialEvents" in query
-    _raise_if_invalid(
-        _match_problems(query, (_NOT_OLDER,)),
-        has_initial_events
-        and match != _NOT_OLDER
-        and _forbid(_MATCH, f"sendInitialEvents requires setting {_MATCH} to {_NOT_OLDER}"),
-        match
-        and not has_initial_events
-        and _forbid(_MATCH, f"{_MATCH} is forbidden for watch unless sendInitialEvents is provided"),
-    )
-    version, with_state = get_version(query), is_true(query.get("sendInitialEvents"))
+    match, initial_events = query.get(_MATCH, ""), query.get("sendInitialEvents")
+    if query.get("resourceVersion", "") in ("", "0") and not match and initial_events is None:
+        match, initial_events = _NOT_OLDER, "true"
+    problems = _match_problems(query, match, (_NOT_OLDER,))
+    if initial_events is not None and match != _NOT_OLDER:
+        why = f"sendInitialEvents requires setting {_MATCH} to {_NOT_OLDER}"
+        problems.append(FieldError.forbidden(_MATCH, why))
+    if match and initial_events is None:
+        problems.append(_forbid_match("is forbidden for watch unless sendInitialEvents is provided"))
+    if problems:
+        raise errors.invalid(_LIST_OPTIONS, "", problems)
+    version, with_state = get_version(query), is_true(initial_events)
     if version.revision and not with_state:
         version = Version(Match.EXACT, version.revision)
     bookmarks = is_true(query.get("allowWatchBookmarks"))
@@ -118,20 +116,14 @@ def integer(query: Query, name: str) -> int:
     return int(text)
 
 
-def _match_problems(query: Query, supported: tuple[str, ...]) -> list[FieldError]:
-    match, problems = query.get(_MATCH, ""), []
+def _match_problems(query: Query, match: str, supported: tuple[str, ...]) -> list[FieldError]:
+    problems = []
     if match and query.get("continue"):
-        problems += _forbid(_MATCH, f"{_MATCH} is forbidden when continue is provided")
+        problems.append(_forbid_match("is forbidden when continue is provided"))
     if match and match not in supported:
         problems.append(FieldError.unsupported(_MATCH, match, supported))
     return problems
 
 
-def _forbid(field: str, why: str) -> list[FieldError]:
-    return [FieldError.forbidden(field, why)]
-
-
-def _raise_if_invalid(*results: list[FieldError] | str | bool) -> None:
-    """Raise a 422 if any rule failed. Each argument is a rule's errors, or falsy if the rule passed."""
-    if problems := [problem for found in results if isinstance(found, list) for problem in found]:
-        raise errors.invalid(ResourceOrKind("meta.k8s.io", "ListOptions"), "", problems)
+def _forbid_match(why: str) -> FieldError:
+    return FieldError.forbidden(_MATCH, f"{_MATCH} {why}")

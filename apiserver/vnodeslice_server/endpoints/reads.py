@@ -37,7 +37,7 @@ async def get(registry: Registry[ObjectT], request: Request) -> Response:
     entry = await registry.store.get(strategy.stored, call.info.namespace, call.info.name, version)
     if entry is None:
         raise errors.not_found(strategy.resource, call.info.name)
-    return Response(renderer.one(entry), media_type=renderer.format.media_type)
+    return renderer.response(entry)
 
 
 async def list_(registry: Registry[ObjectT], request: Request) -> Response:

@@ -7,11 +7,13 @@ from typing import Any, Generic
 import msgspec
 from msgspec import Raw
 from msgspec.json import encode
+from starlette.responses import Response
 
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.endpoints import tables
 from vnodeslice_server.endpoints.negotiation import JSON, Format
-from vnodeslice_server.machinery.bodies import encode_yaml
+from vnodeslice_server.endpoints.responses import respond
+from vnodeslice_server.machinery import yaml_dialect
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.strategy import Strategy
 from vnodeslice_server.storage.cache import CacheView
@@ -32,8 +34,8 @@ class Renderer(Generic[ObjectT]):
         self._meta_api_version = f"meta.k8s.io/{chosen.meta_version}"
         self._columns_pending = chosen.form == "table"
 
-    def one(self, entry: Entry[ObjectT]) -> bytes:
-        return transcode(self._single(entry), self.format)
+    def response(self, entry: Entry[ObjectT], code: int = 200, warnings: Iterable[str] = ()) -> Response:
+        return respond(self._single(entry), self.format.media_type, code, warnings)
 
     async def listing(
         self, metadata: dict[str, Any], batches: AsyncIterator[list[Entry[ObjectT]]]
@@ -50,11 +52,11 @@ class Renderer(Generic[ObjectT]):
                     separator = b","
             yield b"]}\n"
             return
-        yield encode_yaml(head) + f"{field}:".encode()
+        yield yaml_dialect.dump(head) + f"{field}:".encode()
         separator = b"\n"
         async for batch in batches:
             for entry in batch:
-                yield separator + encode_yaml([msgspec.json.decode(self._item(entry))])
+                yield separator + yaml_dialect.dump([msgspec.json.decode(self._item(entry))])
                 separator = b""
                 await asyncio.sleep(0)  # Encoding one item as YAML costs as much as a whole chunk of JSON.
         yield b" []\n" if separator else b""
@@ -118,25 +120,16 @@ class Renderer(Generic[ObjectT]):
         info = self._strategy.info
         if self.format.form == "object":
             return {"kind": f"{info.kind}List", "apiVersion": info.api_version, "metadata": metadata}
-        head = {
-            "kind": "PartialObjectMetadataList",
-            "apiVersion": self._meta_api_version,
-            "metadata": metadata,
-        }
+        head = {"apiVersion": self._meta_api_version, "metadata": metadata}
         if self.format.form == "metadata":
-            return head
+            return {"kind": "PartialObjectMetadataList", **head}
         columns = tables.column_definitions(self._strategy) if self._columns_pending else None
         self._columns_pending = False
-        return {**head, "kind": "Table", "columnDefinitions": columns}
+        return {"kind": "Table", **head, "columnDefinitions": columns}
 
 
 def error_event(error: StatusError) -> bytes:
     return _line("ERROR", encode(error.status()))
-
-
-def transcode(document: bytes, chosen: Format) -> bytes:
-    """Convert a JSON document to the chosen media type."""
-    return document + b"\n" if chosen.media_type == JSON else encode_yaml(msgspec.json.decode(document))
 
 
 def _line(change: str, obj: bytes) -> bytes:

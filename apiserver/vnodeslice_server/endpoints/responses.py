@@ -1,4 +1,4 @@
-"""Response helpers: Status responses, Warning headers, and bodies that are streamed in chunks."""
+"""Builds responses: one document with its Warning headers, or a body that is streamed in chunks."""
 
 import asyncio
 import zlib
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vnodeslice_server.endpoints.negotiation import JSON
+from vnodeslice_server.machinery import yaml_dialect
 from vnodeslice_server.machinery.errors import StatusError
 
 CHUNK_BYTES = 32 << 10
@@ -18,12 +19,16 @@ _MAX_WARNING_BYTES = 4 << 10
 
 
 def status_response(error: StatusError) -> Response:
-    headers = {"Retry-After": str(error.retry_after_seconds)} if error.retry_after_seconds else None
-    response = Response(msgspec.json.encode(error.status()) + b"\n", error.code, headers, JSON)
-    return with_warnings(response, error.warnings)
+    response = respond(msgspec.json.encode(error.status()), JSON, error.code, error.warnings)
+    if error.retry_after_seconds:
+        response.headers["Retry-After"] = str(error.retry_after_seconds)
+    return response
 
 
-def with_warnings(response: Response, warnings: Iterable[str]) -> Response:
+def respond(document: bytes, media_type: str, code: int = 200, warnings: Iterable[str] = ()) -> Response:
+    """Respond with a JSON document, which is converted if the media type is YAML."""
+    body = document + b"\n" if media_type == JSON else yaml_dialect.dump(msgspec.json.decode(document))
+    response = Response(body, code, media_type=media_type)
     remaining = _MAX_WARNING_BYTES
     for warning in warnings:
         text = warning.encode("ascii", "backslashreplace").replace(b"\\", b"\\\\").replace(b'"', b'\\"')

@@ -71,6 +71,7 @@ def router(
     others: Sequence[Route],
 ) -> Router:
     resources = [HEARTBEATS, *(registry.strategy.info for registry in registries)]
+    # Routes are tried in order, so the dispatcher comes as early as it can without hiding another route.
     overlapping = [route for route in others if route.path.startswith(f"/apis/{API_VERSION}/")]
     routes = [
         *overlapping,

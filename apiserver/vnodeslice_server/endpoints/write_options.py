@@ -10,7 +10,7 @@ from vnodeslice_server.endpoints.call import Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, YAML
 from vnodeslice_server.endpoints.read_options import integer
 from vnodeslice_server.machinery import errors
-from vnodeslice_server.machinery.bodies import Decoded, decode_json, decode_yaml
+from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
 from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind
 from vnodeslice_server.machinery.limits import MAX_BODY_BYTES
 from vnodeslice_server.machinery.metadata import MAX_MANAGER_BYTES, manager_errors
@@ -53,11 +53,14 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def decode_object(request: Request, body: bytes) -> Decoded:
+def decode_object(request: Request, body: bytes, check: FieldCheck) -> Any:
+    """Decode a JSON or YAML body, and record its duplicate fields in `check`."""
     sent_as = media_type(request) or JSON
     if sent_as not in OBJECT_TYPES:
         raise errors.unsupported_media_type(OBJECT_TYPES)
-    return decode_yaml(body) if sent_as == YAML else decode_json(body)
+    decoded = decode_yaml(body) if sent_as == YAML else decode_json(body)
+    check.duplicates = decoded.duplicates
+    return decoded.value
 
 
 def write_options(request: Request) -> tuple[Caller, FieldCheck]:
@@ -86,7 +89,7 @@ async def delete_options(request: Request) -> tuple[Caller, DeleteOptions, bool]
     The last item of the result is whether `orphanDependents` is false.
     """
     call, body = Call.of(request.scope), await read_body(request)
-    sent = _delete_body(decode_object(request, body).value) if body else _delete_query(call.query)
+    sent = _delete_body(request, body) if body else _delete_query(call.query)
     policy, problems = sent.propagation_policy, _dry_run_problems(sent.dry_run or [])
     propagation = next((known for known in get_args(Propagation) if known == policy), None)
     if policy is not None and sent.orphan_dependents is not None:
@@ -103,9 +106,9 @@ async def delete_options(request: Request) -> tuple[Caller, DeleteOptions, bool]
     return Caller(call.user.name, dry_run=bool(sent.dry_run)), options, sent.orphan_dependents is False
 
 
-def _delete_body(value: Any) -> _DeleteBody:
+def _delete_body(request: Request, body: bytes) -> _DeleteBody:
     try:
-        return msgspec.convert(value, _DeleteBody)
+        return msgspec.convert(decode_object(request, body, FieldCheck()), _DeleteBody)
     except msgspec.ValidationError as error:
         raise errors.bad_request(f"the body is not DeleteOptions: {errors.escaped(str(error))}") from None
 

@@ -1,6 +1,5 @@
 """The handlers of create, update, patch, delete and deletecollection, and of heartbeats."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
@@ -17,8 +16,7 @@ from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints.call import Authorize, Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, negotiate
 from vnodeslice_server.endpoints.reads import list_objects, renderer_for
-from vnodeslice_server.endpoints.rendering import Renderer, transcode
-from vnodeslice_server.endpoints.responses import ChunkedResponse, with_warnings
+from vnodeslice_server.endpoints.responses import ChunkedResponse, respond
 from vnodeslice_server.endpoints.write_options import (
     APPLY,
     decode_object,
@@ -31,11 +29,11 @@ from vnodeslice_server.machinery import errors, patches
 from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.operations import PATCH_TYPES
-from vnodeslice_server.registry.documents import FieldCheck, accept, typed
+from vnodeslice_server.registry.documents import accept, typed
 from vnodeslice_server.registry.registry import Registry
-from vnodeslice_server.registry.strategy import Caller
 from vnodeslice_server.storage.entries import Entry
 from vnodeslice_server.storage.records import ObjectT
+from vnodeslice_server.storage.tasks import all_of
 
 _CONCURRENT_DELETES = 16
 _MAX_PLAIN_RENEWAL_BYTES = 512
@@ -44,18 +42,20 @@ _decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode
 
 async def create(registry: Registry[ObjectT], request: Request) -> Response:
     renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
-    value, caller, check = await _read_object(request)
+    caller, check = write_options(request)
+    value = decode_object(request, await read_body(request), check)
     with check:
         entry = await registry.create(info.namespace, value, caller, check)
-    return _object_response(renderer, entry, 201, check)
+    return renderer.response(entry, 201, check.warnings)
 
 
 async def update(registry: Registry[ObjectT], request: Request) -> Response:
     renderer, info = renderer_for(registry, request, "object"), Call.of(request.scope).info
-    value, caller, check = await _read_object(request)
+    caller, check = write_options(request)
+    value = decode_object(request, await read_body(request), check)
     with check:
         entry = await registry.update(info.namespace, info.name, value, caller, check)
-    return _object_response(renderer, entry, 200, check)
+    return renderer.response(entry, 200, check.warnings)
 
 
 async def patch(registry: Registry[ObjectT], request: Request, authorize: Authorize) -> Response:
@@ -77,7 +77,7 @@ async def patch(registry: Registry[ObjectT], request: Request, authorize: Author
                 force=is_true(call.query.get("force")),
                 authorize_create=partial(authorize, call.user, info._replace(verb="create")),
             )
-        return _object_response(renderer, entry, 201 if created else 200, check)
+        return renderer.response(entry, 201 if created else 200, check.warnings)
 
     def patched(document: dict[str, Any]) -> Any:
         if sent_as == "application/json-patch+json":
@@ -88,7 +88,7 @@ async def patch(registry: Registry[ObjectT], request: Request, authorize: Author
 
     with check:
         entry = await registry.patch(info.namespace, info.name, patched, caller, check)
-    return _object_response(renderer, entry, 200, check)
+    return renderer.response(entry, 200, check.warnings)
 
 
 async def delete(registry: Registry[ObjectT], request: Request) -> Response:
@@ -96,12 +96,10 @@ async def delete(registry: Registry[ObjectT], request: Request) -> Response:
     caller, options, awaits_dependents = await delete_options(request)
     entry, gone = await registry.delete(info.namespace, info.name, options, caller)
     if not gone:
-        return _object_response(renderer, entry, 202 if awaits_dependents else 200, FieldCheck())
+        return renderer.response(entry, 202 if awaits_dependents else 200)
     details = {**registry.strategy.resource.details(info.name), "uid": entry.obj.metadata.uid}
     status = {"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success", "details": details}
-    return Response(
-        transcode(msgspec.json.encode(status), renderer.format), media_type=renderer.format.media_type
-    )
+    return respond(msgspec.json.encode(status), renderer.format.media_type)
 
 
 async def delete_collection(registry: Registry[ObjectT], request: Request) -> Response:
@@ -119,12 +117,7 @@ async def delete_collection(registry: Registry[ObjectT], request: Request) -> Re
                 if error.code != 404:
                     raise
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(_CONCURRENT_DELETES):
-                tasks.create_task(worker())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    await all_of(worker() for _ in range(_CONCURRENT_DELETES))
 
     async def as_listed() -> AsyncIterator[list[Entry[ObjectT]]]:
         yield listed
@@ -137,16 +130,13 @@ async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:
     chosen = negotiate(request.headers.get("accept", ""), "object", call.query)
     (caller, check), body = write_options(request), await read_body(request)
     if (sent := _plain_renewal(request, body, call.info.namespace)) is None:
-        decoded = decode_object(request, body)
-        check.duplicates = decoded.duplicates
+        value = decode_object(request, body, check)
         with check:
-            sent = typed(
-                HEARTBEATS, Heartbeat, accept(HEARTBEATS, decoded.value, call.info.namespace, "", check)
-            )
-    body = transcode(msgspec.json.encode(await heartbeats.handle(sent, caller, call.release_seats)), chosen)
+            sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
+    answer = await heartbeats.handle(sent, caller, call.release_seats)
     problem = problem_with(sent.spec.load) if sent.spec.load else ""
     ignored = [f"the load report was ignored: {problem}"] if problem else []
-    return with_warnings(Response(body, 201, media_type=chosen.media_type), [*check.warnings, *ignored])
+    return respond(msgspec.json.encode(answer), chosen.media_type, 201, [*check.warnings, *ignored])
 
 
 def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat | None:
@@ -164,18 +154,3 @@ def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat |
     if msgspec.json.encode(plain) != body:
         return None
     return msgspec.structs.replace(plain, metadata=ObjectMeta(namespace=namespace))
-
-
-async def _read_object(request: Request) -> tuple[Any, Caller, FieldCheck]:
-    caller, check = write_options(request)
-    decoded = decode_object(request, await read_body(request))
-    check.duplicates = decoded.duplicates
-    return decoded.value, caller, check
-
-
-def _object_response(
-    renderer: Renderer[ObjectT], entry: Entry[ObjectT], code: int, check: FieldCheck
-) -> Response:
-    return with_warnings(
-        Response(renderer.one(entry), code, media_type=renderer.format.media_type), check.warnings
-    )

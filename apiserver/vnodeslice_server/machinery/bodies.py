@@ -1,4 +1,4 @@
-"""Decodes JSON and YAML request bodies within fixed limits, and encodes documents as YAML."""
+"""Decodes JSON and YAML request bodies within fixed limits."""
 
 import json
 import math
@@ -49,10 +49,6 @@ def decode_yaml(data: bytes) -> Decoded:
             pass  # YAML's flow style starts the same way.
     value, repeated = yaml_dialect.load(text)
     return Decoded(value, _duplicate_paths(value, repeated))
-
-
-def encode_yaml(document: Any) -> bytes:
-    return yaml_dialect.dump(document)
 
 
 def _text(data: bytes) -> str:

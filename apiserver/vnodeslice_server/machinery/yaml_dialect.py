@@ -5,6 +5,7 @@ dates and `1:30` into 90, and leave `y` and `1e3` as strings.
 """
 
 import base64
+import copy
 import json
 import math
 import re
@@ -18,6 +19,7 @@ from vnodeslice_server.machinery.limits import (
     MAX_DEPTH,
     MAX_NUMBER_LENGTH,
     MAX_YAML_VALUES,
+    measure,
     too_deep,
     too_many_values,
 )
@@ -95,7 +97,9 @@ class _DocumentBuilder:
                 raise _invalid(f"unknown anchor '{escaped(event.anchor or '')}' referenced")
             value, values, characters = self._anchors[event.anchor]
             self._charge(values, characters)
-            return _copy(value, depth)
+            if depth + measure(value)[1] > MAX_DEPTH:
+                raise too_deep()
+            return copy.deepcopy(value)
         values, characters = self._values, self._characters
         if isinstance(event, yaml.ScalarEvent):
             self._charge(1, len(event.value))
@@ -104,9 +108,8 @@ class _DocumentBuilder:
             raise too_deep()
         else:
             self._charge(1, 0)
-            value = (self._mapping if isinstance(event, yaml.MappingStartEvent) else self._sequence)(
-                depth + 1
-            )
+            read = self._mapping if isinstance(event, yaml.MappingStartEvent) else self._sequence
+            value = read(depth + 1)
         if event.anchor is not None:
             self._anchors[event.anchor] = value, self._values - values, self._characters - characters
         return value
@@ -135,16 +138,6 @@ class _DocumentBuilder:
             written.add(key)
             mapping[key] = value
         return mapping
-
-
-def _copy(value: Any, depth: int) -> Any:
-    if not isinstance(value, dict | list):
-        return value
-    if depth >= MAX_DEPTH:
-        raise too_deep()
-    if isinstance(value, list):
-        return [_copy(item, depth + 1) for item in value]
-    return {key: _copy(member, depth + 1) for key, member in value.items()}
 
 
 def _key(value: Any) -> str:

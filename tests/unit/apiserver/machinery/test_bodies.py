@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vnodeslice_server.machinery.bodies import decode_json, decode_yaml, encode_yaml
+from vnodeslice_server.machinery import yaml_dialect
+from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
 
@@ -132,7 +133,7 @@ scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | texts
 @seeded
 @given(st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=8))
 def test_documents_survive_both_encodings(document):
-    assert decode_yaml(encode_yaml(document)).value == document
+    assert decode_yaml(yaml_dialect.dump(document)).value == document
     assert decode_json(json.dumps(document).encode()).value == document
 
 
