@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.storage.widgets import WIDGETS, connect, following, loaded
+from tests.support.widgets import WIDGETS, connect, following, loaded
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.openapi import openapi_v3
 from vnodeslice_server.registry import registry as registry_module

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from tests.integration.operations.runbook import command_line, flags
-from tests.storage.widgets import connect
 from tests.support.commands import call, run
+from tests.support.widgets import connect
 from vnodeslice_server.storage.records import Write
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.restore import bolt

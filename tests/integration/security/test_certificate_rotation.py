@@ -10,9 +10,9 @@ import pytest
 import requests
 from cryptography import x509
 
-from tests.availability.witness import witnessed
 from tests.support import API, Api, wait_for
 from tests.support.scrape import Scrape
+from tests.support.witness import witnessed
 from vnodeslice_certs import PairFiles, issue, new_authority, write_file
 
 REPLICAS = ("server-0", "server-1")

@@ -9,9 +9,9 @@ from vnodeslice_server.storage.store import Store
 from vnodeslice_server.storage.tasks import all_of, first_of
 
 
-@pytest.mark.parametrize("turns", range(8))
-async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment(turns):
-    """A deposed planner whose writes failed just then stayed in office for good, and never stood again."""
+@pytest.mark.parametrize("loop_turns", range(8))
+async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment(loop_turns):
+    """If the cancellation were lost, a deposed planner whose writes were failing would never step down."""
     attempts, give_up_at = 0, 100
 
     async def commit(write):
@@ -24,7 +24,7 @@ async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment
                 await Store(SimpleNamespace(commit=commit), []).commit_all([1, 2])
 
     task = asyncio.create_task(retry())
-    for _ in range(turns):
+    for _ in range(loop_turns):
         await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])

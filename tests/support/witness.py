@@ -1,4 +1,4 @@
-"""Evidence that members noticed nothing."""
+"""Checks that a fault of the control plane did not disturb running controllers."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ from vnodeslice_tools.demo.fleet import DemoFleet
 
 
 class Witness:
-    """Two real controllers, settled. From then on no Member and no slice of theirs may be written at all."""
+    """Two real controllers in a balanced ring. Any later write to their Members or slices fails the check."""
 
     def __init__(self, fleet, api, lease_seconds):
         self.fleet, self._api, self._lease_seconds = fleet, api, lease_seconds
@@ -15,12 +15,12 @@ class Witness:
         self._versions = self._read()
 
     def check(self):
-        """Every key is at work, under the leases and epochs of the beginning."""
+        """Check that every key is being reconciled, under the original leases and epochs."""
         self.fleet.settle()
         assert self._read() == self._versions
 
     def check_after_a_lease(self):
-        """Long enough for a lease that is no longer renewed to run out."""
+        """Check after waiting long enough for a lease that is no longer renewed to expire."""
         with self._api.watch(f"{self.path}/members", timeoutSeconds=self._lease_seconds + 1) as events:
             assert {event["type"] for event in events} == {"ADDED"}
         self.check()

@@ -1,18 +1,31 @@
-"""The cache through restarts, compactions, freezes and the loss of a real etcd."""
+"""The storage layer while a real etcd is restarted, compacted, frozen, cut off or wiped."""
 
 import asyncio
 import os
 import shutil
 import signal
+import socket
 
 import pytest
 
-from tests.storage.widgets import WIDGETS, connect, following, loaded, names, put, remove, select, taken
 from tests.support import wait_for_async
 from tests.support.links import BOTH, DOWN, HOST, UP, Link
+from tests.support.widgets import (
+    WIDGETS,
+    connect,
+    following,
+    loaded,
+    names,
+    put,
+    remove,
+    select,
+    taken,
+    widget,
+)
 from vnodeslice_server.storage import etcd as etcd_module
 from vnodeslice_server.storage import reflector
 from vnodeslice_server.storage.errors import OutOfSync, TooOld, Unavailable
+from vnodeslice_server.storage.records import Write
 from vnodeslice_server.storage.store import LATEST, Match, Version
 
 
@@ -42,7 +55,7 @@ async def reach(store, revision):
     assert await store.wait_until(lambda: store.cache.revision >= revision, 60)
 
 
-async def test_a_watch_goes_on_across_a_restart_without_gap_or_repeat(sandbox, etcd, monkeypatch):
+async def test_a_watch_continues_across_a_restart_without_gap_or_repeat(sandbox, etcd, monkeypatch):
     monkeypatch.setattr(reflector, "_OUT_OF_SYNC_SECONDS", 120)
     async with following(await loaded(etcd)) as store:
         with store.subscribe(select(), LATEST, with_state=False) as subscription:
@@ -66,7 +79,7 @@ async def test_a_delete_at_the_compaction_revision_is_not_lost(sandbox, etcd):
         async with following(store):
             await reach(store, revision)
         assert list(store.cache[WIDGETS]) == []
-        assert subscription.watcher.closed, "it missed an event, so it has to be told"
+        assert subscription.watcher.closed, "the watcher missed an event, so it must be closed"
 
 
 async def test_a_compaction_behind_the_cache_disturbs_no_watch_and_expires_only_what_etcd_would_serve(
@@ -106,13 +119,13 @@ async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_one
                     await store.get(WIDGETS, "ns", "a")
             finally:
                 os.kill(pid, signal.SIGCONT)
-        await wait_for_async(lambda: store.in_sync, "etcd to be heard again")
+        await wait_for_async(lambda: store.in_sync, "the cache to be in sync again")
         await reach(store, await put(etcd, "a"))
 
 
 async def test_the_watch_leaves_a_silent_member_as_soon_as_the_calls_do(sandbox, monkeypatch):
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
-    monkeypatch.setattr(reflector, "_PROBE_SECONDS", 600)  # which would notice too, but seconds later
+    monkeypatch.setattr(reflector, "_PROBE_SECONDS", 600)  # The probe would notice too, but seconds later.
     port = sandbox.process("etcd-0").port
     async with Link(port, silence_seconds=600) as link:
         linked = connect(sandbox, addresses=[f"{HOST}:{link.port}", f"{HOST}:{port}"])
@@ -127,8 +140,8 @@ async def test_the_watch_leaves_a_silent_member_as_soon_as_the_calls_do(sandbox,
 
 
 @pytest.mark.parametrize("directions", [UP, DOWN, BOTH], ids="+".join)
-async def test_a_connection_that_died_without_a_word_is_replaced(sandbox, etcd, monkeypatch, directions):
-    """TCP would take a quarter of an hour to give up on it."""
+async def test_a_connection_whose_packets_are_dropped_is_replaced(sandbox, etcd, monkeypatch, directions):
+    """TCP would take a quarter of an hour to give up on such a connection."""
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
     async with Link(sandbox.process("etcd-0").port, silence_seconds=600) as link:
         linked = connect(sandbox, addresses=[f"{HOST}:{link.port}"])
@@ -142,6 +155,32 @@ async def test_a_connection_that_died_without_a_word_is_replaced(sandbox, etcd, 
                 await reach(store, await put(etcd, "a"))
         finally:
             await linked.close()
+
+
+async def test_a_write_that_certainly_was_not_sent_is_retried_on_the_next_endpoint(sandbox):
+    with socket.socket() as not_listening:
+        not_listening.bind((HOST, 0))
+        ports = not_listening.getsockname()[1], sandbox.process("etcd-0").port
+        etcd = connect(sandbox, addresses=[f"{HOST}:{port}" for port in ports])
+        try:
+            assert await etcd.commit(Write("widgets/ns/a", widget("a"), 0))
+        finally:
+            await etcd.close()
+
+
+async def test_a_write_of_unknown_outcome_is_not_retried(sandbox, monkeypatch):
+    """A retry would fail its own condition, and so report an applied write as refused."""
+    monkeypatch.setattr(etcd_module, "_WRITE_SECONDS", 1)
+    port = sandbox.process("etcd-0").port
+    async with Link(port, silence_seconds=600) as link:
+        etcd = connect(sandbox, addresses=[f"{HOST}:{link.port}", f"{HOST}:{port}"])
+        try:
+            await etcd.revision()
+            with link.fault("drop", DOWN), pytest.raises(Unavailable):
+                await etcd.commit(Write("widgets/ns/a", widget("a"), 0))
+            assert [record.key for record in (await etcd.range("widgets/", None)).records] == ["widgets/ns/a"]
+        finally:
+            await etcd.close()
 
 
 async def test_a_wiped_etcd_is_noticed_and_listed_again(sandbox, etcd):

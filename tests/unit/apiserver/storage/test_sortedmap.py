@@ -29,7 +29,7 @@ def test_every_version_stays_equal_to_its_dict(first, changes, start, end):
                 versions.append((items.set(key, value), {**model, key: value}))
     for items, model in versions:
         inside = [model[key] for key in sorted(model) if start <= key < end]
-        assert [value for run in items.chunks(start, end) for value in run] == inside
+        assert [value for chunk in items.chunks(start, end) for value in chunk] == inside
         assert items.count(start, end) == len(inside)
         assert items.get(start) == model.get(start)
 

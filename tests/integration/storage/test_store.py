@@ -1,11 +1,11 @@
-"""Storage on a real etcd. Lists are read both ways: from the cache, and from etcd behind it."""
+"""Storage on a real etcd. Each read is tested twice: served from the cache, and served from etcd."""
 
 import asyncio
 import time
 
 import pytest
 
-from tests.storage.widgets import (
+from tests.support.widgets import (
     WIDGETS,
     connect,
     following,
@@ -39,7 +39,7 @@ async def store(etcd):
 
 @pytest.fixture(params=["cache", "etcd"])
 async def reader(request, etcd, monkeypatch):
-    """A store whose cache follows etcd, or one whose cache has stopped, so that it must fall back."""
+    """A store whose cache is in sync, or one whose cache has stopped, so that reads fall back to etcd."""
     store = await loaded(etcd)
     if request.param == "etcd":
         monkeypatch.setattr(reflector, "CATCH_UP_SECONDS", 0)
@@ -81,6 +81,14 @@ class TestWrites:
         obj = (await store.get(WIDGETS, "ns", "a")).obj
         assert (obj.colour, obj.metadata.resource_version) == ("red", str(revision))
 
+    async def test_commit_all_drops_only_the_writes_whose_conditions_fail(self, etcd, store):
+        await put(etcd, "w07", "red")
+        await store.commit_all(
+            [Write(f"widgets/ns/w{n:02}", widget(f"w{n:02}", "blue"), 0) for n in range(50)]
+        )
+        await store.sync()
+        assert [entry.obj.colour for entry in store.cache[WIDGETS]] == ["blue"] * 7 + ["red"] + ["blue"] * 42
+
     async def test_the_version_is_not_stored(self, etcd, store):
         await put(etcd, "a")
         entry = await store.get(WIDGETS, "ns", "a")
@@ -102,14 +110,20 @@ class TestWrites:
             revision = await etcd.commit(Write("widgets/ns/probe", widget("probe"), 0, (guard,)))
             return bool(revision and await remove(etcd, "probe"))
 
-        key, born = "widgets/ns/a", await put(etcd, "a")
-        assert (await passes(Unchanged(key, born)), await passes(Gone(key, born))) == (True, False)
+        key, created_at = "widgets/ns/a", await put(etcd, "a")
+        assert (await passes(Unchanged(key, created_at)), await passes(Gone(key, created_at))) == (
+            True,
+            False,
+        )
         await put(etcd, "a", "red")
-        assert (await passes(Unchanged(key, born)), await passes(Gone(key, born))) == (False, False)
+        assert (await passes(Unchanged(key, created_at)), await passes(Gone(key, created_at))) == (
+            False,
+            False,
+        )
         await remove(etcd, "a")
-        assert await passes(Gone(key, born))
+        assert await passes(Gone(key, created_at))
         await put(etcd, "a")
-        assert await passes(Gone(key, born))
+        assert await passes(Gone(key, created_at))
 
     async def test_an_update_keeps_the_lease_and_a_renewal_writes_nothing(self, etcd, store):
         lease = await etcd.grant(60)
@@ -120,7 +134,7 @@ class TestWrites:
         await etcd.revoke(lease.id)
         assert await store.get(WIDGETS, "ns", "a") is None
 
-    async def test_more_renewals_at_once_than_a_window_holds_each_get_their_own_answer(
+    async def test_more_renewals_at_once_than_the_http2_window_holds_each_get_their_answer(
         self, etcd, monkeypatch
     ):
         monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
@@ -128,7 +142,7 @@ class TestWrites:
         assert await asyncio.gather(*(etcd.renew(each.id) for each in leases)) == [e.seconds for e in leases]
 
     async def test_renewals_do_not_take_a_turn_of_the_loop_each(self, etcd, monkeypatch):
-        """A loaded replica's turns are few and long."""
+        """On a loaded replica each turn of the event loop is long, so renewals must share turns."""
         monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
         lease, turns = await etcd.grant(600), 0
         await etcd.renew(lease.id)
@@ -177,13 +191,13 @@ class TestReads:
         for name in "abcde":
             await put(etcd, name)
 
-        async def meddle():
+        async def write_between_pages():
             await put(etcd, "cc")
-            await remove(etcd, doomed.pop())
+            await remove(etcd, to_delete.pop())
 
-        doomed = ["d", "e"]
+        to_delete = ["d", "e"]
         assert (await reader.list(select(), limit=2)).remaining == 3
-        assert await pages(reader, select(), 2, meddle) == [["a", "b"], ["c", "d"], ["e"]]
+        assert await pages(reader, select(), 2, write_between_pages) == [["a", "b"], ["c", "d"], ["e"]]
 
     async def test_a_page_is_filled_however_rare_the_matches(self, etcd, reader):
         rare = {0, 290, 299}
@@ -202,7 +216,7 @@ class TestReads:
         assert [await names(listing.batches) for listing in reds] == [["a"], ["a", "b"], ["b"]]
         assert [listing.revision for listing in reds] == revisions
 
-    async def test_a_replica_that_started_later_continues_another_s_list_from_etcd(self, etcd, store):
+    async def test_a_replica_that_started_later_continues_a_paginated_list_from_etcd(self, etcd, store):
         for name in "abc":
             await put(etcd, name)
         first = await store.list(select(), limit=1)
@@ -277,7 +291,7 @@ class TestWatches:
         assert await store._reflector.wait_for_revision(revision)
         assert list(store.cache[WIDGETS]) == []
 
-    async def test_a_catch_up_larger_than_grpc_s_default_message(self, etcd):
+    async def test_a_catch_up_larger_than_the_default_grpc_message_limit(self, etcd):
         store = await loaded(etcd)
         for number in range(6):
             revision = await put(etcd, f"w{number}", "x" * 1_000_000)
@@ -293,4 +307,4 @@ async def test_data_of_another_format_is_refused_at_the_start_and_later(etcd):
     with pytest.raises(UnknownFormat, match="format '2'"):
         await loaded(etcd)
     with pytest.RaisesGroup(UnknownFormat, flatten_subgroups=True):
-        await store._reflector.run()
+        await store.run()

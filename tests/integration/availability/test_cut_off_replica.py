@@ -1,4 +1,4 @@
-"""A replica that runs, but has lost etcd. Failing readiness turns only new connections away from it."""
+"""A replica that runs but cannot reach etcd. Failing readiness diverts only new connections from it."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from tests.support.links import HOST, Link
 from vnodeslice_tools.sandbox import _folder
 
 
-async def test_kube_apiserver_leaves_it_although_it_has_connections_there(new_sandbox):
+async def test_kube_apiserver_moves_to_another_replica_despite_its_open_connections(new_sandbox):
     sandbox = new_sandbox(replicas=2)
 
     def serve_from_server_1_alone(etcd_port):

@@ -1,4 +1,4 @@
-"""However much happens, Events stay few."""
+"""The number of Kubernetes Events stays bounded, however many ring events there are."""
 
 from vnodeslice._api.kinds import Member, MemberSpec, Ring
 from vnodeslice._api.meta import ObjectMeta
@@ -13,7 +13,7 @@ def ring_event(change, member="m", ring="r"):
     )
 
 
-def test_after_a_burst_the_rest_are_merged_into_one_that_waits():
+def test_after_a_burst_further_events_are_aggregated_and_delayed():
     correlator, sent = EventCorrelator(), []
     for number in range(10_000):
         correlator.add(ring_event("joined", f"m{number}"))
@@ -24,7 +24,7 @@ def test_after_a_burst_the_rest_are_merged_into_one_that_waits():
     assert correlator.take(10 * INTERVAL_SECONDS) is None
 
 
-def test_joins_hold_up_neither_an_expiry_nor_another_ring():
+def test_joins_delay_neither_an_expiry_nor_another_ring():
     correlator = EventCorrelator()
     for _ in range(2 * BURST):
         correlator.add(ring_event("joined"))
@@ -34,7 +34,7 @@ def test_joins_hold_up_neither_an_expiry_nor_another_ring():
     assert [correlator.take(0).reason for _ in range(2)] == ["MemberExpired", "MemberJoined"]
 
 
-def test_only_so_many_wait():
+def test_the_queue_is_bounded():
     correlator = EventCorrelator()
     added = [correlator.add(ring_event("joined", ring=str(number))) for number in range(MAX_QUEUED + 5)]
     assert sum(added) == MAX_QUEUED

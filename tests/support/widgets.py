@@ -1,4 +1,4 @@
-"""A kind that the server does not have, and ways to write and read it."""
+"""A Widget kind that exists only in tests, and helpers that write and read it in the storage layer."""
 
 import asyncio
 import contextlib
@@ -30,20 +30,23 @@ def select(namespace="", labels="", fields=""):
 
 
 def connect(sandbox, prefix=None, addresses=None):
+    return Etcd(etcd_options(sandbox, prefix, addresses))
+
+
+def etcd_options(sandbox, prefix=None, addresses=None):
     pki = sandbox.pki
-    return Etcd(
-        EtcdOptions(
-            addresses or [sandbox.url("etcd-0").removeprefix("https://")],
-            prefix or f"/test-{uuid.uuid4()}",
-            pki.etcd_ca.certificate.read_bytes(),
-            pki.etcd_client.certificate.read_bytes(),
-            pki.etcd_client.key.read_bytes(),
-        )
+    return EtcdOptions(
+        addresses or [sandbox.url("etcd-0").removeprefix("https://")],
+        prefix or f"/test-{uuid.uuid4()}",
+        pki.etcd_ca.certificate.read_bytes(),
+        pki.etcd_client.certificate.read_bytes(),
+        pki.etcd_client.key.read_bytes(),
     )
 
 
 @contextlib.asynccontextmanager
 async def following(store):
+    """Run the store's reflector, without its status poller, whose requests could hide a fault."""
     task = asyncio.create_task(store._reflector.run())
     try:
         yield store
@@ -81,6 +84,6 @@ async def names(batches):
 
 
 def taken(watcher):
-    """What a watcher holds: (change, name, revision as shown)."""
+    """Take a watcher's backlog, as tuples of the event type, the name and the resourceVersion."""
     shown = [(change, event.shown(change).obj.metadata) for change, event in watcher.take_all()]
     return [(change, meta.name, int(meta.resource_version)) for change, meta in shown]

@@ -1,4 +1,4 @@
-"""Replicas and etcd members die and restart, and the controllers never notice."""
+"""Server replicas and etcd members are killed and restarted, without disturbing the controllers."""
 
 import json
 import os
@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from tests.availability.witness import witnessed
 from tests.support import API, Api, wait_for
 from tests.support.scrape import Scrape
+from tests.support.witness import witnessed
 
 REPLICAS = ("server-0", "server-1")
 ETCD = ("etcd-0", "etcd-1", "etcd-2")
@@ -27,12 +27,12 @@ def witness(sandbox):
         yield witness
 
 
-def plans(sandbox, replica):
+def is_planner(sandbox, replica):
     return Scrape.of(sandbox, replica).sum("vnodeslice_planner")
 
 
 def planner_and_other(sandbox):
-    (planner,) = wait_for(lambda: [name for name in REPLICAS if plans(sandbox, name)], "a planner")
+    (planner,) = wait_for(lambda: [name for name in REPLICAS if is_planner(sandbox, name)], "a planner")
     return planner, next(name for name in REPLICAS if name != planner)
 
 
@@ -63,7 +63,7 @@ def test_any_replica_serves_anything(sandbox, namespace):
         assert one.get(f"{path}/members/m").status_code == 404
 
 
-def test_events_tell_of_churn_and_nothing_of_ours_reaches_the_core_etcd(sandbox, api, namespace):
+def test_events_report_member_churn_and_nothing_is_written_to_the_core_etcd(sandbox, api, namespace):
     path = f"{API}/namespaces/{namespace}"
 
     def join(name, lease_seconds):
@@ -73,22 +73,23 @@ def test_events_tell_of_churn_and_nothing_of_ours_reaches_the_core_etcd(sandbox,
         )
         return {"name": name, "uid": member["metadata"]["uid"]}
 
-    def told():
+    def recorded_events():
         return {
             (e["type"], e["reason"], e["message"])
             for e in api.read(f"/api/v1/namespaces/{namespace}/events")["items"]
         }
 
     def has(reason):
-        return any(each[1] == reason for each in told())
+        return any(each[1] == reason for each in recorded_events())
 
-    def core():
-        own = stored(sandbox, "core-etcd", "/registry/leases/kube-system/apiserver-")  # kube-apiserver's
+    def core_keys():
+        # kube-apiserver renews its own Lease.
+        own = stored(sandbox, "core-etcd", "/registry/leases/kube-system/apiserver-")
         return {
             key[:2] for key in stored(sandbox, "core-etcd", "") if key[0] not in {each[0] for each in own}
         }
 
-    before = core()
+    before = core_keys()
     spec = {"slices": 2, "settleSeconds": 0, "drainTimeoutSeconds": 1}
     api.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": spec})
     stubborn = {"spec": {"member": join("stubborn", 4)}}
@@ -108,12 +109,12 @@ def test_events_tell_of_churn_and_nothing_of_ours_reaches_the_core_etcd(sandbox,
         ("Warning", "MemberExpired", "Lease expired: silent."),
         ("Warning", "MemberEvicted", "Evicted for holding on to a Draining slice: stubborn."),
     }
-    wait_for(lambda: expected <= told(), "the Events")
+    wait_for(lambda: expected <= recorded_events(), "the Events")
 
     described = sandbox.kubectl("describe", "ring", "r", "-n", namespace).stdout
-    assert [described.count(message) for _, _, message in expected] == [1] * 5  # from one replica alone
+    assert [described.count(message) for _, _, message in expected] == [1] * 5  # Only one replica sends.
     assert len(stored(sandbox, "events-etcd", f"/registry/events/{namespace}/")) >= 5
-    assert core() == before
+    assert core_keys() == before
     for replica in REPLICAS:
         scrape, ring = Scrape.of(sandbox, replica), {"ring_namespace": namespace, "ring": "r"}
         changes = ("joined", "left", "expired", "evicted")
@@ -126,7 +127,7 @@ def test_events_tell_of_churn_and_nothing_of_ours_reaches_the_core_etcd(sandbox,
         assert scrape.sum("vnodeslice_ring_grants_total", cause="assignment", **ring) == 2
 
 
-def test_planning_goes_on_while_events_cannot_be_stored(sandbox, api, namespace):
+def test_planning_continues_while_events_cannot_be_stored(sandbox, api, namespace):
     path, pid = f"{API}/namespaces/{namespace}", sandbox.process("events-etcd").pid
     api.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": {"slices": 2, "settleSeconds": 0}})
     os.kill(pid, signal.SIGSTOP)
@@ -150,7 +151,7 @@ def test_a_lease_that_ends_early_after_an_election_in_etcd_is_waited_out(sandbox
     def etcdctl(name, *args):
         return json.loads(sandbox.etcdctl(name, *args, "--write-out=json").stdout)
 
-    wait_for(lambda: in_doubt() == [0, 0], "the doubt of the start to pass", interval=0.5)
+    wait_for(lambda: in_doubt() == [0, 0], "expiries to be trusted after the start", interval=0.5)
     statuses = {name: etcdctl(name, "endpoint", "status")[0]["Status"] for name in ETCD}
     ids = {name: status["header"]["member_id"] for name, status in statuses.items()}
     leader, follower, _ = sorted(ETCD, key=lambda name: ids[name] != statuses[name]["leader"])
@@ -163,12 +164,12 @@ def test_a_lease_that_ends_early_after_an_election_in_etcd_is_waited_out(sandbox
     sandbox.etcdctl(leader, "move-leader", f"{ids[follower]:x}")
     sent_at = time.monotonic()
     api.create(f"{path}/heartbeats", {"spec": {"member": {"name": "m", "uid": member["metadata"]["uid"]}}})
-    # As a deposed leader may, when it thaws.
+    # Revoke the lease early, as a deposed etcd leader may do when it resumes.
     (key,) = etcdctl(leader, "get", f"/vnodeslice/members/{namespace}/m")["kvs"]
     sandbox.etcdctl(leader, "lease", "revoke", f"{key['lease']:x}")
     wait_for(lambda: not owner(), "the slice to be taken")
-    assert time.monotonic() >= sent_at + lease, "its owner could still be at work"
-    wait_for(lambda: in_doubt() == [0, 0], "the doubt to pass", interval=0.5)
+    assert time.monotonic() >= sent_at + lease, "the slice's owner could still be working"
+    wait_for(lambda: in_doubt() == [0, 0], "expiries to be trusted again", interval=0.5)
 
 
 def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, witness):
@@ -188,10 +189,10 @@ def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, witness)
     assert scrape.sum("vnodeslice_etcd_request_duration_seconds_count", operation="range") > 0
 
 
-def test_killing_the_planner_s_replica_costs_no_lease_and_moves_no_slice(sandbox, witness):
+def test_killing_the_planning_replica_costs_no_lease_and_moves_no_slice(sandbox, witness):
     planner, other = planner_and_other(sandbox)
     sandbox.stop(planner, grace_seconds=0)
-    wait_for(lambda: plans(sandbox, other), "the other replica to plan")
+    wait_for(lambda: is_planner(sandbox, other), "the other replica to plan")
     witness.check()
     sandbox.restart(planner)
 
@@ -199,7 +200,7 @@ def test_killing_the_planner_s_replica_costs_no_lease_and_moves_no_slice(sandbox
 def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(sandbox, witness):
     for _ in REPLICAS:
         planner, other = planner_and_other(sandbox)
-        office, logged = (
+        election_key, logged = (
             stored(sandbox, "etcd-0", "/vnodeslice/planner"),
             len(sandbox.log(planner).read_text()),
         )
@@ -208,12 +209,12 @@ def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(s
             wait_for(lambda: leaving.get("/readyz").status_code == 500, "readiness to fail")
             served = leaving.get(f"{witness.path}/rings")
             assert (served.status_code, served.headers["Connection"]) == (200, "close")
-            assert {event["type"] for event in events} == {"ADDED"}  # a stream that is cut would raise
-        # Its lease could not have run out by now: it was renewed within a second of the signal, for four.
-        assert stored(sandbox, "etcd-0", "/vnodeslice/planner") != office
-        wait_for(lambda name=planner: not sandbox.running(name), "it to exit")
+            assert {event["type"] for event in events} == {"ADDED"}  # A broken stream would raise.
+        # The 4 s lease was renewed within a second of the signal, so it cannot have expired yet.
+        assert stored(sandbox, "etcd-0", "/vnodeslice/planner") != election_key
+        wait_for(lambda name=planner: not sandbox.running(name), "the replica to exit")
         assert "Traceback" not in sandbox.log(planner).read_text()[logged:]
-        wait_for(lambda name=other: plans(sandbox, name), "the other replica to plan")
+        wait_for(lambda name=other: is_planner(sandbox, name), "the other replica to plan")
         sandbox.restart(planner)
         witness.check()
 
@@ -233,7 +234,7 @@ def test_etcd_endpoints_fail_over(sandbox, api, witness):
     def up():
         return Scrape.of(sandbox, "server-0").sum("vnodeslice_etcd_up")
 
-    # Both replicas start on the first endpoint, and move on to the second. That one goes silent.
+    # Both replicas start on the first endpoint, and move on to the second. Then the second is frozen.
     for member, fault in zip(ETCD, (signal.SIGKILL, signal.SIGSTOP), strict=False):
         os.kill(sandbox.process(member).pid, fault)
         try:
@@ -249,7 +250,7 @@ def test_etcd_endpoints_fail_over(sandbox, api, witness):
     assert witness.fleet.verdict().findings == []
 
 
-def test_with_no_replica_left_clients_get_a_503_that_is_no_status(sandbox, api):
+def test_with_no_replica_left_clients_get_a_plain_text_503(sandbox, api):
     for replica in REPLICAS:
         sandbox.stop(replica, grace_seconds=0)
     reply = api.get(f"{API}/rings")
