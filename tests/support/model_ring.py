@@ -1,6 +1,7 @@
 """One ring on a model of etcd, with the production planner and members that follow the protocol."""
 
 import itertools
+import random
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -221,3 +222,18 @@ def warming(**spec):
 def load_ring(members=4, slices=64, **spec):
     """A settled ring that balances by load, with the members m0, m1 and so on."""
     return balanced(*(f"m{number}" for number in range(members)), slices=slices, balance_by="Load", **spec)
+
+
+def run_with_load(model, costs, seconds, *, noise=0.0, objects=None, silent=()):
+    """Run for that long with a load report from each member every 15 s, and return the number of moves."""
+    before, rng = model.grants, random.Random(model.now)
+    for _ in range(seconds // 15):
+        model.step(15)
+        measured = [cost * rng.uniform(1 - noise, 1 + noise) for cost in costs]
+        for name in [member.obj.metadata.name for member in model.cache[MEMBERS.stored]]:
+            if name not in silent:
+                model.report_load(name, model.load_report(name, measured, objects))
+        model.step()
+        while model.advance_moves():
+            model.step()
+    return model.grants - before

@@ -4,11 +4,8 @@ import random
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.support.model_ring import load_ring
-from vnodeslice_server.registry.members import MEMBERS
+from tests.support.model_ring import load_ring, run_with_load
 
 
 def zipf(slices, seed, objects=1000):
@@ -16,21 +13,6 @@ def zipf(slices, seed, objects=1000):
     for rank in range(1, objects + 1):
         costs[rng.randrange(slices)] += 1 / rank
     return costs
-
-
-def run(model, costs, seconds, *, noise=0.0, objects=None, silent=()):
-    """Run for that long with a load report from each member every 15 s, and return the number of moves."""
-    before, rng = model.grants, random.Random(model.now)
-    for _ in range(seconds // 15):
-        model.step(15)
-        measured = [cost * rng.uniform(1 - noise, 1 + noise) for cost in costs]
-        for name in [member.obj.metadata.name for member in model.cache[MEMBERS.stored]]:
-            if name not in silent:
-                model.report_load(name, model.load_report(name, measured, objects))
-        model.step()
-        while model.advance_moves():
-            model.step()
-    return model.grants - before
 
 
 def loads(model, costs):
@@ -48,17 +30,17 @@ def heavier(model, name, factor):
 @pytest.mark.parametrize("seed", range(5))
 def test_zipf_costs_are_evened_out_by_few_moves_and_then_left_alone(members, seed):
     model, costs = load_ring(members, 256), zipf(256, seed)
-    moves = run(model, costs, 90, noise=0.05)
+    moves = run_with_load(model, costs, 90, noise=0.05)
     assert max(loads(model, costs).values()) <= 1.1 * max(sum(costs) / members, *costs)
     assert 0 < moves < 256 / 10
-    assert run(model, costs, 300, noise=0.05) == 0
+    assert run_with_load(model, costs, 300, noise=0.05) == 0
     assert model.reasons["Balanced"] == "Even"
 
 
 def test_weights_are_respected():
     model, costs = load_ring(3, 256), zipf(256, 1)
     model.set_spec(model.member("m0"), weight=200)
-    run(model, costs, 180)
+    run_with_load(model, costs, 180)
     shares = {name: load / sum(costs) for name, load in loads(model, costs).items()}
     assert shares["m0"] <= 1.08 * 0.5
     assert max(shares["m1"], shares["m2"]) <= 1.08 * 0.25
@@ -67,30 +49,33 @@ def test_weights_are_respected():
 def test_a_burst_moves_nothing_but_a_lasting_change_does():
     model = load_ring()
     even, skewed = [1.0] * 64, heavier(model, "m0", 3)
-    assert run(model, even, 60) + run(model, skewed, 30) + run(model, even, 120) == 0
-    assert run(model, skewed, 45) > 0
+    assert (
+        run_with_load(model, even, 60) + run_with_load(model, skewed, 30) + run_with_load(model, even, 120)
+        == 0
+    )
+    assert run_with_load(model, skewed, 45) > 0
 
 
 def test_a_small_difference_is_left_alone():
     model = load_ring(slices=256)
-    assert run(model, heavier(model, "m0", 1.09), 300) == 0  # m0 is at 1.066 times the mean.
-    assert run(model, heavier(model, "m0", 1.13), 300) > 0
+    assert run_with_load(model, heavier(model, "m0", 1.09), 300) == 0  # m0 is at 1.066 times the mean.
+    assert run_with_load(model, heavier(model, "m0", 1.13), 300) > 0
 
 
 def test_the_churn_budget_paces_the_moves():
     model = load_ring(slices=256)
     costs = heavier(model, "m0", 5)
-    moves = [run(model, costs, 15) for _ in range(3)]
+    moves = [run_with_load(model, costs, 15) for _ in range(3)]
     assert moves == [0, 12, 0]
     assert model.reasons["Balanced"] == "ChurnBudget"
     assert model.plan().replan_at == model.now + 15
-    run(model, costs, 180)
+    run_with_load(model, costs, 180)
     assert max(loads(model, costs).values()) <= 1.08 * sum(costs) / 4
 
 
 def test_joins_leaves_and_drains_wait_neither_for_reports_nor_for_the_budget():
     model, costs = load_ring(slices=256), [1.0] * 256
-    run(model, costs, 30)
+    run_with_load(model, costs, 30)
     model.join("new")
     model.settle()
     assert 49 <= model.counts()["new"] <= 53
@@ -104,7 +89,7 @@ def test_joins_leaves_and_drains_wait_neither_for_reports_nor_for_the_budget():
 
 def test_a_returning_identity_gets_its_slices_back():
     model, costs = load_ring(), [1.0] * 64
-    run(model, costs, 30)
+    run_with_load(model, costs, 30)
     before = [owner == "m0" for owner in model.owners()]
     model.leave("m0")
     model.settle()
@@ -115,10 +100,10 @@ def test_a_returning_identity_gets_its_slices_back():
 
 def test_a_slice_too_hot_for_any_member_is_named_and_gets_a_member_nearly_to_itself():
     model, costs = load_ring(), [1.0] * 64
-    run(model, costs, 30)
+    run_with_load(model, costs, 30)
     assert model.reasons["HotSlice"] == "AllFit"
     costs[7] = 50.0
-    run(model, costs, 300)
+    run_with_load(model, costs, 300)
     (hot,) = (condition for condition in model.status.conditions if condition.type == "HotSlice")
     assert (hot.status, "share: web-00007." in hot.message) == ("True", True)
     assert max(loads(model, costs).values()) <= 1.08 * 50
@@ -129,7 +114,7 @@ def test_a_slice_too_hot_for_any_member_is_named_and_gets_a_member_nearly_to_its
 def test_an_idle_ring_is_balanced_by_its_objects():
     model = load_ring()
     objects = [int(100 * count) for count in heavier(model, "m0", 4)]
-    run(model, [0.0] * 64, 300, objects=objects)
+    run_with_load(model, [0.0] * 64, 300, objects=objects)
     assert max(loads(model, objects).values()) <= 1.08 * sum(objects) / 4
 
 
@@ -140,10 +125,10 @@ def test_pins_pause_and_the_cap_hold():
     for index in pinned:
         model.set_spec(model.vslice(index), pinned_to="m0")
     model.set_spec(model.ring, paused=True)
-    assert run(model, costs, 120) == 0
+    assert run_with_load(model, costs, 120) == 0
     assert model.reasons["Balanced"] == "Paused"
     model.set_spec(model.ring, paused=False)
-    run(model, costs, 300)
+    run_with_load(model, costs, 300)
     assert [index for index, owner in enumerate(model.owners()) if owner == "m0"] == pinned
     assert max(model.counts().values()) == 18
     model.set_spec(model.ring, max_slices_per_member=16)
@@ -153,38 +138,14 @@ def test_pins_pause_and_the_cap_hold():
 
 def test_a_new_planner_finds_the_reports_and_its_start_causes_no_move():
     model, costs = load_ring(5, 256), zipf(256, 0)
-    run(model, costs, 120)
+    run_with_load(model, costs, 120)
     model.views.restart(model.now)
     assert [model.view.costs.by_index[index].mean for index in range(256)] == costs
-    assert model.settle() + run(model, costs, 120) == 0
+    assert model.settle() + run_with_load(model, costs, 120) == 0
 
 
 def test_a_member_that_never_reports_only_delays_balancing():
     model = load_ring(slices=256)
     costs = heavier(model, "m0", 2)
-    assert run(model, costs, 60, silent=["m3"]) == 0
-    assert run(model, costs, 30, silent=["m3"]) > 0
-
-
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(
-    costs=st.lists(st.sampled_from([0, 1e-9, 0.1, 1, 1, 3, 40, 1e12]), min_size=1, max_size=24),
-    weights=st.lists(st.sampled_from([0, 1, 100, 100, 250, 1_000_000]), min_size=1, max_size=5),
-    cap=st.none() | st.integers(1, 24),
-    pins=st.dictionaries(st.integers(0, 23), st.sampled_from(["m0", "w0", "w1", "absent"]), max_size=4),
-)
-def test_whatever_the_costs_moves_stop_and_every_slice_that_fits_is_owned(costs, weights, cap, pins):
-    model = load_ring(1, len(costs))
-    run(model, costs, 30)
-    for number, weight in enumerate(weights):
-        model.join(f"w{number}", weight=weight)
-    for index, identity in pins.items():
-        model.set_spec(model.vslice(index % len(costs)), pinned_to=identity)
-    model.set_spec(model.ring, max_slices_per_member=cap)
-    run(model, costs, 450)
-    assert run(model, costs, 90) == 0
-    counts = model.counts()
-    assert None not in counts
-    assert not [number for number, weight in enumerate(weights) if not weight and f"w{number}" in counts]
-    if cap and cap * (1 + sum(map(bool, weights))) >= len(costs):
-        assert max(counts.values()) <= cap
+    assert run_with_load(model, costs, 60, silent=["m3"]) == 0
+    assert run_with_load(model, costs, 30, silent=["m3"]) > 0

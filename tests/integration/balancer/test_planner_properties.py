@@ -1,4 +1,4 @@
-"""Properties of `balanceBy: Count` over random histories. They need no binary, but take seconds."""
+"""Properties of the planner over random histories. They need no binary, but take seconds."""
 
 import math
 from fractions import Fraction
@@ -6,7 +6,7 @@ from fractions import Fraction
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.model_ring import balanced
+from tests.support.model_ring import balanced, load_ring, run_with_load
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 weights = st.sampled_from([0, 1, 50, 100, 100, 100, 250])
@@ -102,3 +102,27 @@ def test_pins_and_the_cap_hold_together(slices, history, cap, pins):
                 pinned = [index for index, identity in pins.items() if identity == name]
                 assert owners.count(name) <= cap
                 assert sum(owners[index] == name for index in pinned) == min(cap, len(pinned))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    costs=st.lists(st.sampled_from([0, 1e-9, 0.1, 1, 1, 3, 40, 1e12]), min_size=1, max_size=24),
+    weights=st.lists(st.sampled_from([0, 1, 100, 100, 250, 1_000_000]), min_size=1, max_size=5),
+    cap=st.none() | st.integers(1, 24),
+    pins=st.dictionaries(st.integers(0, 23), st.sampled_from(["m0", "w0", "w1", "absent"]), max_size=4),
+)
+def test_whatever_the_costs_moves_stop_and_every_slice_that_fits_is_owned(costs, weights, cap, pins):
+    model = load_ring(1, len(costs))
+    run_with_load(model, costs, 30)
+    for number, weight in enumerate(weights):
+        model.join(f"w{number}", weight=weight)
+    for index, identity in pins.items():
+        model.set_spec(model.vslice(index % len(costs)), pinned_to=identity)
+    model.set_spec(model.ring, max_slices_per_member=cap)
+    run_with_load(model, costs, 450)
+    assert run_with_load(model, costs, 90) == 0
+    counts = model.counts()
+    assert None not in counts
+    assert not [number for number, weight in enumerate(weights) if not weight and f"w{number}" in counts]
+    if cap and cap * (1 + sum(map(bool, weights))) >= len(costs):
+        assert max(counts.values()) <= cap
