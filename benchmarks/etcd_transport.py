@@ -22,7 +22,7 @@ import uvloop
 
 from vnodeslice_server.storage.errors import Unavailable
 from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_tools.sandbox import Sandbox
 
 MEMBERS = ("etcd-0", "etcd-1", "etcd-2")
@@ -37,7 +37,7 @@ def connect(endpoints, pem_files):
 
 
 def create(etcd):
-    return etcd.commit(Write(uuid.uuid4().hex, VALUE, 0))
+    return etcd.commit(GuardedWrite(uuid.uuid4().hex, VALUE, 0))
 
 
 async def cpu_microseconds(send, count, at_once):

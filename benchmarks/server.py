@@ -25,7 +25,7 @@ from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError
 from vnodeslice_server.storage.etcd import Etcd
 from vnodeslice_server.storage.options import EtcdOptions
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_tools.load.http_client import HttpClient, allow_many_files
 from vnodeslice_tools.load.targets import direct_login
 from vnodeslice_tools.load.usage import process_usage
@@ -294,7 +294,7 @@ class Bench:
             for item in left:
                 del item["metadata"]["resourceVersion"]
                 value = json.dumps({**item, "apiVersion": f"{CRD_GROUP}/v1"}, separators=(",", ":")).encode()
-                await etcd.commit(Write(item["metadata"]["name"], value, 0))
+                await etcd.commit(GuardedWrite(item["metadata"]["name"], value, 0))
 
         async with self.etcd("core-etcd", f"/registry/{CRD_GROUP}/virtualnodeslices/default") as etcd:
             await asyncio.gather(*(copy(etcd) for _ in range(64)))

@@ -12,11 +12,11 @@ from vnodeslice._membership.gate import Gate
 from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_tools.history import Kind
 
 UNSAFE = (Kind.OVERLAP, Kind.TOKEN_WENT_BACK, Kind.TOKEN_SHARED, Kind.MISSED_WRITE, Kind.STALE_WRITE)
-CONDITIONS = Write.conditions.fget
+CONDITIONS = GuardedWrite.conditions.fget
 
 
 def always(value):
@@ -31,7 +31,7 @@ def without_the_slice_s_revision(write):
 # For each safety rule: how to remove it, and a seed that shows the harm. If a change to the simulated code
 # spoils that seed, the test looks for another, and prints it.
 REMOVALS = {
-    "1: a slice's revision is compared": (Write, "conditions", without_the_slice_s_revision, 7),
+    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_s_revision, 7),
     "2: epochs come from revisions": (
         phases,
         "next_epoch",

@@ -1,6 +1,6 @@
 """An in-memory model of etcd: revisions, guarded writes, and the log that watches replay."""
 
-from vnodeslice_server.storage.records import Gone, Record
+from vnodeslice_server.storage.records import Deleted, Record
 
 
 class ModelEtcd:
@@ -36,6 +36,6 @@ class ModelEtcd:
 
     def _holds(self, guard):
         record = self.keys.get(guard.key)
-        if isinstance(guard, Gone):
+        if isinstance(guard, Deleted):
             return record is None or record.create_revision != guard.create_revision
         return (record.revision if record else 0) == guard.revision

@@ -2,7 +2,7 @@
 
 from vnodeslice_server.registry import lifecycle
 from vnodeslice_server.registry.strategy import Caller
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 
 CALLER = Caller("user")
 STAMP = "2026-01-01T00:00:00Z"
@@ -15,7 +15,7 @@ def create_write(strategy, obj, uid, store):
         admission.send(None)
     except StopIteration as admitted:
         obj, guards, lease = admitted.value
-        return Write(strategy.stored.key_of(obj), obj, 0, guards, lease)
+        return GuardedWrite(strategy.stored.key_of(obj), obj, 0, guards, lease)
     raise AssertionError("the admission suspended, but there is no event loop")
 
 

@@ -9,7 +9,7 @@ from vnodeslice_server.machinery.selectors import parse_fields, parse_labels
 from vnodeslice_server.storage.entries import Selection, StoredKind
 from vnodeslice_server.storage.etcd import Etcd
 from vnodeslice_server.storage.options import EtcdOptions
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_server.storage.store import Store
 
 
@@ -74,7 +74,7 @@ async def remove(etcd, key):
 
 async def _write(etcd, key, value):
     records = (await etcd.range(key, key + "\0")).records
-    revision = await etcd.commit(Write(key, value, records[0].revision if records else 0))
+    revision = await etcd.commit(GuardedWrite(key, value, records[0].revision if records else 0))
     assert revision
     return revision
 

@@ -9,8 +9,8 @@ from collections.abc import Generator
 from typing import Any, NamedTuple, TypeVar
 
 from vnodeslice._api.kinds import Member
-from vnodeslice_server.storage.entries import Entry
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.entries import CacheEntry
+from vnodeslice_server.storage.records import GuardedWrite
 
 
 class ReadMember(NamedTuple):
@@ -33,13 +33,13 @@ class SyncCache(NamedTuple):
 class CommitWrites(NamedTuple):
     """Commit independent writes in any order. A write whose guard fails is dropped."""
 
-    writes: list[Write]
+    writes: list[GuardedWrite]
 
 
 class ApplyReports(NamedTuple):
     """Run `steps` in the background, and wait at most `timeout_seconds` for them. They may fail."""
 
-    member: Entry[Member]
+    member: CacheEntry[Member]
     steps: "Steps[None]"
     timeout_seconds: float
 

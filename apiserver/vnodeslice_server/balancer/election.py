@@ -6,7 +6,7 @@ import time
 
 from vnodeslice_server.balancer.planner_loop import PlannerLoop
 from vnodeslice_server.storage.errors import StorageError, Unavailable
-from vnodeslice_server.storage.records import EtcdLease, Unchanged, Write
+from vnodeslice_server.storage.records import EtcdLease, GuardedWrite, Unchanged
 from vnodeslice_server.storage.store import Store
 from vnodeslice_server.storage.tasks import first_of
 
@@ -42,7 +42,9 @@ class Election:
         store = self._store
         lease = await store.grant(_LEASE_SECONDS)
         try:
-            if revision := await store.commit(Write(PLANNER_KEY, self._identity.encode(), 0, lease=lease.id)):
+            if revision := await store.commit(
+                GuardedWrite(PLANNER_KEY, self._identity.encode(), 0, lease=lease.id)
+            ):
                 await self._lead(lease, revision)
         finally:
             await store.revoke(lease.id)

@@ -17,7 +17,7 @@ from vnodeslice_server.machinery import yaml_dialect
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.strategy import Strategy
 from vnodeslice_server.storage.cache import CacheView
-from vnodeslice_server.storage.entries import CacheEvent, Entry
+from vnodeslice_server.storage.entries import CacheEntry, CacheEvent
 from vnodeslice_server.storage.records import ObjectT
 
 INITIAL_EVENTS_END = "k8s.io/initial-events-end"
@@ -34,11 +34,11 @@ class Renderer(Generic[ObjectT]):
         self._meta_api_version = f"meta.k8s.io/{chosen.meta_version}"
         self._columns_pending = chosen.form == "table"
 
-    def response(self, entry: Entry[ObjectT], code: int = 200, warnings: Iterable[str] = ()) -> Response:
+    def response(self, entry: CacheEntry[ObjectT], code: int = 200, warnings: Iterable[str] = ()) -> Response:
         return respond(self._single(entry), self.format.media_type, code, warnings)
 
     async def listing(
-        self, metadata: dict[str, Any], batches: AsyncIterator[list[Entry[ObjectT]]]
+        self, metadata: dict[str, Any], batches: AsyncIterator[list[CacheEntry[ObjectT]]]
     ) -> AsyncIterator[bytes]:
         """Encode a list in small parts, so that the whole encoded list is never held in memory."""
         head, field = self._list_head(metadata), "rows" if self.format.form == "table" else "items"
@@ -61,7 +61,7 @@ class Renderer(Generic[ObjectT]):
                 await asyncio.sleep(0)  # Encoding one item as YAML costs as much as a whole chunk of JSON.
         yield b" []\n" if separator else b""
 
-    def added(self, batch: list[Entry[ObjectT]]) -> Iterable[bytes]:
+    def added(self, batch: list[CacheEntry[ObjectT]]) -> Iterable[bytes]:
         if stored := self._as_stored(batch):
             return [_line("ADDED", b'}\n{"type":"ADDED","object":'.join(stored))]
         return (_line("ADDED", self._single(entry)) for entry in batch)
@@ -87,16 +87,16 @@ class Renderer(Generic[ObjectT]):
             return _line("BOOKMARK", self._table(metadata, self._row(blank, metadata, empty, include)))
         return _line("BOOKMARK", self._partial(metadata) if self.format.form == "metadata" else empty)
 
-    def _as_stored(self, batch: list[Entry[ObjectT]]) -> list[bytes]:
+    def _as_stored(self, batch: list[CacheEntry[ObjectT]]) -> list[bytes]:
         """The objects' stored bytes if they need no conversion and are small enough to join, or else []."""
         stored = [entry.encoded for entry in batch] if self.format.form == "object" else []
         return stored if sum(map(len, stored)) <= _MAX_JOINED_BYTES else []
 
-    def _single(self, entry: Entry[ObjectT]) -> bytes:
+    def _single(self, entry: CacheEntry[ObjectT]) -> bytes:
         item = self._item(entry)
         return self._table(entry.obj.metadata, item) if self.format.form == "table" else item
 
-    def _item(self, entry: Entry[ObjectT]) -> bytes:
+    def _item(self, entry: CacheEntry[ObjectT]) -> bytes:
         if self.format.form == "object":
             return entry.encoded
         if self.format.form == "metadata":

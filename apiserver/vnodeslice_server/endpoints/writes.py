@@ -31,7 +31,7 @@ from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.operations import PATCH_TYPES
 from vnodeslice_server.registry.documents import accept, typed
 from vnodeslice_server.registry.registry import Registry
-from vnodeslice_server.storage.entries import Entry
+from vnodeslice_server.storage.entries import CacheEntry
 from vnodeslice_server.storage.records import ObjectT
 from vnodeslice_server.storage.tasks import all_of
 
@@ -119,7 +119,7 @@ async def delete_collection(registry: Registry[ObjectT], request: Request) -> Re
 
     await all_of(worker() for _ in range(_CONCURRENT_DELETES))
 
-    async def as_listed() -> AsyncIterator[list[Entry[ObjectT]]]:
+    async def as_listed() -> AsyncIterator[list[CacheEntry[ObjectT]]]:
         yield listed
 
     return ChunkedResponse(renderer.listing(metadata, as_listed()), renderer.format.media_type)

@@ -22,8 +22,8 @@ from vnodeslice_server.registry.documents import (
 )
 from vnodeslice_server.registry.lifecycle import DeleteOptions
 from vnodeslice_server.registry.strategy import Caller, Strategy, as_document, timestamp, with_metadata
-from vnodeslice_server.storage.entries import Entry
-from vnodeslice_server.storage.records import ObjectT, Write
+from vnodeslice_server.storage.entries import CacheEntry
+from vnodeslice_server.storage.records import GuardedWrite, ObjectT
 from vnodeslice_server.storage.store import Store
 
 NamespacePhase = Callable[[str], Awaitable[str | None]]
@@ -37,7 +37,7 @@ _NAME_SUFFIX_LENGTH = 5
 
 
 class Deletion(NamedTuple, Generic[ObjectT]):
-    entry: Entry[ObjectT]
+    entry: CacheEntry[ObjectT]
     gone: bool
 
 
@@ -48,7 +48,9 @@ class Registry(Generic[ObjectT]):
         self.schema = schema_of(strategy.info.type)
         self._namespace_phase = namespace_phase
 
-    async def create(self, namespace: str, value: Any, caller: Caller, check: FieldCheck) -> Entry[ObjectT]:
+    async def create(
+        self, namespace: str, value: Any, caller: Caller, check: FieldCheck
+    ) -> CacheEntry[ObjectT]:
         obj = self._with_managed_fields(accept(self.strategy.info, value, namespace, "", check), None, caller)
         if obj.metadata.name or not obj.metadata.generate_name:
             return await self._insert(obj, caller)
@@ -64,7 +66,7 @@ class Registry(Generic[ObjectT]):
 
     async def update(
         self, namespace: str, name: str, value: Any, caller: Caller, check: FieldCheck
-    ) -> Entry[ObjectT]:
+    ) -> CacheEntry[ObjectT]:
         document = accept(self.strategy.info, value, namespace, name, check)
 
         def replaced(old: ObjectT) -> ObjectT:
@@ -75,7 +77,7 @@ class Registry(Generic[ObjectT]):
 
     async def patch(
         self, namespace: str, name: str, patch: Callable[[Document], Any], caller: Caller, check: FieldCheck
-    ) -> Entry[ObjectT]:
+    ) -> CacheEntry[ObjectT]:
         def patched(old: ObjectT) -> ObjectT:
             document = accept(self.strategy.info, patch(as_document(old)), namespace, name, check)
             return _at_version_of(old, self._with_managed_fields(document, old, caller))
@@ -92,7 +94,7 @@ class Registry(Generic[ObjectT]):
         *,
         force: bool,
         authorize_create: Callable[[], Awaitable[None]],
-    ) -> tuple[Entry[ObjectT], bool]:
+    ) -> tuple[CacheEntry[ObjectT], bool]:
         """Do a server-side apply. Return the resulting object, and whether it was created."""
         config = accept(self.strategy.info, value, namespace, name, check)
         if not value.get("apiVersion") or not value.get("kind"):
@@ -138,7 +140,7 @@ class Registry(Generic[ObjectT]):
                 return Deletion(entry, gone=remaining is None)
         raise self._too_many_conflicts(name)
 
-    async def _insert(self, obj: ObjectT, caller: Caller) -> Entry[ObjectT]:
+    async def _insert(self, obj: ObjectT, caller: Caller) -> CacheEntry[ObjectT]:
         strategy, namespace, name = self.strategy, obj.metadata.namespace, obj.metadata.name
         obj = lifecycle.created(strategy, obj, str(uuid.uuid4()), timestamp())
         _check_size(obj)
@@ -150,43 +152,47 @@ class Registry(Generic[ObjectT]):
                 raise errors.already_exists(strategy.resource, name, terminating=terminating)
             new, guards, lease = await strategy.admit(obj, caller, self.store)
             if caller.dry_run:
-                return Entry.of(key, new, 0)
-            if revision := await self.store.commit(Write(key, new, 0, guards, lease)):
-                return Entry.of(key, new, revision, revision, lease)
+                return CacheEntry.of(key, new, 0)
+            if revision := await self.store.commit(GuardedWrite(key, new, 0, guards, lease)):
+                return CacheEntry.of(key, new, revision, revision, lease)
             if lease:
                 await self.store.revoke(lease)
         raise self._too_many_conflicts(name)
 
     async def _update_with_retries(
         self, namespace: str, name: str, caller: Caller, change: Callable[[ObjectT], ObjectT]
-    ) -> Entry[ObjectT]:
+    ) -> CacheEntry[ObjectT]:
         async for _ in _attempts():
             old = await self._existing(namespace, name)
             if entry := await self._try_update(old, change(old.obj), caller):
                 return entry
         raise self._too_many_conflicts(name)
 
-    async def _try_update(self, old: Entry[ObjectT], sent: ObjectT, caller: Caller) -> Entry[ObjectT] | None:
+    async def _try_update(
+        self, old: CacheEntry[ObjectT], sent: ObjectT, caller: Caller
+    ) -> CacheEntry[ObjectT] | None:
         new = lifecycle.updated(self.strategy, sent, old.obj)
         if not lifecycle.is_finalized(new):
             _check_size(new)
             return await self._write(old, new, caller)
         # The update that removes the last finalizer is never stored. The object is deleted instead.
-        return await self._write(old, None, caller) and Entry.of(old.key, new, old.revision)
+        return await self._write(old, None, caller) and CacheEntry.of(old.key, new, old.revision)
 
-    async def _write(self, old: Entry[ObjectT], new: ObjectT | None, caller: Caller) -> Entry[ObjectT] | None:
+    async def _write(
+        self, old: CacheEntry[ObjectT], new: ObjectT | None, caller: Caller
+    ) -> CacheEntry[ObjectT] | None:
         """Return the entry to respond with, or None if another writer changed the object first."""
         if new == old.obj:
             return old
         revision = old.revision if caller.dry_run else await self.store.commit(old.replaced_by(new))
         if revision is None:
             return None
-        return Entry.of(old.key, new or old.obj, revision, old.create_revision, old.lease)
+        return CacheEntry.of(old.key, new or old.obj, revision, old.create_revision, old.lease)
 
     def _too_many_conflicts(self, name: str) -> StatusError:
         return errors.conflict(self.strategy.resource, name, "the object keeps changing; please try again")
 
-    async def _existing(self, namespace: str, name: str) -> Entry[ObjectT]:
+    async def _existing(self, namespace: str, name: str) -> CacheEntry[ObjectT]:
         if entry := await self.store.get(self.strategy.stored, namespace, name):
             return entry
         raise errors.not_found(self.strategy.resource, name)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from vnodeslice_server.storage.collection import Collection, CollectionView
-from vnodeslice_server.storage.entries import CacheEvent, Entry, StoredKind
+from vnodeslice_server.storage.entries import CacheEntry, CacheEvent, StoredKind
 from vnodeslice_server.storage.records import ObjectT, Record
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class WatchCache:
     def __iter__(self) -> Iterator[Collection[Any]]:
         return iter(self._collections.values())
 
-    def decode(self, record: Record) -> Entry[Any] | None:
+    def decode(self, record: Record) -> CacheEntry[Any] | None:
         """Return None for a deletion, for a key of no known kind, and for a value that cannot be decoded."""
         collection = self._collection_of(record.key)
         if collection is None or record.value is None:
@@ -62,7 +62,9 @@ class WatchCache:
             log.error("ignoring the etcd key %r, which holds no valid object: %s", record.key, error)
             return None
 
-    def reset(self, entries: list[Entry[Any]], control_keys: list[Record], revision: int, now: float) -> None:
+    def reset(
+        self, entries: list[CacheEntry[Any]], control_keys: list[Record], revision: int, now: float
+    ) -> None:
         self.revision = revision
         self.control_keys = {record.key: record for record in control_keys}
         for collection in self:

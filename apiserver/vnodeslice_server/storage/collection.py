@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic
 
-from vnodeslice_server.storage.entries import CacheEvent, Entry, Selection, StoredKind
+from vnodeslice_server.storage.entries import CacheEntry, CacheEvent, Selection, StoredKind
 from vnodeslice_server.storage.errors import TooOld
 from vnodeslice_server.storage.records import ObjectT, prefix_end
 from vnodeslice_server.storage.sortedmap import SortedMap
@@ -26,12 +26,12 @@ class CollectionView(Generic[ObjectT]):
     def __init__(self, kind: StoredKind[ObjectT]) -> None:
         self.kind = kind
         self.watchers: Watchers[ObjectT] = Watchers()
-        self.items: SortedMap[Entry[ObjectT]] = SortedMap.of({})
+        self.items: SortedMap[CacheEntry[ObjectT]] = SortedMap.of({})
         self._sizes: dict[str, tuple[int, int]] = {}
         """The number of objects and their total bytes, for each namespace. The key "" covers all of them."""
-        self._index: dict[tuple[str, str, str], dict[str, Entry[ObjectT]]] = {}
+        self._index: dict[tuple[str, str, str], dict[str, CacheEntry[ObjectT]]] = {}
 
-    def __iter__(self) -> Iterator[Entry[ObjectT]]:
+    def __iter__(self) -> Iterator[CacheEntry[ObjectT]]:
         prefix = self.kind.prefix()
         return (entry for chunk in self.items.chunks(prefix, prefix_end(prefix)) for entry in chunk)
 
@@ -43,10 +43,10 @@ class CollectionView(Generic[ObjectT]):
         count, size = self._sizes.get(namespace, (1, 0))
         return size // count
 
-    def get(self, namespace: str, name: str) -> Entry[ObjectT] | None:
+    def get(self, namespace: str, name: str) -> CacheEntry[ObjectT] | None:
         return self.items.get(self.kind.key(namespace, name))
 
-    def indexed(self, field: str, namespace: str, value: str) -> Mapping[str, Entry[ObjectT]]:
+    def indexed(self, field: str, namespace: str, value: str) -> Mapping[str, CacheEntry[ObjectT]]:
         """Return the objects that have this value in an indexed field, by key."""
         return self._index.get((field, namespace, value), {})
 
@@ -60,9 +60,9 @@ class Collection(CollectionView[ObjectT]):
         self._history_bytes = 0
         self._last_changes: dict[tuple[str, str], int] = {}
         """For each indexed field and value, the revision of the last event in the history that had it."""
-        self._snapshots: dict[int, SortedMap[Entry[ObjectT]]] = {}
+        self._snapshots: dict[int, SortedMap[CacheEntry[ObjectT]]] = {}
 
-    def reset(self, entries: Iterable[Entry[ObjectT]], revision: int) -> None:
+    def reset(self, entries: Iterable[CacheEntry[ObjectT]], revision: int) -> None:
         """Replace the contents with a new list. Earlier events are unknown, so every watch is closed."""
         by_key = {entry.key: entry for entry in entries}
         self.items = SortedMap.of(by_key)
@@ -75,7 +75,7 @@ class Collection(CollectionView[ObjectT]):
         self.watchers.close_all()
 
     def apply(
-        self, key: str, after: Entry[ObjectT] | None, revision: int, now: float
+        self, key: str, after: CacheEntry[ObjectT] | None, revision: int, now: float
     ) -> CacheEvent[ObjectT] | None:
         before = self.items.get(key)
         if before is None and after is None:
@@ -127,7 +127,7 @@ class Collection(CollectionView[ObjectT]):
         events.reverse()
         return events
 
-    def snapshot(self, revision: int) -> SortedMap[Entry[ObjectT]] | None:
+    def snapshot(self, revision: int) -> SortedMap[CacheEntry[ObjectT]] | None:
         """Return the state at a revision that the cache has reached, or None if it must come from etcd."""
         if revision in self._snapshots:
             return self._snapshots[revision]
@@ -144,14 +144,14 @@ class Collection(CollectionView[ObjectT]):
                 items = items.remove(event.after.key)
         return items
 
-    def keep_snapshot(self, revision: int, snapshot: SortedMap[Entry[ObjectT]]) -> None:
+    def keep_snapshot(self, revision: int, snapshot: SortedMap[CacheEntry[ObjectT]]) -> None:
         """Keep a snapshot from which a client is reading a paginated list."""
         self._snapshots.pop(revision, None)
         self._snapshots[revision] = snapshot
         if len(self._snapshots) > _MAX_KEPT_SNAPSHOTS:
             del self._snapshots[next(iter(self._snapshots))]
 
-    def candidates(self, selection: Selection[ObjectT]) -> SortedMap[Entry[ObjectT]]:
+    def candidates(self, selection: Selection[ObjectT]) -> SortedMap[CacheEntry[ObjectT]]:
         """Return a subset of the current objects that includes every match, using an index if one fits."""
         term = selection.index_term()
         if term is None or not selection.namespace:
@@ -163,7 +163,7 @@ class Collection(CollectionView[ObjectT]):
         hits = self.indexed(field, selection.namespace, value)
         return SortedMap.of(hits) if len(hits) <= _MAX_INDEX_HITS else self.items
 
-    def _index_keys(self, entry: Entry[ObjectT]) -> set[tuple[str, str, str]]:
+    def _index_keys(self, entry: CacheEntry[ObjectT]) -> set[tuple[str, str, str]]:
         namespace = entry.obj.metadata.namespace
         return {
             (field, namespace, value)
@@ -172,18 +172,18 @@ class Collection(CollectionView[ObjectT]):
             if value
         }
 
-    def _update_sizes(self, entry: Entry[ObjectT], sign: int) -> None:
+    def _update_sizes(self, entry: CacheEntry[ObjectT], sign: int) -> None:
         for scope in ("", entry.obj.metadata.namespace):
             count, size = self._sizes.pop(scope, (0, 0))
             if count + sign:
                 self._sizes[scope] = count + sign, size + sign * len(entry.encoded)
 
-    def _add_to_index(self, entry: Entry[ObjectT]) -> None:
+    def _add_to_index(self, entry: CacheEntry[ObjectT]) -> None:
         self._update_sizes(entry, 1)
         for index_key in self._index_keys(entry):
             self._index.setdefault(index_key, {})[entry.key] = entry
 
-    def _remove_from_index(self, entry: Entry[ObjectT]) -> None:
+    def _remove_from_index(self, entry: CacheEntry[ObjectT]) -> None:
         self._update_sizes(entry, -1)
         for index_key in self._index_keys(entry):
             del self._index[index_key][entry.key]

@@ -8,10 +8,10 @@ import msgspec
 
 from vnodeslice_server.machinery.selectors import FieldTerm, LabelSelector
 from vnodeslice_server.machinery.shard_selector import ShardSelector
-from vnodeslice_server.storage.records import Guard, ObjectT, Record, Unchanged, Write, with_version
+from vnodeslice_server.storage.records import Guard, GuardedWrite, ObjectT, Record, Unchanged, with_version
 
 
-class Entry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
+class CacheEntry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
     """One version of one object. `encoded` is the JSON that is sent to clients."""
 
     key: str
@@ -24,7 +24,7 @@ class Entry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
     @classmethod
     def of(
         cls, key: str, obj: ObjectT, revision: int, create_revision: int = 0, lease: int = 0
-    ) -> "Entry[ObjectT]":
+    ) -> "CacheEntry[ObjectT]":
         """Pass revision 0 for an object that has not been stored."""
         obj = with_version(obj, str(revision or ""))
         return cls(key, obj, msgspec.json.encode(obj), revision, create_revision, lease)
@@ -32,9 +32,9 @@ class Entry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
     def unchanged(self) -> Unchanged:
         return Unchanged(self.key, self.revision)
 
-    def replaced_by(self, obj: ObjectT | None, *guards: Guard) -> Write:
+    def replaced_by(self, obj: ObjectT | None, *guards: Guard) -> GuardedWrite:
         """Return the write that replaces or deletes exactly this version."""
-        return Write(self.key, obj, self.revision, guards)
+        return GuardedWrite(self.key, obj, self.revision, guards)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +57,9 @@ class StoredKind(Generic[ObjectT]):
     def key_of(self, obj: ObjectT) -> str:
         return self.key(obj.metadata.namespace, obj.metadata.name)
 
-    def decode(self, record: Record) -> Entry[ObjectT]:
+    def decode(self, record: Record) -> CacheEntry[ObjectT]:
         obj = msgspec.json.decode(record.value or b"", type=self.type)
-        return Entry.of(record.key, obj, record.revision, record.create_revision, record.lease)
+        return CacheEntry.of(record.key, obj, record.revision, record.create_revision, record.lease)
 
     def selectable(self, name: str) -> bool:
         return name in ("metadata.name", "metadata.namespace") or name in self.fields
@@ -111,7 +111,11 @@ class CacheEvent(Generic[ObjectT]):
     __slots__ = ("after", "audience", "before", "encodings", "revision", "size", "time")
 
     def __init__(
-        self, revision: int, before: Entry[ObjectT] | None, after: Entry[ObjectT] | None, time: float
+        self,
+        revision: int,
+        before: CacheEntry[ObjectT] | None,
+        after: CacheEntry[ObjectT] | None,
+        time: float,
     ) -> None:
         self.revision = revision
         self.before = before
@@ -123,13 +127,13 @@ class CacheEvent(Generic[ObjectT]):
         self.encodings: dict[Hashable, bytes] = {}
         """The watch endpoint caches its encodings here, so that all watchers share them."""
 
-    def shown(self, change: str) -> Entry[ObjectT]:
+    def shown(self, change: str) -> CacheEntry[ObjectT]:
         """Return the object to send to a watcher. DELETED carries the old object at the new revision."""
         if change != "DELETED" and self.after:
             return self.after
         if self.before is None:
             raise ValueError("an event that creates an object cannot delete it")
-        return Entry.of(self.before.key, self.before.obj, self.revision)
+        return CacheEntry.of(self.before.key, self.before.obj, self.revision)
 
     def index_terms(self, kind: StoredKind[ObjectT]) -> dict[tuple[str, str], None]:
         """Return the index terms of the old and new objects. A selection with another term is unaffected."""

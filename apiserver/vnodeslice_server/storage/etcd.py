@@ -20,13 +20,13 @@ from vnodeslice_server.storage.grpc_stream import GrpcStream, StreamEnded
 from vnodeslice_server.storage.options import EtcdOptions
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
 from vnodeslice_server.storage.records import (
+    Deleted,
     EtcdLease,
     EtcdStatus,
-    Gone,
     Guard,
+    GuardedWrite,
     RangeResult,
     Record,
-    Write,
     prefix_end,
 )
 
@@ -187,7 +187,7 @@ class Etcd:
         records = [self._record(kv, kv.value) for kv in reply.kvs]
         return RangeResult(records, revision or reply.header.revision, reply.count - len(records))
 
-    async def commit(self, write: Write) -> int | None:
+    async def commit(self, write: GuardedWrite) -> int | None:
         key, value = self._key(write.key), write.encoded()
         if value is None:
             operation = rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key))
@@ -344,7 +344,7 @@ class Etcd:
 
     def _compare(self, guard: Guard) -> Any:
         compare, key = rpc.Compare, self._key(guard.key)
-        if isinstance(guard, Gone):
+        if isinstance(guard, Deleted):
             return compare(
                 key=key,
                 target=compare.CREATE,

@@ -49,18 +49,18 @@ class Unchanged(NamedTuple):
     revision: int
 
 
-class Gone(NamedTuple):
+class Deleted(NamedTuple):
     """A guard that the key that was created at this revision no longer exists."""
 
     key: str
     create_revision: int
 
 
-Guard = Unchanged | Gone
+Guard = Unchanged | Deleted
 
 
 @dataclass(frozen=True, slots=True)
-class Write:
+class GuardedWrite:
     """One transaction. It changes only one key, so no watch can break between two events of a revision."""
 
     key: str

@@ -8,10 +8,10 @@ from contextlib import aclosing
 from typing import Any
 
 from vnodeslice_server.storage.cache import WatchCache, is_control_key
-from vnodeslice_server.storage.entries import Entry
+from vnodeslice_server.storage.entries import CacheEntry
 from vnodeslice_server.storage.errors import StorageError, TooOld, Unavailable, UnknownFormat
 from vnodeslice_server.storage.etcd import Etcd
-from vnodeslice_server.storage.records import Record, Write
+from vnodeslice_server.storage.records import GuardedWrite, Record
 from vnodeslice_server.storage.tasks import first_of
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class EtcdReflector:
     async def load(self) -> None:
         """Fill the cache from one revision of etcd. The old contents stay until the list is complete."""
         await self._check_format()
-        entries: list[Entry[Any]] = []
+        entries: list[CacheEntry[Any]] = []
         control_keys: list[Record] = []
         start, revision = "", 0
         while True:
@@ -178,7 +178,7 @@ class EtcdReflector:
 
     async def _check_format(self) -> None:
         page = await self._etcd.range(FORMAT_KEY, FORMAT_KEY + "\0")
-        if not page.records and await self._etcd.commit(Write(FORMAT_KEY, FORMAT_VERSION, 0)) is None:
+        if not page.records and await self._etcd.commit(GuardedWrite(FORMAT_KEY, FORMAT_VERSION, 0)) is None:
             page = await self._etcd.range(FORMAT_KEY, FORMAT_KEY + "\0")
         for record in page.records:
             _require_known_format(record)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 from vnodeslice_server.storage.cache import CacheView, Observer, WatchCache
-from vnodeslice_server.storage.entries import CacheEvent, Entry, Selection, StoredKind
+from vnodeslice_server.storage.entries import CacheEntry, CacheEvent, Selection, StoredKind
 from vnodeslice_server.storage.errors import OutOfSync, TooNew, Unavailable
 from vnodeslice_server.storage.etcd import Etcd
 from vnodeslice_server.storage.options import EtcdOptions
-from vnodeslice_server.storage.records import EtcdLease, ObjectT, Write, prefix_end
+from vnodeslice_server.storage.records import EtcdLease, GuardedWrite, ObjectT, prefix_end
 from vnodeslice_server.storage.reflector import EtcdReflector
 from vnodeslice_server.storage.sortedmap import SortedMap
 from vnodeslice_server.storage.status_poller import EtcdMember, StatusPoller
@@ -44,14 +44,14 @@ LATEST = Version(Match.LATEST)
 class _Chunk(NamedTuple, Generic[ObjectT]):
     """Consecutive entries, and how many keys of the range follow them."""
 
-    entries: list[Entry[ObjectT]]
+    entries: list[CacheEntry[ObjectT]]
     remaining: int
 
 
 @dataclass(frozen=True)
 class ListResult(Generic[ObjectT]):
     revision: int
-    batches: AsyncIterator[list[Entry[ObjectT]]]
+    batches: AsyncIterator[list[CacheEntry[ObjectT]]]
     """The matches in key order. Each batch is small, and other tasks run between batches."""
     next_key: str | None = None
     """The key at which the next page starts, if there is one."""
@@ -64,7 +64,7 @@ class Subscription(Generic[ObjectT]):
     """An open watch. Send its initial state or past events first, and then what `watcher` collects."""
 
     revision: int
-    state: AsyncIterator[list[Entry[ObjectT]]] | None
+    state: AsyncIterator[list[CacheEntry[ObjectT]]] | None
     past: list[CacheEvent[ObjectT]]
     watcher: Watcher[ObjectT]
 
@@ -114,11 +114,11 @@ class Store:
 
     # Writes and leases.
 
-    async def commit(self, write: Write) -> int | None:
+    async def commit(self, write: GuardedWrite) -> int | None:
         """Return the revision of the write, or None if one of its conditions did not hold."""
         return await self._etcd.commit(write)
 
-    async def commit_all(self, writes: Sequence[Write]) -> None:
+    async def commit_all(self, writes: Sequence[GuardedWrite]) -> None:
         """Commit independent writes concurrently. A write whose conditions do not hold is dropped.
 
         The first storage error cancels the remaining writes and is raised.
@@ -163,7 +163,7 @@ class Store:
 
     async def get(
         self, kind: StoredKind[ObjectT], namespace: str, name: str, version: Version = LATEST
-    ) -> Entry[ObjectT] | None:
+    ) -> CacheEntry[ObjectT] | None:
         key = kind.key(namespace, name)
         if (revision := await self._wait_for(version)) is None:
             return self._cache[kind].items.get(key)
@@ -253,7 +253,7 @@ class Store:
 
 
 async def _read_cache(
-    items: SortedMap[Entry[ObjectT]], start: str, end: str
+    items: SortedMap[CacheEntry[ObjectT]], start: str, end: str
 ) -> AsyncIterator[_Chunk[ObjectT]]:
     remaining = items.count(start, end)
     for number, entries in enumerate(items.chunks(start, end), 1):
@@ -277,16 +277,16 @@ async def _prefetched(chunks: AsyncIterator[_Chunk[ObjectT]]) -> AsyncIterator[_
 
 async def _matching(
     chunks: AsyncIterator[_Chunk[ObjectT]], selection: Selection[ObjectT]
-) -> AsyncIterator[list[Entry[ObjectT]]]:
+) -> AsyncIterator[list[CacheEntry[ObjectT]]]:
     async for entries, _ in chunks:
         yield [entry for entry in entries if selection.matches(entry.obj)] if selection.filtered else entries
 
 
 async def _fill_page(
     chunks: AsyncIterator[_Chunk[ObjectT]], selection: Selection[ObjectT], limit: int
-) -> tuple[list[Entry[ObjectT]], int]:
+) -> tuple[list[CacheEntry[ObjectT]], int]:
     """Return up to `limit` matches and, if the page is full, how many keys follow the last match."""
-    page: list[Entry[ObjectT]] = []
+    page: list[CacheEntry[ObjectT]] = []
     async for entries, remaining in chunks:
         for seen, entry in enumerate(entries, 1):
             if selection.matches(entry.obj):
@@ -296,7 +296,7 @@ async def _fill_page(
     return page, 0
 
 
-async def _in_batches(entries: list[Entry[ObjectT]]) -> AsyncIterator[list[Entry[ObjectT]]]:
+async def _in_batches(entries: list[CacheEntry[ObjectT]]) -> AsyncIterator[list[CacheEntry[ObjectT]]]:
     for at in range(0, len(entries), _ETCD_PAGE):
         if at:
             await asyncio.sleep(0)

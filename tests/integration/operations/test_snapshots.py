@@ -10,7 +10,7 @@ import pytest
 from tests.integration.operations.runbook import command_line, flags
 from tests.support.commands import call, run
 from tests.support.widgets import connect
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.restore import bolt
 from vnodeslice_tools.restore.snapshot import prepare
@@ -56,10 +56,10 @@ async def test_a_restore_keeps_unleased_keys_and_exceeds_every_earlier_revision(
     etcd = connect(sandbox, "/t")
     try:
         for number in range(400):  # enough for two levels of branches
-            written = await etcd.commit(Write(f"{number}", b"x" * (number * 30), 0))
+            written = await etcd.commit(GuardedWrite(f"{number}", b"x" * (number * 30), 0))
             if number % 4 == 0:
-                await etcd.commit(Write(f"{number}", None if number % 8 else b"changed", written))
-        await etcd.commit(Write("member", b"", 0, lease=(await etcd.grant(3600)).id))
+                await etcd.commit(GuardedWrite(f"{number}", None if number % 8 else b"changed", written))
+        await etcd.commit(GuardedWrite("member", b"", 0, lease=(await etcd.grant(3600)).id))
     finally:
         await etcd.close()
     old_revision, before = contents(sandbox)

@@ -13,7 +13,7 @@ from vnodeslice_server.endpoints import reads, rendering
 from vnodeslice_server.endpoints.call import Call, RequestInfo
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.slices import SLICES
-from vnodeslice_server.storage.entries import Entry
+from vnodeslice_server.storage.entries import CacheEntry
 from vnodeslice_server.storage.records import Record
 from vnodeslice_server.storage.store import Store
 
@@ -26,7 +26,7 @@ WATCH_LIST = "watch=1&resourceVersion=0&allowWatchBookmarks=1"
 def entries():
     world = ModelRing(slices=SIZE)
     writes = (phases.create_slice(world.ring, index, f"{index:036}", world.as_of) for index in range(SIZE))
-    return [Entry.of(write.key, write.value, 5) for write in writes]
+    return [CacheEntry.of(write.key, write.value, 5) for write in writes]
 
 
 @pytest.fixture

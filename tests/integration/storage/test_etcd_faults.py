@@ -25,7 +25,7 @@ from tests.support.widgets import (
 from vnodeslice_server.storage import etcd as etcd_module
 from vnodeslice_server.storage import reflector
 from vnodeslice_server.storage.errors import OutOfSync, TooOld, Unavailable
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_server.storage.store import LATEST, Match, Version
 
 
@@ -163,7 +163,7 @@ async def test_a_write_that_certainly_was_not_sent_is_retried_on_the_next_endpoi
         ports = not_listening.getsockname()[1], sandbox.process("etcd-0").port
         etcd = connect(sandbox, addresses=[f"{HOST}:{port}" for port in ports])
         try:
-            assert await etcd.commit(Write("widgets/ns/a", widget("a"), 0))
+            assert await etcd.commit(GuardedWrite("widgets/ns/a", widget("a"), 0))
         finally:
             await etcd.close()
 
@@ -177,7 +177,7 @@ async def test_a_write_of_unknown_outcome_is_not_retried(sandbox, monkeypatch):
         try:
             await etcd.revision()
             with link.fault("drop", DOWN), pytest.raises(Unavailable):
-                await etcd.commit(Write("widgets/ns/a", widget("a"), 0))
+                await etcd.commit(GuardedWrite("widgets/ns/a", widget("a"), 0))
             assert [record.key for record in (await etcd.range("widgets/", None)).records] == ["widgets/ns/a"]
         finally:
             await etcd.close()

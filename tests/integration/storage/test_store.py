@@ -20,7 +20,7 @@ from tests.support.widgets import (
 from vnodeslice_server.storage import etcd as etcd_module
 from vnodeslice_server.storage import reflector
 from vnodeslice_server.storage.errors import TooNew, TooOld, UnknownFormat
-from vnodeslice_server.storage.records import Gone, Unchanged, Write
+from vnodeslice_server.storage.records import Deleted, GuardedWrite, Unchanged
 from vnodeslice_server.storage.store import LATEST, Match, Version
 
 
@@ -76,15 +76,15 @@ async def pages(store, selection, limit, between=None):
 
 class TestWrites:
     async def test_create_needs_the_key_absent(self, etcd, store):
-        revision = await etcd.commit(Write("widgets/ns/a", widget("a", "red"), 0))
-        assert await etcd.commit(Write("widgets/ns/a", widget("a", "blue"), 0)) is None
+        revision = await etcd.commit(GuardedWrite("widgets/ns/a", widget("a", "red"), 0))
+        assert await etcd.commit(GuardedWrite("widgets/ns/a", widget("a", "blue"), 0)) is None
         obj = (await store.get(WIDGETS, "ns", "a")).obj
         assert (obj.colour, obj.metadata.resource_version) == ("red", str(revision))
 
     async def test_commit_all_drops_only_the_writes_whose_conditions_fail(self, etcd, store):
         await put(etcd, "w07", "red")
         await store.commit_all(
-            [Write(f"widgets/ns/w{n:02}", widget(f"w{n:02}", "blue"), 0) for n in range(50)]
+            [GuardedWrite(f"widgets/ns/w{n:02}", widget(f"w{n:02}", "blue"), 0) for n in range(50)]
         )
         await store.sync()
         assert [entry.obj.colour for entry in store.cache[WIDGETS]] == ["blue"] * 7 + ["red"] + ["blue"] * 42
@@ -107,27 +107,27 @@ class TestWrites:
 
     async def test_guards_on_other_keys(self, etcd):
         async def passes(guard):
-            revision = await etcd.commit(Write("widgets/ns/probe", widget("probe"), 0, (guard,)))
+            revision = await etcd.commit(GuardedWrite("widgets/ns/probe", widget("probe"), 0, (guard,)))
             return bool(revision and await remove(etcd, "probe"))
 
         key, created_at = "widgets/ns/a", await put(etcd, "a")
-        assert (await passes(Unchanged(key, created_at)), await passes(Gone(key, created_at))) == (
+        assert (await passes(Unchanged(key, created_at)), await passes(Deleted(key, created_at))) == (
             True,
             False,
         )
         await put(etcd, "a", "red")
-        assert (await passes(Unchanged(key, created_at)), await passes(Gone(key, created_at))) == (
+        assert (await passes(Unchanged(key, created_at)), await passes(Deleted(key, created_at))) == (
             False,
             False,
         )
         await remove(etcd, "a")
-        assert await passes(Gone(key, created_at))
+        assert await passes(Deleted(key, created_at))
         await put(etcd, "a")
-        assert await passes(Gone(key, created_at))
+        assert await passes(Deleted(key, created_at))
 
     async def test_an_update_keeps_the_lease_and_a_renewal_writes_nothing(self, etcd, store):
         lease = await etcd.grant(60)
-        await etcd.commit(Write("widgets/ns/a", widget("a"), 0, lease=lease.id))
+        await etcd.commit(GuardedWrite("widgets/ns/a", widget("a"), 0, lease=lease.id))
         revision = await put(etcd, "a", "red")
         assert await asyncio.gather(*(etcd.renew(id) for id in (lease.id, 12345, lease.id))) == [60, 0, 60]
         assert (await store.get(WIDGETS, "ns", "a")).revision == revision
@@ -303,7 +303,7 @@ async def test_data_of_another_format_is_refused_at_the_start_and_later(etcd):
     store = await loaded(etcd)
     marker = store.cache.control_keys["format"]
     assert marker.value == b"1"
-    await etcd.commit(Write("format", b"2", marker.revision))
+    await etcd.commit(GuardedWrite("format", b"2", marker.revision))
     with pytest.raises(UnknownFormat, match="format '2'"):
         await loaded(etcd)
     with pytest.RaisesGroup(UnknownFormat, flatten_subgroups=True):

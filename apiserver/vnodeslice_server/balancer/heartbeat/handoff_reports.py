@@ -9,12 +9,12 @@ from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, SliceEntry
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.slices import OWNER_FIELD, SLICES
 from vnodeslice_server.storage.cache import CacheView
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 
 
-def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: CacheView, as_of: AsOf) -> list[Write]:
+def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: CacheView, as_of: AsOf) -> list[GuardedWrite]:
     """The writes that the reports still require. The list is empty once they have all taken effect."""
-    writes: dict[str, Write] = {}
+    writes: dict[str, GuardedWrite] = {}
     for report in spec.released:
         if (vslice := reported_slice(report, member, cache)) and is_holder(member, vslice.obj.status.owner):
             writes[vslice.key] = _release(vslice, cache, as_of)
@@ -25,7 +25,7 @@ def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: CacheView, as_of
     return list(writes.values())
 
 
-def writes_to_stop(member: MemberEntry, cache: CacheView, as_of: AsOf) -> list[Write]:
+def writes_to_stop(member: MemberEntry, cache: CacheView, as_of: AsOf) -> list[GuardedWrite]:
     """The next of three steps for a stopped member: mark it Leaving, release its slices, and delete it."""
     if member.obj.status.phase == "Active":
         return [phases.mark_leaving(member, as_of)]
@@ -42,7 +42,7 @@ def reported_slice(report: Report, member: MemberEntry, cache: CacheView) -> Sli
     return vslice if vslice and phases.is_of_epoch(report, vslice) else None
 
 
-def _release(vslice: SliceEntry, cache: CacheView, as_of: AsOf) -> Write:
+def _release(vslice: SliceEntry, cache: CacheView, as_of: AsOf) -> GuardedWrite:
     target = vslice.obj.status.target
     member = cache[MEMBERS.stored].get(vslice.obj.metadata.namespace, target.name) if target else None
     return phases.release(vslice, member, as_of)

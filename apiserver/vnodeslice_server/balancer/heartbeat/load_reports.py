@@ -18,7 +18,7 @@ from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, is_active,
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import CacheEvent
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 
 INTERVAL_SECONDS = 15
 
@@ -76,7 +76,7 @@ class LoadReports:
 
     def writes_for(
         self, report: LoadReport | None, member: MemberEntry, now: float, as_of: AsOf
-    ) -> list[Write]:
+    ) -> list[GuardedWrite]:
         if not self.has_writes(report, member, now):
             return []
         load = self._stored_form(report, member, as_of) if report and self._is_wanted(member) else None

@@ -23,7 +23,7 @@ from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.strategy import Caller
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.errors import Unavailable
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 
 HEARTBEATS = ResourceInfo(GROUP, VERSION, "heartbeats", Heartbeat, verbs=("create",))
 
@@ -42,7 +42,7 @@ def heartbeat_steps(
         why = f"User {quoted(caller.user)} did not register the Member {quoted(member.obj.metadata.name)}"
         raise errors.forbidden(ResourceOrKind(GROUP, HEARTBEATS.plural), "", why)
 
-    def writes(current: MemberEntry, as_of: AsOf, now: float) -> list[Write]:
+    def writes(current: MemberEntry, as_of: AsOf, now: float) -> list[GuardedWrite]:
         if spec.stopped:
             return handoff_reports.writes_to_stop(current, cache, as_of)
         load = loads.writes_for(spec.load, current, now, as_of)
@@ -86,7 +86,7 @@ def _read_member(namespace: str, reference: MemberReference) -> Steps[MemberEntr
 
 
 def _commit_until_done(
-    cache: CacheView, heartbeat: Heartbeat, decide: Callable[[MemberEntry, AsOf, float], list[Write]]
+    cache: CacheView, heartbeat: Heartbeat, decide: Callable[[MemberEntry, AsOf, float], list[GuardedWrite]]
 ) -> Steps[None]:
     """Decide on writes from a freshly synced cache and commit them, until no write is left to make."""
     for _ in range(_MAX_ROUNDS):

@@ -26,12 +26,12 @@ from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, marked_deleted, with_metadata
-from vnodeslice_server.storage.entries import Entry
-from vnodeslice_server.storage.records import Gone, Guard, Write
+from vnodeslice_server.storage.entries import CacheEntry
+from vnodeslice_server.storage.records import Deleted, Guard, GuardedWrite
 
-RingEntry = Entry[Ring]
-MemberEntry = Entry[Member]
-SliceEntry = Entry[VirtualNodeSlice]
+RingEntry = CacheEntry[Ring]
+MemberEntry = CacheEntry[Member]
+SliceEntry = CacheEntry[VirtualNodeSlice]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def is_active(member: MemberEntry | None) -> bool:
     return member is not None and member.obj.status.phase == "Active"
 
 
-def create_slice(ring: RingEntry, index: int, uid: str, as_of: AsOf) -> Write:
+def create_slice(ring: RingEntry, index: int, uid: str, as_of: AsOf) -> GuardedWrite:
     meta, (start, end) = ring.obj.metadata, slice_range(index, ring.obj.spec.slices)
     vslice = VirtualNodeSlice(
         api_version=API_VERSION,
@@ -67,48 +67,48 @@ def create_slice(ring: RingEntry, index: int, uid: str, as_of: AsOf) -> Write:
         ),
         spec=SliceSpec(ring=meta.name, index=index, start=format_bound(start), end=format_bound(end)),
     )
-    return Write(SLICES.stored.key_of(vslice), vslice, 0, (ring.unchanged(),))
+    return GuardedWrite(SLICES.stored.key_of(vslice), vslice, 0, (ring.unchanged(),))
 
 
-def delete_pending(vslice: SliceEntry) -> Write:
+def delete_pending(vslice: SliceEntry) -> GuardedWrite:
     return vslice.replaced_by(None)
 
 
-def grant_pending(vslice: SliceEntry, successor: MemberEntry, as_of: AsOf) -> Write:
+def grant_pending(vslice: SliceEntry, successor: MemberEntry, as_of: AsOf) -> GuardedWrite:
     return _end_epoch(vslice, successor, as_of)
 
 
-def take_over(vslice: SliceEntry, owner: Holder, successor: MemberEntry | None, as_of: AsOf) -> Write:
+def take_over(vslice: SliceEntry, owner: Holder, successor: MemberEntry | None, as_of: AsOf) -> GuardedWrite:
     return _end_epoch(vslice, successor, as_of, *owner_is_gone(vslice, owner))
 
 
-def release(vslice: SliceEntry, target: MemberEntry | None, as_of: AsOf) -> Write:
+def release(vslice: SliceEntry, target: MemberEntry | None, as_of: AsOf) -> GuardedWrite:
     """End the epoch, because its owner has finished. `target` is the Member that has the target's name."""
     successor = target if is_holder(target, vslice.obj.status.target) and is_active(target) else None
     return _end_epoch(vslice, successor, as_of)
 
 
-def warm(vslice: SliceEntry, target: MemberEntry, as_of: AsOf) -> Write:
+def warm(vslice: SliceEntry, target: MemberEntry, as_of: AsOf) -> GuardedWrite:
     return _with_status(vslice, as_of, phase="Warming", target=_holder(target))
 
 
-def stop_warming(vslice: SliceEntry, as_of: AsOf) -> Write:
+def stop_warming(vslice: SliceEntry, as_of: AsOf) -> GuardedWrite:
     return _with_status(vslice, as_of, phase="Active", target=None)
 
 
-def drain(vslice: SliceEntry, as_of: AsOf) -> Write:
+def drain(vslice: SliceEntry, as_of: AsOf) -> GuardedWrite:
     return _with_status(vslice, as_of, phase="Draining")
 
 
-def mark_leaving(member: MemberEntry, as_of: AsOf) -> Write:
+def mark_leaving(member: MemberEntry, as_of: AsOf) -> GuardedWrite:
     return member.replaced_by(marked_deleted(MEMBERS, member.obj, as_of.timestamp))
 
 
-def evict(member: MemberEntry) -> Write:
+def evict(member: MemberEntry) -> GuardedWrite:
     return member.replaced_by(replace(member.obj, status=replace(member.obj.status, phase="Evicted")))
 
 
-def remove_member(member: MemberEntry) -> Write:
+def remove_member(member: MemberEntry) -> GuardedWrite:
     """Safety rule 5: a Member is deleted only if it has stopped, or one view shows it Leaving with no slices.
 
     Otherwise only the expiry of its lease removes it. A DELETE request, `mark_leaving` and `evict` only
@@ -117,7 +117,7 @@ def remove_member(member: MemberEntry) -> Write:
     return member.replaced_by(None)
 
 
-def finalize_ring(ring: RingEntry) -> Write:
+def finalize_ring(ring: RingEntry) -> GuardedWrite:
     """Remove our finalizer from a deleted Ring that one view shows without members and slices.
 
     No member or slice can be created later, because creating one is guarded by the Ring's revision.
@@ -127,7 +127,7 @@ def finalize_ring(ring: RingEntry) -> Write:
 
 
 def owner_is_gone(vslice: SliceEntry, owner: Holder) -> tuple[Guard, ...]:
-    return (Gone(MEMBERS.stored.key(vslice.obj.metadata.namespace, owner.name), owner.create_revision),)
+    return (Deleted(MEMBERS.stored.key(vslice.obj.metadata.namespace, owner.name), owner.create_revision),)
 
 
 def successor_is_unchanged(successor: MemberEntry) -> tuple[Guard, ...]:
@@ -147,7 +147,9 @@ def is_of_epoch(report: Report, vslice: SliceEntry) -> bool:
     return report.epoch == vslice.obj.status.epoch
 
 
-def _end_epoch(vslice: SliceEntry, successor: MemberEntry | None, as_of: AsOf, *guards: Guard) -> Write:
+def _end_epoch(
+    vslice: SliceEntry, successor: MemberEntry | None, as_of: AsOf, *guards: Guard
+) -> GuardedWrite:
     status = vslice.obj.status
     last_identity = status.owner.identity if status.owner else status.last_identity
     if successor is None:
@@ -167,7 +169,7 @@ def _end_epoch(vslice: SliceEntry, successor: MemberEntry | None, as_of: AsOf, *
     )
 
 
-def _with_status(vslice: SliceEntry, as_of: AsOf, *guards: Guard, **changes: Any) -> Write:
+def _with_status(vslice: SliceEntry, as_of: AsOf, *guards: Guard, **changes: Any) -> GuardedWrite:
     status = replace(vslice.obj.status, last_transition_time=as_of.timestamp, **changes)
     return vslice.replaced_by(replace(vslice.obj, status=status), *guards)
 

@@ -13,7 +13,7 @@ from vnodeslice_server.balancer.plan.by_load import ByLoad
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, RingEntry, SliceEntry, is_active
 from vnodeslice_server.balancer.plan.view import RingView
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 
 MAX_WRITES = 1_024
 """The most writes in one plan, which takes the most urgent first.
@@ -24,7 +24,7 @@ The next round plans the rest, so a failover never waits behind a long batch.
 
 @dataclass
 class Plan:
-    writes: list[Write] = field(default_factory=list)
+    writes: list[GuardedWrite] = field(default_factory=list)
     """There is at most one write for each key, and no write depends on another."""
     replan_at: float = math.inf
     """When to plan again, even if nothing has changed."""
@@ -64,7 +64,7 @@ class _PlanBuilder:
         self._unsettled = UnsettledSlices()
         self._deleting = bool(ring.obj.metadata.deletion_timestamp)
 
-    def writes(self, new_uid: Callable[[], str]) -> Iterator[Write]:
+    def writes(self, new_uid: Callable[[], str]) -> Iterator[GuardedWrite]:
         view = self._view
         if not self._deleting and len(view.slices) < self._spec.slices:
             missing = (index for index in range(self._spec.slices) if index not in view.slices)
@@ -83,7 +83,7 @@ class _PlanBuilder:
             self.plan.replan_at = min(self.plan.replan_at, time)
         return time <= self._now
 
-    def _reconcile_members(self) -> Iterator[Write]:
+    def _reconcile_members(self) -> Iterator[GuardedWrite]:
         view = self._view
         busy, stuck = set(), {}
         for index, vslice in view.moving.items():
@@ -103,7 +103,7 @@ class _PlanBuilder:
             elif phase == "Active" and self._deleting:
                 yield phases.mark_leaving(member, self._as_of)
 
-    def _reconcile_moves(self) -> Iterator[Write]:
+    def _reconcile_moves(self) -> Iterator[GuardedWrite]:
         view, unsettled = self._view, self._unsettled
         for index, vslice in view.moving.items():
             status = vslice.obj.status
@@ -143,7 +143,7 @@ class _PlanBuilder:
                 leaving += vslices.values()
         unassigned += leaving
 
-    def _tear_down(self) -> Iterator[Write]:
+    def _tear_down(self) -> Iterator[GuardedWrite]:
         view = self._view
         for vslice in self._unsettled.unassigned:
             if vslice.obj.status.owner is None:
@@ -153,7 +153,7 @@ class _PlanBuilder:
         if not view.members and not view.slices and HANDOVER_FINALIZER in self._ring.obj.metadata.finalizers:
             yield phases.finalize_ring(self._ring)
 
-    def _allocate(self) -> Iterator[Write]:
+    def _allocate(self) -> Iterator[GuardedWrite]:
         view = self._view
         # A ring that balances by load is balanced by count until the first load report arrives.
         strategy = ByLoad if view.costs.by_index else ByCount
@@ -177,7 +177,7 @@ class _PlanBuilder:
                 yield from filter(None, starmap(self._start_move, allocation.rebalance()))
         self._due(allocation.replan_at)
 
-    def _start_move(self, vslice: SliceEntry, member: MemberEntry | None) -> Write | None:
+    def _start_move(self, vslice: SliceEntry, member: MemberEntry | None) -> GuardedWrite | None:
         """The first write that moves the slice to `member`, or away from its owner if `member` is None."""
         owner = vslice.obj.status.owner
         if owner is None:

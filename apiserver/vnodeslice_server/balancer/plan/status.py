@@ -9,7 +9,7 @@ from vnodeslice._api.meta import Condition
 from vnodeslice_server.balancer.plan.by_load import hot_slices
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.view import RingView
-from vnodeslice_server.storage.records import Write
+from vnodeslice_server.storage.records import GuardedWrite
 
 COUNTS_INTERVAL_SECONDS = 1.0
 """A change of counts alone is written at most this often, because each write makes joins retry."""
@@ -30,7 +30,7 @@ _ConditionState = tuple[bool, str, str]
 
 def status_write(
     view: RingView, unbalanced_reason: str, now: float, as_of: AsOf
-) -> tuple[Write | None, float]:
+) -> tuple[GuardedWrite | None, float]:
     """Return the write that updates the status, or None and the time at which a delayed write is due."""
     if view.ring is None:
         return None, math.inf

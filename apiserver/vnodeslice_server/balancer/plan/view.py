@@ -17,7 +17,7 @@ from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.storage.cache import CacheView
-from vnodeslice_server.storage.entries import CacheEvent, Entry, StoredKind
+from vnodeslice_server.storage.entries import CacheEntry, CacheEvent, StoredKind
 
 FIRST_BACKOFF_SECONDS = 10.0
 MAX_BACKOFF_SECONDS = 600.0
@@ -244,7 +244,11 @@ class RingViews:
             self._changed(self._apply(entry, event.before, event.after, event.time))
 
     def _apply(
-        self, entry: Entry[Any], before: Entry[Any] | None, after: Entry[Any] | None, now: float
+        self,
+        entry: CacheEntry[Any],
+        before: CacheEntry[Any] | None,
+        after: CacheEntry[Any] | None,
+        now: float,
     ) -> RingKey:
         obj = entry.obj
         key = (obj.metadata.namespace, obj.metadata.name if isinstance(obj, Ring) else obj.spec.ring)

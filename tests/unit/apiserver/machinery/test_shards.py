@@ -7,7 +7,7 @@ from vnodeslice._api.kinds import Ring
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.shard_selector import ShardSelector, parse_shards
-from vnodeslice_server.storage.entries import CacheEvent, Entry, Selection, StoredKind
+from vnodeslice_server.storage.entries import CacheEntry, CacheEvent, Selection, StoredKind
 from vnodeslice_server.storage.watchers import Watcher, Watchers
 
 UID, POINT = "3f2504e0-4f89-41d3-9a0c-0305e82c3301", 0x3FDE1CD4BE7E9771
@@ -66,7 +66,7 @@ def test_an_event_is_matched_once_for_each_distinct_selector(monkeypatch):
     for watcher in each:
         watchers.add(watcher)
     watchers.dispatch(
-        CacheEvent(1, None, Entry.of("rings/a/b", Ring(metadata=ObjectMeta(uid=UID)), 1), 0), ()
+        CacheEvent(1, None, CacheEntry.of("rings/a/b", Ring(metadata=ObjectMeta(uid=UID)), 1), 0), ()
     )
     assert [bool(watcher.take_all()) for watcher in each] == [True, True, False] * 10
     assert len(matched) == 2
