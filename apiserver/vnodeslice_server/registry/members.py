@@ -30,7 +30,7 @@ class MemberStrategy(Strategy[Member]):
         Column("Weight", "Its share of the slices, relative to the others.", "integer"),
         Column("Load", "What its slices cost, if its ring balances by load.", wide=True),
         Column("Identity", "Usually its pod's name.", wide=True),
-        Column("EtcdLease", "How long it may go without a heartbeat.", wide=True),
+        Column("Lease", "How long it may go without a heartbeat.", wide=True),
         Column("Address", "Its health port.", wide=True),
     )
     immutable = ("ring", "identity", "ring_uid")
