@@ -64,7 +64,7 @@ class HeartbeatHandler:
     async def _renew(self, lease: int, release_seats: Callable[[], None]) -> int:
         """Each member may have one renewal outside flow control.
 
-        Concurrent renewals are batched into one socket write, so it is cheaper to let many wait at once.
+        Renewals share one stream to etcd, so letting many of them wait at once costs little.
         """
         if first := lease not in self._renewing:
             self._renewing.add(lease)

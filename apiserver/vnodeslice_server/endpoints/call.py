@@ -7,7 +7,7 @@ from typing import NamedTuple
 from starlette.types import Scope
 
 _SCOPE_KEY = "vnodeslice.call"
-HUNG_UP_STATE_KEY = "vnodeslice.hung-up"
+DISCONNECTED_STATE_KEY = "vnodeslice.disconnected"
 """The key, in a connection's state, of a future that completes when the client disconnects."""
 MAX_SECONDS = 60.0
 """The longest that any request except a watch may take."""

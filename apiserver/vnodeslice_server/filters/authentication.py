@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vnodeslice_certs import CertificateError
 from vnodeslice_server.endpoints.call import ANONYMOUS, Call, User
 from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY, ClusterAuthenticationInfo, Peer
-from vnodeslice_server.filters.cluster import Cluster, Json
+from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.review_cache import ReviewCache
 from vnodeslice_server.machinery import errors
 
@@ -26,16 +26,18 @@ _MAX_REVIEWS_IN_FLIGHT = 32
 
 
 class Authenticator:
-    def __init__(self, cluster: Cluster, on_change: Callable[[ClusterAuthenticationInfo], None]) -> None:
+    def __init__(
+        self, kube_api: KubeApiClient, on_change: Callable[[ClusterAuthenticationInfo], None]
+    ) -> None:
         self.info = ClusterAuthenticationInfo()
         self.loaded = asyncio.Event()
-        self._cluster = cluster
+        self._kube_api = kube_api
         self._on_change = on_change
         self._tokens: ReviewCache[bytes, User | None] = ReviewCache(_MAX_REVIEWS_IN_FLIGHT)
 
     async def run(self) -> None:
         selector = {"fieldSelector": f"metadata.name={_CONFIG_MAP}"}
-        await self._cluster.follow("/api/v1/namespaces/kube-system/configmaps", selector, self._reload)
+        await self._kube_api.follow("/api/v1/namespaces/kube-system/configmaps", selector, self._reload)
 
     async def authenticate(self, peer: Peer | None, headers: Headers) -> User:
         user = self.info.authenticate(peer, headers, time.time()) if peer else None
@@ -53,7 +55,7 @@ class Authenticator:
         return user._replace(groups=(*user.groups, _AUTHENTICATED))
 
     async def _review(self, token: str) -> User | None:
-        status = await self._cluster.review("authentication.k8s.io", "TokenReview", {"token": token})
+        status = await self._kube_api.review("authentication.k8s.io", "TokenReview", {"token": token})
         if not status.get("authenticated"):
             return None
         user = status["user"]

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
-from vnodeslice_server.filters.cluster import Cluster, Json
+from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.review_cache import MAX_CACHED_REVIEWS, ReviewCache
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, quoted
@@ -20,8 +20,8 @@ PROXIED_ALLOW_TTL_SECONDS = 300.0
 
 
 class Authorizer:
-    def __init__(self, cluster: Cluster, clock: Callable[[], float] = time.monotonic) -> None:
-        self._cluster = cluster
+    def __init__(self, kube_api: KubeApiClient, clock: Callable[[], float] = time.monotonic) -> None:
+        self._kube_api = kube_api
         self._reviews: ReviewCache[tuple[User, RequestInfo], Json] = ReviewCache(
             _MAX_REVIEWS_IN_FLIGHT, clock
         )
@@ -51,7 +51,7 @@ class Authorizer:
             }
         else:
             spec["nonResourceAttributes"] = {"verb": info.verb, "path": info.path}
-        return await self._cluster.review("authorization.k8s.io", "SubjectAccessReview", spec)
+        return await self._kube_api.review("authorization.k8s.io", "SubjectAccessReview", spec)
 
 
 class Authorization:

@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import HUNG_UP_STATE_KEY, MAX_SECONDS, Call
-from vnodeslice_server.filters.cluster import Cluster, Json
+from vnodeslice_server.endpoints.call import DISCONNECTED_STATE_KEY, MAX_SECONDS, Call
 from vnodeslice_server.filters.flow_control_metrics import FlowControlMetrics, SchemaMetrics
+from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.work_estimator import WorkEstimator
 from vnodeslice_server.flowcontrol.borrowing import PERIOD_SECONDS
 from vnodeslice_server.flowcontrol.policy import Policy
@@ -28,17 +28,17 @@ _REJECTION_DELAY_SECONDS = 1.0
 class ConfigController:
     """Watches the cluster's flow control objects. Until they have loaded, only the built-in levels exist."""
 
-    def __init__(self, cluster: Cluster, total_seats: int, registry: CollectorRegistry) -> None:
+    def __init__(self, kube_api: KubeApiClient, total_seats: int, registry: CollectorRegistry) -> None:
         self.policy = Policy(total_seats, time.monotonic())
         self.metrics = FlowControlMetrics(self.policy, registry)
         self.loaded = asyncio.Event()
-        self._cluster = cluster
+        self._kube_api = kube_api
         self._objects: dict[str, list[Json]] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for kind in _KINDS:
-                tasks.create_task(self._cluster.follow(f"{_API}/{kind}", {}, partial(self._changed, kind)))
+                tasks.create_task(self._kube_api.follow(f"{_API}/{kind}", {}, partial(self._changed, kind)))
             while True:
                 await asyncio.sleep(PERIOD_SECONDS)
                 self.policy.end_period(time.monotonic())
@@ -101,7 +101,7 @@ class FlowControl:
             headers = {"Retry-After": str(level.retry_after.record_rejection(now))}
             rejection = PlainTextResponse("Too many requests, please try again later.\n", 429, headers)
             due = arrived + min(_REJECTION_DELAY_SECONDS, call.timeout_seconds * _WAIT_SHARE)
-            await asyncio.wait([scope["state"][HUNG_UP_STATE_KEY]], timeout=max(0, due - now))
+            await asyncio.wait([scope["state"][DISCONNECTED_STATE_KEY]], timeout=max(0, due - now))
             await rejection(scope, receive, send)
             return
         seats = _HeldSeats(level, outcome, metrics, arrived, outcome.started or arrived)
@@ -129,7 +129,7 @@ async def _wait(
 ) -> FlowRequest | RejectReason:
     """Wait in the queue. If this raises or returns a RejectReason, the request has left the queue."""
     dispatched: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    disconnected: asyncio.Future[None] = scope["state"][HUNG_UP_STATE_KEY]
+    disconnected: asyncio.Future[None] = scope["state"][DISCONNECTED_STATE_KEY]
     request.on_start = partial(dispatched.set_result, None)
     metrics.queued(1, request.work.width)
     admitted = False

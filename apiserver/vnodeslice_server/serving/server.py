@@ -25,9 +25,9 @@ from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints.router import router
 from vnodeslice_server.filters.authentication import Authentication, Authenticator
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
-from vnodeslice_server.filters.cluster import Cluster
 from vnodeslice_server.filters.flow_control import ConfigController, FlowControl
 from vnodeslice_server.filters.instrumentation import Instrumentation
+from vnodeslice_server.filters.kube_api import KubeApiClient
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.request_info import RequestInfoFilter
 from vnodeslice_server.filters.request_timeout import RequestTimeout
@@ -75,19 +75,24 @@ async def run(options: Options) -> None:
         async with Connection(
             Credentials.load(options.kubeconfig, options.context), user_agent="vnodeslice-server"
         ) as connection:
-            await Server(options, tls, credentials, store, Cluster(connection)).run()
+            await Server(options, tls, credentials, store, KubeApiClient(connection)).run()
     finally:
         await store.close()
 
 
 class Server:
     def __init__(
-        self, options: Options, tls: ServingTls, credentials: EtcdCredentials, store: Store, cluster: Cluster
+        self,
+        options: Options,
+        tls: ServingTls,
+        credentials: EtcdCredentials,
+        store: Store,
+        kube_api: KubeApiClient,
     ) -> None:
-        self._options, self._tls, self._cluster = options, tls, cluster
+        self._options, self._tls, self._kube_api = options, tls, kube_api
         self._identity = f"{socket.gethostname()}/{os.getpid()}"
         self._store = store
-        self._authenticator = Authenticator(cluster, tls.set_client_cas)
+        self._authenticator = Authenticator(kube_api, tls.set_client_cas)
         self._election = Election(self._store, self._identity)
         self._monitoring = Monitoring(
             lambda: {**tls.expiries(), **credentials.expiries(), **self._authenticator.info.expiries}
@@ -98,7 +103,7 @@ class Server:
         self._config_controller: ConfigController | None = None
         if options.flow_control:
             self._config_controller = ConfigController(
-                cluster, options.flow_control_seats, self._monitoring.registry
+                kube_api, options.flow_control_seats, self._monitoring.registry
             )
             self._background_tasks.append(self._config_controller.run)
         connections = _raise_file_limit(options.max_connections)
@@ -126,18 +131,18 @@ class Server:
         planner = Gauge("vnodeslice_planner", "1 on the replica that plans.", registry=registry)
         planner.set_function(lambda: self._election.leading)
         events = EventRecorder(
-            self._cluster.connection, lambda: self._election.leading, self._identity, registry
+            self._kube_api.connection, lambda: self._election.leading, self._identity, registry
         )
         rings.on_ring_event = events.record
         return [self._monitoring.run, events.run]
 
     def _app(self) -> ASGIApp:
-        store, authorize = self._store, Authorizer(self._cluster).authorize
+        store, authorize = self._store, Authorizer(self._kube_api).authorize
         health = health_routes(
             live={"ping": lambda: True},
             ready={"etcd": lambda: store.in_sync, "shutdown": lambda: not self._stopping.is_set()},
         )
-        registries = [Registry(strategy, store, self._cluster.namespace_phase) for strategy in STRATEGIES]
+        registries = [Registry(strategy, store, self._kube_api.namespace_phase) for strategy in STRATEGIES]
         app: ASGIApp = router(
             registries, HeartbeatHandler(store), authorize, [*health, *self._monitoring.routes]
         )

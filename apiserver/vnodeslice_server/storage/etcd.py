@@ -74,15 +74,16 @@ class _RenewalStream:
         return self._task is None
 
     async def renew(self, lease: int) -> int:
-        result: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        result: asyncio.Future[int] = loop.create_future()
         self._unanswered.append((lease, result))
         self._stream.send(rpc.LeaseKeepAliveRequest(ID=lease))
+        # Closing the stream fails every unanswered renewal, which also bounds their number.
+        timeout = loop.call_later(_RENEW_SECONDS, self.close, "a lease renewal timed out")
         try:
-            async with asyncio.timeout(_RENEW_SECONDS):
-                return await result
-        except TimeoutError:
-            self.close()  # This also bounds the number of unanswered renewals.
-            raise StreamEnded("a lease renewal timed out") from None
+            return await result
+        finally:
+            timeout.cancel()
 
     def close(self, why: str = "the stream of lease renewals was closed") -> None:
         task, self._task = self._task, None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from starlette.types import ASGIApp
 
-from vnodeslice_server.endpoints.call import HUNG_UP_STATE_KEY
+from vnodeslice_server.endpoints.call import DISCONNECTED_STATE_KEY
 from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY
 from vnodeslice_server.transport.connection_limits import (
     TICK_SECONDS,
@@ -128,14 +128,13 @@ class Listener:
 
     async def _serve(self, client: TlsSocket) -> None:
         try:
-            ssl_object = await self._handshake(client)
-            if peer := peer_of(ssl_object):
+            if peer := peer_of(await self._handshake(client)):
                 # kube-apiserver may leave a new connection unused, so only the idle timeout applies to it.
                 self._limits.authenticated(client)
             else:
                 self._limits.start_timeout(client, "slow-headers")
-            state = {PEER_STATE_KEY: peer, HUNG_UP_STATE_KEY: client.closed}
-            self._established[client] = HttpConnection(self._http, client, ssl_object, state)
+            state = {PEER_STATE_KEY: peer, DISCONNECTED_STATE_KEY: client.closed}
+            self._established[client] = HttpConnection(self._http, client, state)
             await self._established[client].run()
         except Exception as error:
             log.debug("a connection failed: %r", error)

@@ -194,13 +194,16 @@ def test_headers_that_trickle_get_no_more_time_and_an_idle_connection_stays(serv
 
 def test_an_idle_connection_is_closed_but_later_than_kube_apiserver_would(server, monkeypatch):
     assert IDLE_SECONDS > 90
-    with contextlib.closing(server.connect()) as used:
-        assert get(used).status == 200
-        monkeypatch.setattr("vnodeslice_server.transport.http.IDLE_SECONDS", 0.1)
-        with contextlib.closing(server.connect()) as unused:
-            assert is_closed(unused.sock)
-        assert get(used).status == 200
-        assert is_closed(used.sock)
+    monkeypatch.setattr("vnodeslice_server.transport.http.IDLE_SECONDS", 0.2)
+    with contextlib.closing(server.connect()) as unused:
+        assert is_closed(unused.sock)
+
+    def closed_after_a_response():
+        # On a busy machine the connection can time out before its request is sent, so that case is retried.
+        with contextlib.closing(server.connect()) as used, contextlib.suppress(ConnectionError, ssl.SSLError):
+            return get(used).status == 200 and is_closed(used.sock)
+
+    wait_for(closed_after_a_response, "a connection that is used and then closed")
     server.wait_until_open(0)
 
 

@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.25
 _WATCH_TIMING = WatchTiming(60, relist=True)
 
 
-class Cluster:
+class KubeApiClient:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
