@@ -1,6 +1,5 @@
 """The handlers of create, update, patch, delete and deletecollection, and of heartbeats."""
 
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -33,7 +32,8 @@ from vnodeslice_server.registry.documents import accept, typed
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.storage.entries import CacheEntry
 from vnodeslice_server.storage.records import ObjectT
-from vnodeslice_server.storage.tasks import all_of
+from vnodeslice_server.storage.store import in_batches
+from vnodeslice_server.storage.tasks import for_each
 
 _CONCURRENT_DELETES = 16
 _MAX_PLAIN_RENEWAL_BYTES = 512
@@ -107,22 +107,16 @@ async def delete_collection(registry: Registry[ObjectT], request: Request) -> Re
     caller, options, _ = await delete_options(request)
     metadata, listing = await list_objects(registry, Call.of(request.scope))
     listed = [entry async for batch in listing.batches for entry in batch]
-    remaining = iter(listed)
 
-    async def worker() -> None:
-        for entry in remaining:
-            try:
-                await registry.delete(entry.obj.metadata.namespace, entry.obj.metadata.name, options, caller)
-            except StatusError as error:
-                if error.code != 404:
-                    raise
+    async def delete_one(entry: CacheEntry[ObjectT]) -> None:
+        try:
+            await registry.delete(entry.obj.metadata.namespace, entry.obj.metadata.name, options, caller)
+        except StatusError as error:
+            if error.code != 404:
+                raise
 
-    await all_of(worker() for _ in range(_CONCURRENT_DELETES))
-
-    async def as_listed() -> AsyncIterator[list[CacheEntry[ObjectT]]]:
-        yield listed
-
-    return ChunkedResponse(renderer.listing(metadata, as_listed()), renderer.format.media_type)
+    await for_each(listed, delete_one, concurrency=_CONCURRENT_DELETES)
+    return ChunkedResponse(renderer.listing(metadata, in_batches(listed)), renderer.format.media_type)
 
 
 async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:

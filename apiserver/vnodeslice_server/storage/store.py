@@ -16,7 +16,7 @@ from vnodeslice_server.storage.records import EtcdLease, GuardedWrite, ObjectT, 
 from vnodeslice_server.storage.reflector import EtcdReflector
 from vnodeslice_server.storage.sortedmap import SortedMap
 from vnodeslice_server.storage.status_poller import EtcdMember, StatusPoller
-from vnodeslice_server.storage.tasks import all_of, first_of
+from vnodeslice_server.storage.tasks import first_of, for_each
 from vnodeslice_server.storage.watchers import Watcher
 
 _CONCURRENT_COMMITS = 32
@@ -123,13 +123,7 @@ class Store:
 
         The first storage error cancels the remaining writes and is raised.
         """
-        remaining = iter(writes)
-
-        async def worker() -> None:
-            for write in remaining:
-                await self.commit(write)
-
-        await all_of(worker() for _ in range(min(_CONCURRENT_COMMITS, len(writes))))
+        await for_each(writes, self.commit, concurrency=_CONCURRENT_COMMITS)
 
     async def grant(self, seconds: int) -> EtcdLease:
         return await self._etcd.grant(seconds)
@@ -190,10 +184,10 @@ class Store:
             return ListResult(revision, _matching(chunks, selection))
         page, remaining = await _fill_page(chunks, selection, limit)
         if not remaining:
-            return ListResult(revision, _in_batches(page))
+            return ListResult(revision, in_batches(page))
         if snapshot is not None:
             collection.keep_snapshot(revision, snapshot)
-        return ListResult(revision, _in_batches(page), page[-1].key.removeprefix(prefix) + "\0", remaining)
+        return ListResult(revision, in_batches(page), page[-1].key.removeprefix(prefix) + "\0", remaining)
 
     async def prepare_watch(self, version: Version) -> None:
         """Wait until the cache is fresh enough for `subscribe` to start a watch at `version`."""
@@ -296,7 +290,7 @@ async def _fill_page(
     return page, 0
 
 
-async def _in_batches(entries: list[CacheEntry[ObjectT]]) -> AsyncIterator[list[CacheEntry[ObjectT]]]:
+async def in_batches(entries: list[CacheEntry[ObjectT]]) -> AsyncIterator[list[CacheEntry[ObjectT]]]:
     for at in range(0, len(entries), _ETCD_PAGE):
         if at:
             await asyncio.sleep(0)

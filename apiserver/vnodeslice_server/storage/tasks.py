@@ -5,15 +5,22 @@ error, and before Python 3.13 the cancellation is then lost, so a retry loop cou
 """
 
 import asyncio
-from collections.abc import Coroutine, Iterable
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Job = Coroutine[Any, Any, object]
 
 
-async def all_of(jobs: Iterable[Job]) -> None:
-    """Wait until all jobs have ended. The first error cancels the other jobs and is raised."""
-    await _run(jobs, asyncio.FIRST_EXCEPTION)
+async def for_each(items: Sequence[T], job: Callable[[T], Job], *, concurrency: int) -> None:
+    """Run the job for every item. The first error cancels the other jobs and is raised."""
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await job(item)
+
+    await _run((worker() for _ in range(min(concurrency, len(items)))), asyncio.FIRST_EXCEPTION)
 
 
 async def first_of(*jobs: Job) -> None:

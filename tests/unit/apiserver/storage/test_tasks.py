@@ -6,7 +6,7 @@ import pytest
 
 from vnodeslice_server.storage.errors import Unavailable
 from vnodeslice_server.storage.store import Store
-from vnodeslice_server.storage.tasks import all_of, first_of
+from vnodeslice_server.storage.tasks import first_of, for_each
 
 
 @pytest.mark.parametrize("loop_turns", range(8))
@@ -42,6 +42,9 @@ async def test_no_job_outlives_the_call():
         finally:
             await asyncio.sleep(0)
             ended.append(name)
+
+    async def all_of(jobs):
+        await for_each(jobs, lambda each: each, concurrency=2)
 
     await all_of([])
     await all_of([job("a", 0), job("b", 0.01)])
