@@ -41,11 +41,11 @@ class WatchOptions:
 
 def selection(kind: StoredKind[ObjectT], namespace: str, query: Query) -> Selection[ObjectT]:
     fields = parse_fields(query.get("fieldSelector", ""))
+    known = ("metadata.name", "metadata.namespace", *kind.fields)
     for term in fields:
-        if not kind.selectable(term.field):
-            known = ", ".join(["metadata.name", "metadata.namespace", *kind.fields])
+        if term.field not in known:
             raise errors.bad_request(
-                f"field label not supported: {errors.escaped(term.field)} (supported: {known})"
+                f"field label not supported: {errors.escaped(term.field)} (supported: {', '.join(known)})"
             )
     labels = parse_labels(query.get("labelSelector", "")) or None
     return Selection(kind, namespace, labels, fields, parse_shards(query.get("shardSelector", "")))

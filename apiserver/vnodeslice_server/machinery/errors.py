@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _MAX_SHOWN_VALUE = 256
-_MAX_CAUSES = 100
+MAX_CAUSES = 100
 
 
 class StatusError(Exception):
@@ -56,6 +56,11 @@ class FieldError:
     @classmethod
     def invalid(cls, field: str, value: object, why: str) -> "FieldError":
         return cls("FieldValueInvalid", field, f"Invalid value: {quoted(value)}: {why}")
+
+    @classmethod
+    def each(cls, field: str, value: object, problems: Iterable[str]) -> list["FieldError"]:
+        """Return one error for each problem with the value."""
+        return [cls.invalid(field, value, why) for why in problems]
 
     @classmethod
     def required(cls, field: str, why: str = "") -> "FieldError":
@@ -148,7 +153,7 @@ def unsupported_media_type(accepted: Iterable[str]) -> StatusError:
 
 
 def invalid(kind: ResourceOrKind, name: str, errors: Sequence[FieldError]) -> StatusError:
-    errors = errors[:_MAX_CAUSES]
+    errors = errors[:MAX_CAUSES]
     listed = ", ".join(f"{error.field}: {error.message}" for error in errors)
     message = f"{kind} {quoted(name)} is invalid: " + (f"[{listed}]" if len(errors) > 1 else listed)
     causes = [{"reason": error.reason, "message": error.message, "field": error.field} for error in errors]

@@ -4,19 +4,17 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.machinery.errors import FieldError, escaped
+from vnodeslice_server.machinery.errors import MAX_CAUSES, FieldError, escaped
 from vnodeslice_server.machinery.names import label_value_problems, qualified_name_problems
 
 MAX_ANNOTATION_BYTES = 256 * 1024
 MAX_MANAGER_BYTES = 128
 
-_MAX_ERRORS = 100
-
 
 def validate_metadata(meta: ObjectMeta) -> list[FieldError]:
     """Validate everything except the name and the namespace, whose rules differ by kind."""
     errors = chain(_labels(meta), _annotations(meta), _owners(meta), _finalizers(meta))
-    return list(islice(errors, _MAX_ERRORS))
+    return list(islice(errors, MAX_CAUSES))
 
 
 def manager_errors(field: str, manager: str) -> list[FieldError]:
@@ -34,19 +32,15 @@ def _size(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
-def _each(field: str, value: str, problems: list[str]) -> Iterator[FieldError]:
-    return (FieldError.invalid(field, value, problem) for problem in problems)
-
-
 def _labels(meta: ObjectMeta) -> Iterator[FieldError]:
     for key, value in meta.labels.items():
-        yield from _each("metadata.labels", key, qualified_name_problems(key))
-        yield from _each("metadata.labels", value, label_value_problems(value))
+        yield from FieldError.each("metadata.labels", key, qualified_name_problems(key))
+        yield from FieldError.each("metadata.labels", value, label_value_problems(value))
 
 
 def _annotations(meta: ObjectMeta) -> Iterator[FieldError]:
     for key in meta.annotations:
-        yield from _each("metadata.annotations", key, qualified_name_problems(key.lower()))
+        yield from FieldError.each("metadata.annotations", key, qualified_name_problems(key.lower()))
     if not annotations_fit(meta.annotations):
         yield FieldError.too_long("metadata.annotations", MAX_ANNOTATION_BYTES)
 
@@ -76,7 +70,7 @@ def _owners(meta: ObjectMeta) -> Iterator[FieldError]:
 
 def _finalizers(meta: ObjectMeta) -> Iterator[FieldError]:
     for finalizer in meta.finalizers:
-        yield from _each("metadata.finalizers", finalizer, qualified_name_problems(finalizer))
+        yield from FieldError.each("metadata.finalizers", finalizer, qualified_name_problems(finalizer))
     if "orphan" in meta.finalizers and "foregroundDeletion" in meta.finalizers:
         why = "finalizer orphan and foregroundDeletion cannot be both set"
         yield FieldError.invalid("metadata.finalizers", meta.finalizers, why)

@@ -14,11 +14,10 @@ import msgspec
 from msgspec import inspect as types
 
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.machinery.errors import FieldError, escaped
+from vnodeslice_server.machinery.errors import MAX_CAUSES, FieldError, escaped
 
 JsonType = Literal["object", "array", "string", "integer", "number", "boolean", "any"]
 
-_MAX_ERRORS = 100
 _INT64_MIN, _INT64_MAX = -(1 << 63), (1 << 63) - 1
 _JSON_TYPES: dict[type, str] = {
     dict: "object",
@@ -171,11 +170,11 @@ def validate(schema: Schema, document: Any) -> list[FieldError]:
     """Validate a pruned document. If there are no errors, it can be converted to its type and encoded."""
     errors: list[FieldError] = []
     _validate(schema, document, "", errors)
-    return errors[:_MAX_ERRORS]
+    return errors[:MAX_CAUSES]
 
 
 def _validate(schema: Schema, value: Any, path: str, errors: list[FieldError]) -> None:
-    if len(errors) >= _MAX_ERRORS:
+    if len(errors) >= MAX_CAUSES:
         return
     found = _JSON_TYPES[type(value)]
     if schema.type == "any":

@@ -53,8 +53,7 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
         if check.in_patch:
             raise _invalid_patch(f"the result must be an object of kind {info.kind}, not {quoted(value)}")
         raise errors.bad_request(f"the body must be an object of kind {info.kind}, not {quoted(value)}")
-    api_version = f"{info.group}/{info.version}"
-    for what, key, expected in (("API version", "apiVersion", api_version), ("kind", "kind", info.kind)):
+    for what, key, expected in (("API version", "apiVersion", info.api_version), ("kind", "kind", info.kind)):
         if value.get(key) not in (None, "", expected):
             raise errors.bad_request(
                 f"the {what} in the data ({quoted(value[key])}) does not match "
@@ -81,7 +80,7 @@ def accept(info: ResourceInfo, value: Any, namespace: str, name: str, check: Fie
         if len(distinct) < len(owners):
             metadata["ownerReferences"] = list(distinct.values())
             check.warnings.append(".metadata.ownerReferences contains duplicate entries, which were dropped")
-    return {**document, "apiVersion": api_version, "kind": info.kind, "metadata": metadata}
+    return {**document, "apiVersion": info.api_version, "kind": info.kind, "metadata": metadata}
 
 
 def check_values(document: Document) -> None:

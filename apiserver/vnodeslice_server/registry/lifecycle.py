@@ -11,8 +11,8 @@ from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import FieldError, escaped, quoted
 from vnodeslice_server.machinery.metadata import validate_metadata
 from vnodeslice_server.machinery.names import dns_label_problems
-from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, Strategy, marked_deleted, with_metadata
-from vnodeslice_server.storage.records import ObjectT
+from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, Strategy, marked_deleted
+from vnodeslice_server.storage.records import ObjectT, with_metadata
 
 Propagation = Literal["Orphan", "Foreground", "Background"]
 _PROPAGATION_FINALIZERS = {"Orphan": "orphan", "Foreground": "foregroundDeletion"}
@@ -136,15 +136,9 @@ def _name_problems(strategy: Strategy[Any], obj: Object) -> list[FieldError]:
         return [FieldError.required("metadata.name", "name or generateName is required")]
     prefix = meta.generate_name[: strategy.max_name_prefix]
     return [
-        *(
-            FieldError.invalid("metadata.generateName", meta.generate_name, why)
-            for why in strategy.name_problems(prefix + "x")
-        ),
-        *(FieldError.invalid("metadata.name", meta.name, why) for why in strategy.name_problems(meta.name)),
-        *(
-            FieldError.invalid("metadata.namespace", meta.namespace, why)
-            for why in dns_label_problems(meta.namespace)
-        ),
+        *FieldError.each("metadata.generateName", meta.generate_name, strategy.name_problems(prefix + "x")),
+        *FieldError.each("metadata.name", meta.name, strategy.name_problems(meta.name)),
+        *FieldError.each("metadata.namespace", meta.namespace, dns_label_problems(meta.namespace)),
     ]
 
 

@@ -40,7 +40,7 @@ class MemberStrategy(Strategy[Member]):
     def validate(self, obj: Member) -> list[FieldError]:
         spec = obj.spec
         return [
-            *(FieldError.invalid("spec.ring", spec.ring, why) for why in RINGS.name_problems(spec.ring)),
+            *FieldError.each("spec.ring", spec.ring, RINGS.name_problems(spec.ring)),
             *printable_problems("spec.identity", spec.identity),
             *printable_problems("spec.address", spec.address),
         ]
@@ -50,15 +50,12 @@ class MemberStrategy(Strategy[Member]):
         ring = await store.get(RINGS.stored, meta.namespace, spec.ring)
         if ring is None:
             raise errors.not_found(RINGS.resource, spec.ring)
-        ring_uid = ring.obj.metadata.uid
+        ring_name, ring_uid = errors.quoted(spec.ring), ring.obj.metadata.uid
         if spec.ring_uid not in ("", ring_uid):
-            name, expected = errors.quoted(spec.ring), errors.quoted(spec.ring_uid)
-            why = f"the Ring {name} has the uid {ring_uid}, not {expected}"
+            why = f"the Ring {ring_name} has the uid {ring_uid}, not {errors.quoted(spec.ring_uid)}"
             raise errors.conflict(self.resource, meta.name, why)
         if ring.obj.metadata.deletion_timestamp:
-            raise errors.conflict(
-                self.resource, meta.name, f"the Ring {errors.quoted(spec.ring)} is being deleted"
-            )
+            raise errors.conflict(self.resource, meta.name, f"the Ring {ring_name} is being deleted")
         seconds = ring.obj.spec.lease_duration_seconds
         lease = EtcdLease(0, seconds) if caller.dry_run else await store.grant(seconds)
         member = replace(

@@ -21,9 +21,9 @@ from vnodeslice_server.registry.documents import (
     typed,
 )
 from vnodeslice_server.registry.lifecycle import DeleteOptions
-from vnodeslice_server.registry.strategy import Caller, Strategy, as_document, timestamp, with_metadata
+from vnodeslice_server.registry.strategy import Caller, Strategy, as_document, timestamp
 from vnodeslice_server.storage.entries import CacheEntry
-from vnodeslice_server.storage.records import GuardedWrite, ObjectT
+from vnodeslice_server.storage.records import GuardedWrite, ObjectT, with_metadata
 from vnodeslice_server.storage.store import Store
 
 NamespacePhase = Callable[[str], Awaitable[str | None]]

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from vnodeslice._api.kinds import GROUP, RING_LABEL, VERSION
 from vnodeslice._api.meta import Object
@@ -14,7 +13,7 @@ from vnodeslice_server.machinery.names import dns_subdomain_problems
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind
-from vnodeslice_server.storage.records import Guard, ObjectT
+from vnodeslice_server.storage.records import Guard, ObjectT, with_metadata
 from vnodeslice_server.storage.store import Store
 
 HANDOVER_FINALIZER = f"{GROUP}/handover"
@@ -97,10 +96,6 @@ def describe(
     stored: StoredKind[Any], verbs: tuple[str, ...] = ALL_VERBS, short_names: tuple[str, ...] = ()
 ) -> ResourceInfo:
     return ResourceInfo(GROUP, VERSION, stored.plural, stored.type, verbs, short_names, tuple(stored.fields))
-
-
-def with_metadata(obj: ObjectT, **changes: Any) -> ObjectT:
-    return replace(obj, metadata=replace(obj.metadata, **changes))
 
 
 def with_ring_label(obj: ObjectT, ring: str) -> ObjectT:

@@ -8,7 +8,7 @@ import msgspec
 
 from vnodeslice_server.machinery.selectors import FieldTerm, LabelSelector
 from vnodeslice_server.machinery.shard_selector import ShardSelector
-from vnodeslice_server.storage.records import Guard, GuardedWrite, ObjectT, Record, Unchanged, with_version
+from vnodeslice_server.storage.records import Guard, GuardedWrite, ObjectT, Record, Unchanged, with_metadata
 
 
 class CacheEntry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
@@ -26,7 +26,7 @@ class CacheEntry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
         cls, key: str, obj: ObjectT, revision: int, create_revision: int = 0, lease: int = 0
     ) -> "CacheEntry[ObjectT]":
         """Pass revision 0 for an object that has not been stored."""
-        obj = with_version(obj, str(revision or ""))
+        obj = with_metadata(obj, resource_version=str(revision or ""))
         return cls(key, obj, msgspec.json.encode(obj), revision, create_revision, lease)
 
     def unchanged(self) -> Unchanged:
@@ -60,9 +60,6 @@ class StoredKind(Generic[ObjectT]):
     def decode(self, record: Record) -> CacheEntry[ObjectT]:
         obj = msgspec.json.decode(record.value or b"", type=self.type)
         return CacheEntry.of(record.key, obj, record.revision, record.create_revision, record.lease)
-
-    def selectable(self, name: str) -> bool:
-        return name in ("metadata.name", "metadata.namespace") or name in self.fields
 
     def values(self, name: str, obj: ObjectT) -> tuple[str, ...]:
         if name == "metadata.name":

@@ -1,9 +1,10 @@
 """The values that are sent to etcd and received from it. Keys are relative to the server's prefix."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from vnodeslice._api.meta import Object
 
@@ -78,14 +79,13 @@ class GuardedWrite:
 
     def encoded(self) -> bytes | None:
         if isinstance(self.value, Object):
-            return msgspec.json.encode(with_version(self.value, ""))
+            # The resourceVersion is etcd's mod revision, so it is left out of the stored value.
+            return msgspec.json.encode(with_metadata(self.value, resource_version=""))
         return self.value
 
 
-def with_version(obj: ObjectT, version: str) -> ObjectT:
-    """Set the resourceVersion. It is etcd's mod revision, so it is left out of the stored value."""
-    replace = msgspec.structs.replace
-    return replace(obj, metadata=replace(obj.metadata, resource_version=version))
+def with_metadata(obj: ObjectT, **changes: Any) -> ObjectT:
+    return replace(obj, metadata=replace(obj.metadata, **changes))
 
 
 def prefix_end(prefix: str) -> str:

@@ -25,9 +25,9 @@ from vnodeslice._api.kinds import (
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.slices import SLICES
-from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, marked_deleted, with_metadata
+from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, marked_deleted
 from vnodeslice_server.storage.entries import CacheEntry
-from vnodeslice_server.storage.records import Deleted, Guard, GuardedWrite
+from vnodeslice_server.storage.records import Deleted, Guard, GuardedWrite, with_metadata
 
 RingEntry = CacheEntry[Ring]
 MemberEntry = CacheEntry[Member]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.model_ring import LEASE, ModelRing, balanced, warming
 from vnodeslice_server.balancer.plan.view import FIRST_BACKOFF_SECONDS
-from vnodeslice_server.registry.strategy import with_metadata
+from vnodeslice_server.storage.records import with_metadata
 
 
 class TestMoves:
