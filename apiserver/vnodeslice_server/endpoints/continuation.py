@@ -1,7 +1,6 @@
 """Continue tokens for paged lists. A token holds a revision and a key, so it works on any replica."""
 
 import base64
-import binascii
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -34,7 +33,7 @@ class Continuation(NamedTuple):
         try:
             data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
             token = msgspec.json.decode(data, type=_Token)
-        except (binascii.Error, ValueError, msgspec.DecodeError, RecursionError):
+        except (ValueError, msgspec.DecodeError, RecursionError):
             raise _invalid("it was not issued by this server") from None
         if token.rv == 0:
             raise _invalid("incorrect encoded start resourceVersion")

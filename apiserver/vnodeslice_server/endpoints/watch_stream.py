@@ -101,7 +101,7 @@ class WatchResponse(Response, Generic[ObjectT]):
         try:
             while not self._has_ended(subscription):
                 if events := watcher.take_all():
-                    sent_revision, watchers = events[-1][1].revision, events[-1][1].audience
+                    sent_revision, watchers = events[-1][1].revision, events[-1][1].watcher_count
                     if not await self._buffer(starmap(renderer.event, events), subscription):
                         return
                     del events

@@ -1,7 +1,7 @@
 """Reads the body of a write request, and parses and validates its options."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -20,7 +20,6 @@ from vnodeslice_server.registry.lifecycle import DeleteOptions, Propagation
 from vnodeslice_server.registry.strategy import Caller
 
 APPLY = "application/apply-patch+yaml"
-_VALIDATIONS: tuple[Validation, ...] = get_args(Validation)
 
 
 class _Preconditions(msgspec.Struct, rename="camel"):
@@ -70,17 +69,16 @@ def write_options(request: Request) -> tuple[Caller, FieldCheck]:
     manager, mode = query.get("fieldManager", ""), query.get("fieldValidation") or "Warn"
     dry_run = [query["dryRun"]] if "dryRun" in query else []
     problems = manager_errors("fieldManager", manager) + _dry_run_problems(dry_run)
-    validation = next((known for known in _VALIDATIONS if known == mode), None)
-    if validation is None:
+    if mode not in get_args(Validation):
         problems.append(FieldError.unsupported("fieldValidation", mode, ("", "Ignore", "Strict", "Warn")))
     if applying and not manager:
         problems.append(FieldError.required("fieldManager", "is required for apply patch"))
     if call.info.verb == "patch" and not applying and "force" in query:
         problems.append(FieldError.forbidden("force", "may not be specified for non-apply patch"))
-    if problems or validation is None:
+    if problems:
         raise errors.invalid(ResourceOrKind("meta.k8s.io", f"{call.info.verb.title()}Options"), "", problems)
     caller = Caller(call.user.name, manager or _default_manager(request), bool(dry_run))
-    return caller, FieldCheck(validation, in_patch=call.info.verb == "patch" and not applying)
+    return caller, FieldCheck(cast(Validation, mode), in_patch=call.info.verb == "patch" and not applying)
 
 
 async def delete_options(request: Request) -> tuple[Caller, DeleteOptions, bool]:
@@ -91,18 +89,17 @@ async def delete_options(request: Request) -> tuple[Caller, DeleteOptions, bool]
     call, body = Call.of(request.scope), await read_body(request)
     sent = _delete_body(request, body) if body else _delete_query(call.query)
     policy, problems = sent.propagation_policy, _dry_run_problems(sent.dry_run or [])
-    propagation = next((known for known in get_args(Propagation) if known == policy), None)
     if policy is not None and sent.orphan_dependents is not None:
         why = "orphanDependents and deletionPropagation cannot be both set"
         problems.append(FieldError.invalid("propagationPolicy", policy, why))
-    if policy is not None and propagation is None:
+    if policy not in (None, *get_args(Propagation)):
         problems.append(FieldError.unsupported("propagationPolicy", policy, get_args(Propagation)))
     if problems:
         raise errors.invalid(ResourceOrKind("meta.k8s.io", "DeleteOptions"), "", problems)
     if sent.orphan_dependents is not None:
-        propagation = "Orphan" if sent.orphan_dependents else "Background"
+        policy = "Orphan" if sent.orphan_dependents else "Background"
     required = sent.preconditions or _Preconditions()
-    options = DeleteOptions(required.uid, required.resource_version, propagation)
+    options = DeleteOptions(required.uid, required.resource_version, cast(Propagation | None, policy))
     return Caller(call.user.name, dry_run=bool(sent.dry_run)), options, sent.orphan_dependents is False
 
 

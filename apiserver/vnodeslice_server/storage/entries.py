@@ -105,7 +105,7 @@ class Selection(Generic[ObjectT]):
 class CacheEvent(Generic[ObjectT]):
     """One revision's change to one object."""
 
-    __slots__ = ("after", "audience", "before", "encodings", "revision", "size", "time")
+    __slots__ = ("after", "before", "encodings", "revision", "size", "time", "watcher_count")
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class CacheEvent(Generic[ObjectT]):
         self.after = after
         self.time = time
         self.size = max(len(entry.encoded) for entry in (before, after) if entry)
-        self.audience = 0
+        self.watcher_count = 0
         """How many watchers the event was dispatched to."""
         self.encodings: dict[Hashable, bytes] = {}
         """The watch endpoint caches its encodings here, so that all watchers share them."""

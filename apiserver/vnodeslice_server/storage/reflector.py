@@ -27,10 +27,6 @@ _FIRST_LOAD_RETRY_SECONDS = 0.5
 _LOAD_PAGE = 1_000
 
 
-class _WatchStalled(Exception):
-    """etcd has revisions that the watch does not deliver."""
-
-
 class _RevisionWentBack(Exception):
     """etcd is at an older revision than the cache, so it was wiped or restored."""
 
@@ -91,7 +87,7 @@ class EtcdReflector:
                 except (TooOld, _RevisionWentBack):
                     log.warning("etcd was compacted past the cache's revision, or restored; relisting it")
                     reload = True
-                except (StorageError, _WatchStalled) as error:
+                except StorageError as error:
                     if not warned or self._confirmed_at > confirmed_at:
                         log.warning("lost the watch on etcd, and will resume it: %s", error)
                     warned = True
@@ -165,7 +161,7 @@ class EtcdReflector:
                 self._confirmed_at = asked_at
                 await asyncio.sleep(_PROBE_SECONDS)
             elif self._cache.revision == before and not self._went_back:
-                raise _WatchStalled("the watch delivers nothing, although etcd has newer revisions")
+                raise Unavailable("the watch delivers nothing, although etcd has newer revisions")
         raise _RevisionWentBack
 
     async def _clean_up_periodically(self) -> None:

@@ -40,12 +40,8 @@ class Version(NamedTuple):
 
 LATEST = Version(Match.LATEST)
 
-
-class _Chunk(NamedTuple, Generic[ObjectT]):
-    """Consecutive entries, and how many keys of the range follow them."""
-
-    entries: list[CacheEntry[ObjectT]]
-    remaining: int
+_Chunks = AsyncIterator[tuple[list[CacheEntry[ObjectT]], int]]
+"""Each chunk is a list of consecutive entries, and the number of keys in the range that follow them."""
 
 
 @dataclass(frozen=True)
@@ -237,31 +233,29 @@ class Store:
             raise TooNew(revision, self._cache.revision)
         return revision
 
-    async def _read_etcd(self, start: str, end: str, revision: int) -> AsyncIterator[_Chunk[Any]]:
+    async def _read_etcd(self, start: str, end: str, revision: int) -> _Chunks[Any]:
         while True:
             page = await self._etcd.range(start, end, revision=revision, limit=_ETCD_PAGE)
-            yield _Chunk([*filter(None, map(self._cache.decode, page.records))], page.remaining)
+            yield [*filter(None, map(self._cache.decode, page.records))], page.remaining
             if not page.remaining:
                 return
             start = page.records[-1].key + "\0"
 
 
-async def _read_cache(
-    items: SortedMap[CacheEntry[ObjectT]], start: str, end: str
-) -> AsyncIterator[_Chunk[ObjectT]]:
+async def _read_cache(items: SortedMap[CacheEntry[ObjectT]], start: str, end: str) -> _Chunks[ObjectT]:
     remaining = items.count(start, end)
     for number, entries in enumerate(items.chunks(start, end), 1):
         remaining -= len(entries)
-        yield _Chunk(entries, remaining)
+        yield entries, remaining
         if number % _CHUNKS_BETWEEN_YIELDS == 0:
             await asyncio.sleep(0)
 
 
-async def _prefetched(chunks: AsyncIterator[_Chunk[ObjectT]]) -> AsyncIterator[_Chunk[ObjectT]]:
+async def _prefetched(chunks: _Chunks[ObjectT]) -> _Chunks[ObjectT]:
     """Read the first chunk now, so that a compacted revision fails before any response has begun."""
     first = await anext(chunks)
 
-    async def all_chunks() -> AsyncIterator[_Chunk[ObjectT]]:
+    async def all_chunks() -> _Chunks[ObjectT]:
         yield first
         async for chunk in chunks:
             yield chunk
@@ -270,14 +264,14 @@ async def _prefetched(chunks: AsyncIterator[_Chunk[ObjectT]]) -> AsyncIterator[_
 
 
 async def _matching(
-    chunks: AsyncIterator[_Chunk[ObjectT]], selection: Selection[ObjectT]
+    chunks: _Chunks[ObjectT], selection: Selection[ObjectT]
 ) -> AsyncIterator[list[CacheEntry[ObjectT]]]:
     async for entries, _ in chunks:
         yield [entry for entry in entries if selection.matches(entry.obj)] if selection.filtered else entries
 
 
 async def _fill_page(
-    chunks: AsyncIterator[_Chunk[ObjectT]], selection: Selection[ObjectT], limit: int
+    chunks: _Chunks[ObjectT], selection: Selection[ObjectT], limit: int
 ) -> tuple[list[CacheEntry[ObjectT]], int]:
     """Return up to `limit` matches and, if the page is full, how many keys follow the last match."""
     page: list[CacheEntry[ObjectT]] = []

@@ -13,19 +13,15 @@ MAX_BACKLOG_BYTES = 16 << 20
 _IndexTerm = tuple[str, str] | None
 
 
-def _no_op() -> None:
-    pass
-
-
 class Watcher(Generic[ObjectT]):
     """The queue of events that one watch has yet to send."""
 
     def __init__(self, selection: Selection[ObjectT], after: int) -> None:
         self.selection = selection
         self.closed = False
-        self.on_event: Callable[[], None] = _no_op
+        self.on_event: Callable[[], None] = lambda: None
         """This is called when an event is added to an empty backlog."""
-        self.on_close: Callable[[], None] = _no_op
+        self.on_close: Callable[[], None] = lambda: None
         self._after = after
         self._backlog: list[tuple[str, CacheEvent[ObjectT]]] = []
         self._backlog_bytes = 0
@@ -88,6 +84,6 @@ class Watchers(Generic[ObjectT]):
         for term in (None, *terms):
             for selection, group in self._groups.get(term, {}).items():
                 if change := event.change_for(selection):
-                    event.audience += len(group)
+                    event.watcher_count += len(group)
                     for watcher in group:
                         watcher.offer(change, event)
