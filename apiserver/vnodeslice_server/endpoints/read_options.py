@@ -63,7 +63,7 @@ def get_version(query: Query) -> Version:
 
 def list_options(query: Query) -> ListOptions:
     match, token, limit = query.get(_MATCH, ""), query.get("continue", ""), max(0, integer(query, "limit"))
-    integer(query, "timeoutSeconds")
+    integer(query, "timeoutSeconds")  # It is validated, although a list does not use it.
     sent = query.get("resourceVersion", "")
     problems = _match_problems(query, match, ("Exact", _NOT_OLDER))
     if match and not sent:
@@ -90,7 +90,7 @@ def list_options(query: Query) -> ListOptions:
 
 
 def watch_options(query: Query) -> WatchOptions:
-    integer(query, "limit")
+    integer(query, "limit")  # It is validated, although a watch does not use it.
     match, initial_events = query.get(_MATCH, ""), query.get("sendInitialEvents")
     if query.get("resourceVersion", "") in ("", "0") and not match and initial_events is None:
         match, initial_events = _NOT_OLDER, "true"

@@ -104,7 +104,7 @@ class WatchResponse(Response, Generic[ObjectT]):
                     sent_revision, watchers = events[-1][1].revision, events[-1][1].watcher_count
                     if not await self._buffer(starmap(renderer.event, events), subscription):
                         return
-                    del events
+                    del events  # Do not keep them in memory while waiting for a slow client.
                     await self._flush()
                     if watchers >= _BATCH_FROM_WATCHERS:
                         await asyncio.sleep(min(_MAX_BATCH_SECONDS, watchers * _BATCH_SECONDS_PER_WATCHER))

@@ -51,7 +51,7 @@ def record_update(
 def apply(
     schema: Schema, live: Document | None, config: Document, *, manager: str, force: bool, now: str
 ) -> Document:
-    """Merge a manager's whole intent into the object. The result is still to be validated and defaulted."""
+    """Merge an applied configuration into the object. The caller must validate and default the result."""
     if _entries(config):
         raise bad_request("metadata.managedFields must be nil")
     api_version = _api_version(live, config)

@@ -40,9 +40,8 @@ class Manager(NamedTuple):
 
     def describe(self, api_version: str) -> str:
         subresource = f" with subresource {quoted(self.subresource)}" if self.subresource else ""
-        return (
-            quoted(self.name) + subresource + (f" using {api_version}" if self.operation == "Update" else "")
-        )
+        using = f" using {api_version}" if self.operation == "Update" else ""
+        return quoted(self.name) + subresource + using
 
 
 _ANCIENT = Manager("ancient-changes", "Update")
@@ -79,7 +78,7 @@ class ManagedFields:
             return
         self.fields[manager] = set(filter(is_ownable, fieldsets.decode(entry.get("fieldsV1", {}))))
         if time := entry.get("time"):
-            datetime.fromisoformat(time).timestamp()
+            datetime.fromisoformat(time).timestamp()  # This raises ValueError for a malformed time.
             self.times[manager] = time
 
     def encode(self) -> list[dict[str, Any]]:

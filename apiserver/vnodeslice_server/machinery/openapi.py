@@ -121,9 +121,8 @@ class _Builder:
                 rendered["requestBody"] = body
             else:
                 rendered["parameters"].append({"name": "body", "in": "body", **body})
-        self.paths.setdefault(operation.path, _omit_empty({"parameters": in_path}))[operation.method] = (
-            rendered
-        )
+        path_item = self.paths.setdefault(operation.path, _omit_empty({"parameters": in_path}))
+        path_item[operation.method] = rendered
 
     def _parameter(self, name: str, place: str, kind: str, description: str) -> Json:
         typed: Json = {"schema": {"type": kind}} if self._v3 else {"type": kind}

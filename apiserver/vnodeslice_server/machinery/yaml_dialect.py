@@ -55,9 +55,8 @@ def load(text: str) -> tuple[Any, list[tuple[dict[str, Any], str]]]:
         builder = _DocumentBuilder(text)
         return builder.document(), builder.repeated
     except (yaml.YAMLError, UnicodeError) as error:
-        raise _invalid(
-            escaped(" ".join(str(error).replace('in "<unicode string>", ', "at ").split()))
-        ) from None
+        message = str(error).replace('in "<unicode string>", ', "at ")
+        raise _invalid(escaped(" ".join(message.split()))) from None
 
 
 def _invalid(why: str) -> StatusError:

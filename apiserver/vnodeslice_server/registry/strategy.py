@@ -58,7 +58,7 @@ class Strategy(Generic[ObjectT]):
     hands_over: ClassVar[bool] = False
     """Whether a deleted object stays, under HANDOVER_FINALIZER, until the balancer removes it."""
     finalizers_refused: ClassVar[str] = ""
-    """If this is set, users may not add finalizers, and it is the reason that they are given."""
+    """If this is set, users may not add finalizers, and the error gives this text as the reason."""
 
     @property
     def resource(self) -> ResourceOrKind:

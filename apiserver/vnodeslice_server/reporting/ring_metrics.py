@@ -50,10 +50,8 @@ class RingMetrics:
         now, observer = time.monotonic(), self._observer
         rings = [(key, view, view.ring.obj) for key, view in observer.views.rings.items() if view.ring]
         for key, view, ring in islice(rings, MAX_RINGS):
-            status, counts = (
-                ring_status(view, ring, "", ""),
-                observer.counters.get(key, RingCounters()).counts,
-            )
+            status = ring_status(view, ring, "", "")
+            counts = observer.counters.get(key, RingCounters()).counts
             slices.add_metric(key, ring.spec.slices)
             unowned.add_metric(key, status.pending_slices)
             moving.add_metric(key, status.moving_slices)

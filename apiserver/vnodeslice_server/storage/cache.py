@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
-    """Is called synchronously for each change, so its own state is always at the cache's revision."""
+    """An observer is called synchronously for each change, so it is always at the cache's revision."""
 
     def observe(self, event: CacheEvent[Any]) -> None: ...
 

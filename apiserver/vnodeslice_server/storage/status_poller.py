@@ -28,7 +28,7 @@ _FSYNC_SUM = re.compile(r"^etcd_disk_wal_fsync_duration_seconds_sum (\S+)$", re.
 
 @dataclass
 class EtcdMember:
-    """The last that is known of one etcd member. The values are kept while the member is down."""
+    """The last known state of one etcd member. The values are kept while the member is down."""
 
     up: bool = False
     status: EtcdStatus | None = None
