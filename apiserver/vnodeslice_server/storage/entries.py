@@ -102,27 +102,22 @@ class Selection(Generic[ObjectT]):
         return None
 
 
+@dataclass(slots=True, eq=False)
 class CacheEvent(Generic[ObjectT]):
     """One revision's change to one object."""
 
-    __slots__ = ("after", "before", "encodings", "revision", "size", "time", "watcher_count")
+    revision: int
+    before: CacheEntry[ObjectT] | None
+    after: CacheEntry[ObjectT] | None
+    time: float
+    size: int = field(init=False)
+    watcher_count: int = 0
+    """How many watchers the event was dispatched to."""
+    encodings: dict[Hashable, bytes] = field(default_factory=dict)
+    """The watch endpoint caches its encodings here, so that all watchers share them."""
 
-    def __init__(
-        self,
-        revision: int,
-        before: CacheEntry[ObjectT] | None,
-        after: CacheEntry[ObjectT] | None,
-        time: float,
-    ) -> None:
-        self.revision = revision
-        self.before = before
-        self.after = after
-        self.time = time
-        self.size = max(len(entry.encoded) for entry in (before, after) if entry)
-        self.watcher_count = 0
-        """How many watchers the event was dispatched to."""
-        self.encodings: dict[Hashable, bytes] = {}
-        """The watch endpoint caches its encodings here, so that all watchers share them."""
+    def __post_init__(self) -> None:
+        self.size = max(len(entry.encoded) for entry in (self.before, self.after) if entry)
 
     def shown(self, change: str) -> CacheEntry[ObjectT]:
         """Return the object to send to a watcher. DELETED carries the old object at the new revision."""
