@@ -52,7 +52,6 @@ class KeyReader:
         children = [informer.decode(entry) for entry in entries if entry.point == self._item.point]
         if self.entry is None or informer.resource.key is not None:
             return children
-        uid = (
-            self.entry.uid
-        )  # Children of an earlier object with this name are left to the garbage collector.
+        # Children of an earlier object with this name are left to the garbage collector.
+        uid = self.entry.uid
         return [c for c in children if any(owner["uid"] == uid for owner in c["metadata"]["ownerReferences"])]

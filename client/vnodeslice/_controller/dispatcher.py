@@ -52,9 +52,7 @@ class Dispatcher:
         self.name = name
         self.informer = informer
         self.queue = WorkQueue(slices.gate, Random(), resync=resync)
-        self.on_reconciled: Callable[[str, float], None] | None = (
-            None  # It is given the result and the seconds.
-        )
+        self.on_reconciled: Callable[[str, float], None] = lambda result, seconds: None
         self._slices = slices
         self._gate = slices.gate
         self._ticker = ticker
@@ -159,8 +157,7 @@ class Dispatcher:
         def ended(_: object) -> None:
             now = _clock.now()
             result = self._record_outcome(item, hold, _outcome(task), reader.entry is not None, now)
-            if self.on_reconciled is not None:
-                self.on_reconciled(result, now - began)
+            self.on_reconciled(result, now - began)
             if hold.ownership.stage is not Stage.OPEN:
                 self._ticker.wake()
             self.start_work()

@@ -46,9 +46,7 @@ class Backend(Protocol):
     def charge(self, cost: float) -> None: ...
 
     def run_on_loop(self, call: Coroutine[Any, Any, Any]) -> Any:
-        """On the event loop, return the coroutine. On another thread, run it on the loop and return its
-        result.
-        """
+        """On the event loop, return the coroutine. On a thread, run it on the loop and return its result."""
 
     def start_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
         """Run it on a thread. The key stays held until it returns, even if nothing waits for it."""

@@ -103,9 +103,7 @@ class Request(Held):
     async def set_condition(
         self, type: str, status: bool | Literal["Unknown"], *, reason: str, message: str = ""
     ) -> Object:
-        """Set one of `status.conditions` through the status subresource. Nothing is written if it is
-        unchanged.
-        """
+        """Set one of `status.conditions` through the status subresource, unless it is already so."""
         if str(status) not in ("True", "False", "Unknown"):
             raise ValueError(f"a condition's status must be True, False or 'Unknown', not {status!r}")
         stored = self._target(None)
@@ -159,9 +157,7 @@ class Request(Held):
         if not metadata.get("namespace") and await self._backend.is_namespaced(api_version, kind):
             metadata["namespace"] = self.namespace
         namespace = metadata.get("namespace", "")
-        if self._stored is not None and self._is_own(api_version, kind, namespace, metadata.get("name", "")):
-            return body
-        if not owned:
+        if not owned or self._is_own(api_version, kind, namespace, metadata.get("name", "")):
             return body
         if self._stored is None:
             raise ValueError(f"{self.key!r} is deleted, so it can own no {kind}; pass owned=False")

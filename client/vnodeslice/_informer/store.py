@@ -23,7 +23,7 @@ from vnodeslice._api.ranges import EVERYTHING, Range
 from vnodeslice._informer.cache import Cache, Change, Entry, Segment, Version
 from vnodeslice._informer.shard_selector import WatchedRanges
 
-_WATCH_GRACE_SECONDS = 0.05  # how long the watch has to pass a probe, before an audit races it
+_WATCH_GRACE_SECONDS = 0.05  # The watch has this long to pass a probe, before an audit races it.
 
 
 class Purpose(Enum):

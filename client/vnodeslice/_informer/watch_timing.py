@@ -10,9 +10,7 @@ _STABLE_SECONDS = 10.0
 class WatchTiming(NamedTuple):
     timeout_seconds: float
     max_reconnect_delay: float = 0.0
-    relist: bool = (
-        False  # With this, each watch that ends is followed by a new list instead of being resumed.
-    )
+    relist: bool = False  # Whether a watch that ends is followed by a new list instead of being resumed.
 
 
 class ReconnectDelay:

@@ -58,9 +58,7 @@ class SliceTracker:
         self._load: LoadReport | None = None
         self._load_at = -math.inf
         self._cached: dict[str, Range] = {}
-        self._retained: dict[
-            str, Range
-        ] = {}  # These stay cached after a lost registration, as they may return.
+        self._retained: dict[str, Range] = {}  # These stay cached after a lost lease, as they may return.
         self._retained_until = math.inf
 
     def barrier_passed(self, ownership: Ownership) -> bool:

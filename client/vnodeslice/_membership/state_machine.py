@@ -230,8 +230,7 @@ class MemberStateMachine:
         if state in (State.CHECKING, State.READING_RING, State.LEAVING):
             self._send_at = now
         elif state is State.EXPIRED:
-            # A heartbeat's 410 can overtake the watch event which shows that the Member was deleted on
-            # purpose.
+            # A heartbeat's 410 can overtake the watch event which shows that the Member was deleted.
             self.slices.lose(now)
             self._actions.append(actions.ResumeMemberWatch())
             self._timeout_at = now + _MEMBER_WATCH_ANSWER_SECONDS
