@@ -5,8 +5,6 @@ import runpy
 import sqlite3
 from pathlib import Path
 
-import yaml
-
 from tests.support import API, wait_for
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -99,9 +97,3 @@ def test_the_fenced_sqlite_loop(sandbox, api, namespace, python, tmp_path):
     stop(second)
     assert not runpy.run_path(str(program))["store"](str(database), key, "late", token)
     assert row()[1] == data
-
-
-def website(**metadata):
-    return yaml.safe_load(
-        "{apiVersion: example.com/v1, kind: Website, spec: {host: a.example.com, replicas: 1}}"
-    ) | {"metadata": {"name": "a", "namespace": "ns", "generation": 3, **metadata}}
