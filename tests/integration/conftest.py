@@ -13,15 +13,17 @@ from tests.support.proxy import Proxy
 from vnodeslice import Controller, Member
 
 
-class World:
-    """A namespace with the ring `web`, and members that run in this process."""
+class RingEnv:
+    """A test environment: a new namespace, in which a test creates the ring `web` and runs members."""
+
+    # The members run in the test's own process. `base` is the namespace's path in our API group.
 
     def __init__(self, sandbox, api, namespace, stack):
         self.api = api
         self.namespace = namespace
         self.config_maps = f"/api/v1/namespaces/{namespace}/configmaps"
         self.secrets = f"/api/v1/namespaces/{namespace}/secrets"
-        self.ours = f"{API}/namespaces/{namespace}"
+        self.base = f"{API}/namespaces/{namespace}"
         self.options = {
             "namespace": namespace,
             "watch_namespace": namespace,
@@ -29,10 +31,10 @@ class World:
         }
         self._stack = stack
 
-    def ring(self, name="web", **spec):
+    def create_ring(self, name="web", **spec):
         body = {"metadata": {"name": name}, "spec": {"slices": 8, "settleSeconds": 0, **spec}}
         return self.api.create(
-            f"{self.ours}/rings", {"apiVersion": "loadbalance.k8s.io/v1", "kind": "Ring", **body}
+            f"{self.base}/rings", {"apiVersion": "loadbalance.k8s.io/v1", "kind": "Ring", **body}
         )
 
     def create(self, *names, labels=None, **fields):
@@ -62,19 +64,19 @@ class World:
         return controller
 
     def slices(self):
-        return [item["status"] for item in self.api.read(f"{self.ours}/virtualnodeslices")["items"]]
+        return [item["status"] for item in self.api.read(f"{self.base}/virtualnodeslices")["items"]]
 
     async def settled(self, *members):
         """Wait until exactly these members own the slices, and no slice is moving."""
 
-        def even():
+        def is_settled():
             slices = self.slices()
             owners = {status.get("owner", {}).get("name") for status in slices}
             return owners == {member.name for member in members} and all(
                 s["phase"] == "Active" for s in slices
             )
 
-        await wait_for_async(even, "the ring to settle", interval=0.1)
+        await wait_for_async(is_settled, "the ring to settle", interval=0.1)
 
 
 @pytest.fixture
@@ -84,8 +86,8 @@ async def proxy(sandbox, tmp_path):
 
 
 @pytest.fixture
-async def world(sandbox, api, namespace, proxy, monkeypatch):
-    # The members run in this process, so ending it would end the test run.
+async def env(sandbox, api, namespace, proxy, monkeypatch):
+    # The members run in this process, so record an exit instead of ending the test run.
     exits = []
 
     def end_process():
@@ -94,7 +96,7 @@ async def world(sandbox, api, namespace, proxy, monkeypatch):
 
     monkeypatch.setattr("vnodeslice._membership.deadline_guard.end_process", end_process)
     async with contextlib.AsyncExitStack() as stack:
-        yield World(sandbox, api, namespace, stack)
+        yield RingEnv(sandbox, api, namespace, stack)
     assert not exits, "a member would have ended its process"
 
 

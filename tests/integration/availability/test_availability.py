@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import API, Api, wait_for
 from tests.support.scrape import Scrape
-from tests.support.witness import witnessed
+from tests.support.steady_controllers import steady_controllers
 
 REPLICAS = ("server-0", "server-1")
 ETCD = ("etcd-0", "etcd-1", "etcd-2")
@@ -22,9 +22,9 @@ def sandbox(new_module_sandbox):
 
 
 @pytest.fixture(scope="module")
-def witness(sandbox):
-    with witnessed(sandbox, lease_seconds=10) as witness:
-        yield witness
+def controllers(sandbox):
+    with steady_controllers(sandbox, lease_seconds=10) as controllers:
+        yield controllers
 
 
 def is_planner(sandbox, replica):
@@ -172,8 +172,8 @@ def test_a_lease_that_ends_early_after_an_election_in_etcd_is_waited_out(sandbox
     wait_for(lambda: in_doubt() == [0, 0], "expiries to be trusted again", interval=0.5)
 
 
-def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, witness):
-    scrape, ring = Scrape.of(sandbox, "server-1"), {"ring_namespace": witness.fleet.namespace}
+def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, controllers):
+    scrape, ring = Scrape.of(sandbox, "server-1"), {"ring_namespace": controllers.fleet.namespace}
     names = ("slices", "members", "unowned_slices", "moving_slices", "oldest_move_seconds")
     assert [scrape.sum(f"vnodeslice_ring_{name}", **ring) for name in names] == [8, 2, 0, 0, 0]
     assert scrape.sum("vnodeslice_cache_objects", resource="virtualnodeslices") == scrape.sum(
@@ -189,25 +189,25 @@ def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, witness)
     assert scrape.sum("vnodeslice_etcd_request_duration_seconds_count", operation="range") > 0
 
 
-def test_killing_the_planning_replica_costs_no_lease_and_moves_no_slice(sandbox, witness):
+def test_killing_the_planning_replica_costs_no_lease_and_moves_no_slice(sandbox, controllers):
     planner, other = planner_and_other(sandbox)
     sandbox.stop(planner, grace_seconds=0)
     wait_for(lambda: is_planner(sandbox, other), "the other replica to plan")
-    witness.check()
+    controllers.assert_undisturbed()
     sandbox.restart(planner)
 
 
-def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(sandbox, witness):
+def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(sandbox, controllers):
     for _ in REPLICAS:
         planner, other = planner_and_other(sandbox)
         election_key, logged = (
             stored(sandbox, "etcd-0", "/vnodeslice/planner"),
             len(sandbox.log(planner).read_text()),
         )
-        with Api(sandbox, planner) as leaving, leaving.watch(f"{witness.path}/members") as events:
+        with Api(sandbox, planner) as leaving, leaving.watch(f"{controllers.path}/members") as events:
             os.kill(sandbox.process(planner).pid, signal.SIGTERM)
             wait_for(lambda: leaving.get("/readyz").status_code == 500, "readiness to fail")
-            served = leaving.get(f"{witness.path}/rings")
+            served = leaving.get(f"{controllers.path}/rings")
             assert (served.status_code, served.headers["Connection"]) == (200, "close")
             assert {event["type"] for event in events} == {"ADDED"}  # A broken stream would raise.
         # The 4 s lease was renewed within a second of the signal, so it cannot have expired yet.
@@ -216,20 +216,23 @@ def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(s
         assert "Traceback" not in sandbox.log(planner).read_text()[logged:]
         wait_for(lambda name=other: is_planner(sandbox, name), "the other replica to plan")
         sandbox.restart(planner)
-        witness.check()
+        controllers.assert_undisturbed()
 
 
-def test_etcd_endpoints_fail_over(sandbox, api, witness):
+def test_etcd_endpoints_fail_over(sandbox, api, controllers):
     def writes(label):
-        ring = api.read(f"{witness.path}/rings")["items"][0]["metadata"]["name"]
+        ring = api.read(f"{controllers.path}/rings")["items"][0]["metadata"]["name"]
         patch = {"json": {"metadata": {"labels": {"lost": label}}}}
         patch["headers"] = {"Content-Type": "application/merge-patch+json"}
         for replica in REPLICAS:
             with Api(sandbox, replica) as direct:
                 wait_for(
-                    lambda: direct.patch(f"{witness.path}/rings/{ring}", **patch).ok, f"a write at {replica}"
+                    lambda: direct.patch(f"{controllers.path}/rings/{ring}", **patch).ok,
+                    f"a write at {replica}",
                 )
-                wait_for(lambda: direct.get(f"{witness.path}/rings").ok, f"a consistent read at {replica}")
+                wait_for(
+                    lambda: direct.get(f"{controllers.path}/rings").ok, f"a consistent read at {replica}"
+                )
 
     def up():
         return Scrape.of(sandbox, "server-0").sum("vnodeslice_etcd_up")
@@ -238,16 +241,16 @@ def test_etcd_endpoints_fail_over(sandbox, api, witness):
     for member, fault in zip(ETCD, (signal.SIGKILL, signal.SIGSTOP), strict=False):
         os.kill(sandbox.process(member).pid, fault)
         try:
-            wait_for(lambda: api.get(f"{witness.path}/rings").ok, "reads")
+            wait_for(lambda: api.get(f"{controllers.path}/rings").ok, "reads")
             writes(member)
             if fault == signal.SIGSTOP:
-                witness.check_after_a_lease()
+                controllers.assert_undisturbed_after_a_lease()
                 assert up() == 2
         finally:
             sandbox.stop(member, grace_seconds=0)
         if fault == signal.SIGKILL:
             sandbox.restart(member)
-    assert witness.fleet.verdict().findings == []
+    assert controllers.fleet.verdict().findings == []
 
 
 def test_with_no_replica_left_clients_get_a_plain_text_503(sandbox, api):

@@ -6,9 +6,9 @@ from tests.support import wait_for_async
 from vnodeslice import Requeue
 
 
-async def test_slices_move_away_from_the_member_whose_keys_cost_more(world):
-    world.ring(balanceBy="Load")
-    keys, dear = world.create(*(f"item-{number}" for number in range(40))), set()
+async def test_slices_move_away_from_the_member_whose_keys_cost_more(env):
+    env.create_ring(balanceBy="Load")
+    keys, dear = env.create(*(f"item-{number}" for number in range(40))), set()
 
     async def by_time(request):
         await asyncio.sleep(0.1 if request.key in dear else 0)
@@ -18,14 +18,14 @@ async def test_slices_move_away_from_the_member_whose_keys_cost_more(world):
         request.charge(0.001)
         return Requeue(after=1)
 
-    a = await world.start(by_time, identity="a", workers=6)
-    b = await world.start(by_charge, identity="b")
-    await world.settled(a.member, b.member)
+    a = await env.start(by_time, identity="a", workers=6)
+    b = await env.start(by_charge, identity="b")
+    await env.settled(a.member, b.member)
     await wait_for_async(lambda: all(a.member.owns(key) or b.member.owns(key) for key in keys), "the barrier")
     dear.update(filter(a.member.owns, keys))
 
     await wait_for_async(lambda: any(map(b.member.owns, dear)), "a move", timeout=120, interval=0.5)
-    members = world.api.read(f"{world.ours}/members")["items"]
+    members = env.api.read(f"{env.base}/members")["items"]
     loads = {member["spec"]["identity"]: member["status"]["load"] for member in members}
     assert loads["a"]["cost"] > 10 * loads["b"]["cost"] > 0
     assert (loads["a"]["workers"], loads["a"]["objects"] + loads["b"]["objects"]) == (6, 40)

@@ -18,7 +18,7 @@ def secret(name, **fields):
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, **fields}
 
 
-async def in_a_request(world, body, **options):
+async def in_a_request(env, body, **options):
     """Run `body` once as the handler of the ConfigMap `a`, and return or raise its outcome."""
     outcome = asyncio.get_running_loop().create_future()
 
@@ -29,13 +29,13 @@ async def in_a_request(world, body, **options):
             except Exception as error:
                 outcome.set_exception(error)
 
-    world.ring()
-    world.create("a")
-    await world.start(reconcile, **options)
+    env.create_ring()
+    env.create("a")
+    await env.start(reconcile, **options)
     return await asyncio.wait_for(outcome, 30)
 
 
-async def test_no_exception_stops_the_controller(world, caplog):
+async def test_no_exception_stops_the_controller(env, caplog):
     calls = Counter()
     errors = {"value": ValueError("x\ny"), "exit": SystemExit(3), "cancelled": asyncio.CancelledError()}
 
@@ -51,19 +51,19 @@ async def test_no_exception_stops_the_controller(world, caplog):
             raise errors[request.name]
         return None
 
-    world.ring()
-    world.create("permanent", "requeue", "answer", *errors)
-    await world.start(reconcile)
+    env.create_ring()
+    env.create("permanent", "requeue", "answer", *errors)
+    await env.start(reconcile)
     await wait_for_async(lambda: all(calls[name] == 3 for name in ("answer", *errors)), "retries")
     assert calls["permanent"] == 1
     assert calls["requeue"] > 3
     assert "must return None or a Requeue" in caplog.text
     assert "ValueError: x\\ny" in caplog.text
-    world.api.merge(f"{world.config_maps}/permanent", {"data": {"image": "other"}})
+    env.api.merge(f"{env.config_maps}/permanent", {"data": {"image": "other"}})
     await wait_for_async(lambda: calls["permanent"] == 2, "a change to wake it")
 
 
-async def test_a_plain_function_runs_on_a_thread_and_writes_through_the_gate(world):
+async def test_a_plain_function_runs_on_a_thread_and_writes_through_the_gate(env):
     seen = []
 
     def reconcile(request):
@@ -73,17 +73,17 @@ async def test_a_plain_function_runs_on_a_thread_and_writes_through_the_gate(wor
             request.apply(secret("child"))
             seen.append((threading.current_thread(), stored))
 
-    world.ring()
-    world.create("a")
-    await world.start(reconcile)
+    env.create_ring()
+    env.create("a")
+    await env.start(reconcile)
     ((thread, stored),) = await wait_for_async(lambda: seen, "the handler")
     assert thread is not threading.main_thread()
-    assert stored == world.read("a")
-    assert int(stored["data"]["token"]) in {status["epoch"] for status in world.slices()}
-    assert world.api.read(f"{world.secrets}/child")["metadata"]["ownerReferences"][0]["name"] == "a"
+    assert stored == env.read("a")
+    assert int(stored["data"]["token"]) in {status["epoch"] for status in env.slices()}
+    assert env.api.read(f"{env.secrets}/child")["metadata"]["ownerReferences"][0]["name"] == "a"
 
 
-async def test_each_kind_of_write(world, proxy):
+async def test_each_kind_of_write(env, proxy):
     from kubernetes.client import V1ConfigMap, V1ObjectMeta, V1Secret
 
     async def body(request):
@@ -109,13 +109,13 @@ async def test_each_kind_of_write(world, proxy):
             )
         return request, made, request.model(V1ConfigMap)
 
-    request, made, model = await in_a_request(world, body, kubeconfig=proxy.kubeconfig)
-    stored = world.read("a")
+    request, made, model = await in_a_request(env, body, kubeconfig=proxy.kubeconfig)
+    stored = env.read("a")
     assert model.data == stored["data"] == {"merge": "1", "json": "2", "strategic": "3", "apply": "4"}
     assert "ownerReferences" not in stored["metadata"]
     (owner,) = made["metadata"]["ownerReferences"]
     assert (owner["uid"], owner["controller"]) == (stored["metadata"]["uid"], True)
-    (free,) = world.api.read(world.secrets)["items"]
+    (free,) = env.api.read(env.secrets)["items"]
     assert "ownerReferences" not in free["metadata"]
     writes = [
         r for plural in ("configmaps", "secrets") for r in proxy.seen(plural, lambda r: r.method != "GET")
@@ -127,12 +127,12 @@ async def test_each_kind_of_write(world, proxy):
 
 
 @pytest.mark.parametrize("change", ["changed", "remade"])
-async def test_a_write_based_on_an_old_object_is_a_conflict(world, change):
+async def test_a_write_based_on_an_old_object_is_a_conflict(env, change):
     async def body(request):
         if change == "remade":
-            world.api.delete(f"{world.config_maps}/a")
-            world.create("a")
-        world.api.merge(f"{world.config_maps}/a", {"data": {"by": "another"}})
+            env.api.delete(f"{env.config_maps}/a")
+            env.create("a")
+        env.api.merge(f"{env.config_maps}/a", {"data": {"by": "another"}})
         mine = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}, "data": {"by": "me"}}
         writes = [
             request.apply(mine),  # This goes first, before the cache can catch up.
@@ -144,11 +144,11 @@ async def test_a_write_based_on_an_old_object_is_a_conflict(world, change):
         await request.patch({"data": {"blind": "yes"}}, precondition=False)
         return codes
 
-    assert await in_a_request(world, body) == [409] * 4
-    assert world.read("a")["data"] == {"by": "another", "blind": "yes"}
+    assert await in_a_request(env, body) == [409] * 4
+    assert env.read("a")["data"] == {"by": "another", "blind": "yes"}
 
 
-async def test_a_conflict_requeues_quietly(world, caplog):
+async def test_a_conflict_requeues_quietly(env, caplog):
     calls = []
 
     async def reconcile(request):
@@ -156,9 +156,9 @@ async def test_a_conflict_requeues_quietly(world, caplog):
         if len(calls) == 1:
             raise ApiError(409, "Conflict")
 
-    world.ring()
-    world.create("a")
-    await world.start(reconcile)
+    env.create_ring()
+    env.create("a")
+    await env.start(reconcile)
     await wait_for_async(lambda: len(calls) == 2, "a second attempt")
     assert not [
         record
@@ -168,7 +168,7 @@ async def test_a_conflict_requeues_quietly(world, caplog):
 
 
 @pytest.mark.parametrize("shard_by", ["Name", "Namespace", "UID"])
-async def test_children_wake_their_parent_and_come_from_the_cache(world, shard_by):
+async def test_children_wake_their_parent_and_come_from_the_cache(env, shard_by):
     seen = {}
 
     async def reconcile(request):
@@ -180,25 +180,25 @@ async def test_children_wake_their_parent_and_come_from_the_cache(world, shard_b
         if request.object and not children:
             await request.create(secret(f"{request.name}-child"))
 
-    world.ring(shardBy=shard_by)
-    world.create("a", "b")
-    world.api.create(world.secrets, secret("nobodys"))
-    controller = await world.start(reconcile, owns=["v1/secrets"])
+    env.create_ring(shardBy=shard_by)
+    env.create("a", "b")
+    env.api.create(env.secrets, secret("nobodys"))
+    controller = await env.start(reconcile, owns=["v1/secrets"])
     await wait_for_async(
         lambda: [seen.get(name, [0])[0] for name in "ab"] == [["a-child"], ["b-child"]], "children"
     )
     del seen["b"]  # The last reconcile of `b` may have come before the other object's child.
-    controller.enqueue(f"{world.namespace}/b")
+    controller.enqueue(f"{env.namespace}/b")
     await wait_for_async(lambda: "b" in seen, "another run")
     assert seen["a"][1]["kind"] == "Secret"
     # The child is in the same slice as `b` only when the ring is sharded by namespace.
     assert (seen["b"][1] is None) == (shard_by != "Namespace")
     uid = seen["a"][1]["metadata"]["uid"]
-    world.api.delete(f"{world.secrets}/a-child")
+    env.api.delete(f"{env.secrets}/a-child")
     await wait_for_async(lambda: seen["a"][1] and seen["a"][1]["metadata"]["uid"] != uid, "a new child")
 
 
-async def test_selectors_keys_predicates_and_enqueueing(world):
+async def test_selectors_keys_predicates_and_enqueueing(env):
     calls = defaultdict(list)
 
     async def reconcile(request):
@@ -206,10 +206,10 @@ async def test_selectors_keys_predicates_and_enqueueing(world):
         if request.object:
             request.object.clear()
 
-    world.ring()
-    key, _ = world.create("a", "b", labels={"mine": "yes"}, data={"n": "0"})
-    world.create("other")
-    controller = await world.start(
+    env.create_ring()
+    key, _ = env.create("a", "b", labels={"mine": "yes"}, data={"n": "0"})
+    env.create("other")
+    controller = await env.start(
         reconcile,
         resource=Resource("v1/configmaps", label_selector="mine in (yes)"),
         owns=[
@@ -220,8 +220,8 @@ async def test_selectors_keys_predicates_and_enqueueing(world):
         predicate=lambda old, new: not (old and new) or old["data"] != new["data"],
     )
     await wait_for_async(lambda: len(calls) == 2, "the first sweep")
-    world.api.merge(f"{world.config_maps}/a", {"metadata": {"annotations": {"filtered": "out"}}})
-    world.api.merge(f"{world.config_maps}/b", {"data": {"n": "1"}})
+    env.api.merge(f"{env.config_maps}/a", {"metadata": {"annotations": {"filtered": "out"}}})
+    env.api.merge(f"{env.config_maps}/b", {"data": {"n": "1"}})
     await wait_for_async(lambda: len(calls["b"]) == 2, "the later change")
     assert len(calls["a"]) == 1
     await asyncio.to_thread(controller.enqueue, key)
@@ -230,22 +230,22 @@ async def test_selectors_keys_predicates_and_enqueueing(world):
     controller.enqueue_all()
     await wait_for_async(lambda: (len(calls["a"]), len(calls["b"])) == (3, 3), "enqueue_all")
 
-    world.api.create(world.secrets, secret("its-key-function-fails"))
-    world.api.create(
-        world.secrets, {"metadata": {"name": "s", "annotations": {"for": key}}, "stringData": {"k": "v"}}
+    env.api.create(env.secrets, secret("its-key-function-fails"))
+    env.api.create(
+        env.secrets, {"metadata": {"name": "s", "annotations": {"for": key}}, "stringData": {"k": "v"}}
     )
     (child,) = await wait_for_async(lambda: calls["a"][-1][1], "the keyed child")
     assert set(child) == {"apiVersion", "kind", "metadata"}
-    world.api.merge(f"{world.config_maps}/b", {"metadata": {"labels": None}})
+    env.api.merge(f"{env.config_maps}/b", {"metadata": {"labels": None}})
     await wait_for_async(lambda: calls["b"][-1][0] is None, "leaving the selector to count as deletion")
     assert set(calls) == {"a", "b"}
 
 
-async def test_controllers_share_a_member_and_its_informers(world, proxy):
+async def test_controllers_share_a_member_and_its_informers(env, proxy):
     calls = Counter()
-    world.ring()
-    world.create("a")
-    member = world.member(kubeconfig=proxy.kubeconfig)
+    env.create_ring()
+    env.create("a")
+    member = env.member(kubeconfig=proxy.kubeconfig)
 
     def controller(name, **options):
         return Controller(
@@ -265,18 +265,18 @@ async def test_controllers_share_a_member_and_its_informers(world, proxy):
     serving.cancel()
     with pytest.raises(asyncio.CancelledError):
         await serving
-    await wait_for_async(lambda: not world.api.read(f"{world.ours}/members")["items"], "the member to go")
+    await wait_for_async(lambda: not env.api.read(f"{env.base}/members")["items"], "the member to go")
 
 
-async def test_the_health_port(world):
+async def test_the_health_port(env):
     async def reconcile(request):
         raise PermanentError("bad \x1b[31m<b>spec")
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    (key,) = world.create("a")
-    controller = world.controller(reconcile, health_port=port, health_host="127.0.0.1")
-    joining = asyncio.create_task(world.join(controller.member))
+    (key,) = env.create("a")
+    controller = env.controller(reconcile, health_port=port, health_host="127.0.0.1")
+    joining = asyncio.create_task(env.join(controller.member))
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
 
         async def get(path, expected, **params):
@@ -292,7 +292,7 @@ async def test_the_health_port(world):
         await get("/readyz", "503 Waiting for the Ring")
         await get("/livez", "200 ok")
         await get("/key", "not this member's", key=key)
-        world.ring()
+        env.create_ring()
         await joining
         await get("/readyz", "200 ok")
         assert "\x1b" not in await get("/key", "bad \\x1b[31m<b>spec", key=key)
@@ -301,7 +301,7 @@ async def test_the_health_port(world):
         text = await get("/metrics", 'vnodeslice_slices{stage="open"} 8.0')
         assert (await session.post("/key")).status == 405
 
-    stored = world.api.read(f"{world.ours}/virtualnodeslices/{page['slice']['name']}")
+    stored = env.api.read(f"{env.base}/virtualnodeslices/{page['slice']['name']}")
     assert (
         stored["spec"]["start"] <= page["hash"] < stored["spec"]["end"].replace("0x10000000000000000", "0xg")
     )
@@ -312,4 +312,4 @@ async def test_the_health_port(world):
     assert samples["vnodeslice_reconciles_total"] == samples["vnodeslice_cached_objects"] == 1
     assert samples["vnodeslice_handoff_pause_seconds_count"] == 8
     assert 0 < samples["vnodeslice_deadline_seconds"] <= 9
-    assert world.api.read(f"{world.ours}/members")["items"][0]["spec"]["address"] == f"127.0.0.1:{port}"
+    assert env.api.read(f"{env.base}/members")["items"][0]["spec"]["address"] == f"127.0.0.1:{port}"

@@ -23,7 +23,7 @@ def config_map(name, **fields):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, **fields}
 
 
-async def test_no_odd_exception_leaves_its_key_held(world, caplog):
+async def test_no_odd_exception_leaves_its_key_held(env, caplog):
     calls = Counter()
     errors = {"stop": StopIteration(), "falsy": Falsy(), "mute": Unprintable(), "base": BaseException()}
 
@@ -35,39 +35,39 @@ async def test_no_odd_exception_leaves_its_key_held(world, caplog):
             return [Unprintable()]
         raise errors[request.name]
 
-    world.ring()
-    world.create("answer", *errors)
-    await world.start(reconcile)
+    env.create_ring()
+    env.create("answer", *errors)
+    await env.start(reconcile)
     await wait_for_async(lambda: calls == dict.fromkeys(["answer", *errors], 2), "a retry of each")
     assert "StopIteration" in caplog.text
 
 
-async def test_applying_to_its_own_object_does_not_recreate_it_after_deletion(world):
+async def test_applying_to_its_own_object_does_not_recreate_it_after_deletion(env):
     outcome = asyncio.get_running_loop().create_future()
 
     async def reconcile(request):
         if request.object is not None and not outcome.done():
-            world.api.delete(f"{world.config_maps}/a")
+            env.api.delete(f"{env.config_maps}/a")
             await wait_for_async(lambda: request.cached("v1/configmaps", "a") is None, "the cache to know")
             applying = request.apply(config_map("a", data={"by": "me"}))
             outcome.set_result((await asyncio.gather(applying, return_exceptions=True))[0])
 
-    world.ring()
-    world.create("a")
-    await world.start(reconcile)
+    env.create_ring()
+    env.create("a")
+    await env.start(reconcile)
     error = await asyncio.wait_for(outcome, 30)
     assert isinstance(error, ApiError)
     assert error.reason == "Conflict"
-    assert not world.api.read(world.config_maps)["items"]
+    assert not env.api.read(env.config_maps)["items"]
 
 
-async def test_a_bare_name_is_held_where_its_cluster_scoped_object_is_placed(world):
-    world.ring(slices=64)
-    members = [world.member() for _ in range(2)]
+async def test_a_bare_name_is_held_where_its_cluster_scoped_object_is_placed(env):
+    env.create_ring(slices=64)
+    members = [env.member() for _ in range(2)]
     informers = [member.informer("v1/namespaces") for member in members]
     for member in members:
-        await world.join(member)
-    await world.settled(*members)
+        await env.join(member)
+    await env.settled(*members)
     names = [f"name-{index}" for index in range(40)]
     await wait_for_async(lambda: all(any(m.owns(f"/{n}") for m in members) for n in names), "all to open")
     assert [members[0].owns(name) for name in names] == [members[0].owns(f"/{name}") for name in names]
@@ -75,10 +75,10 @@ async def test_a_bare_name_is_held_where_its_cluster_scoped_object_is_placed(wor
     assert [bool(informer.get("default")) for informer in informers] == [m.owns("default") for m in members]
 
 
-async def test_a_singleton_need_not_take_its_hold(world):
+async def test_a_singleton_need_not_take_its_hold(env):
     ran = []
-    world.ring(slices=1)
-    controller = world.controller(print)
+    env.create_ring(slices=1)
+    controller = env.controller(print)
     controller.singleton("once", lambda: ran.append(True))
-    await world.join(controller.member)
+    await env.join(controller.member)
     await wait_for_async(lambda: ran, "the singleton")

@@ -23,35 +23,35 @@ async def owning(member, key):
     await wait_for_async(lambda: member.owns(key), f"{key} to be owned")
 
 
-async def test_a_successor_with_a_dead_watch_still_sees_its_predecessors_writes(world, proxy):
+async def test_a_successor_with_a_dead_watch_still_sees_its_predecessors_writes(env, proxy):
     seen = {}
 
     async def successor(request):
         seen.setdefault(request.key, (request.object["data"], request.token))
 
-    world.ring(slices=1)
-    (key,) = world.create("a", data={"by": "nobody"})
-    first = await world.join(world.member())
+    env.create_ring(slices=1)
+    (key,) = env.create("a", data={"by": "nobody"})
+    first = await env.join(env.member())
     await owning(first, key)
     proxy.inject("configmaps", silence, is_watch)
-    await world.start(successor, kubeconfig=proxy.kubeconfig)
+    await env.start(successor, kubeconfig=proxy.kubeconfig)
     async with first.hold(key) as held:
         first.leave()
         await wait_for_async(lambda: not first.owns(key), "the successor to be warm")
-        await held.patch({"data": {"by": "first"}}, of=world.read("a"))
-        assert (world.slices()[0]["phase"], seen) == ("Draining", {})
+        await held.patch({"data": {"by": "first"}}, of=env.read("a"))
+        assert (env.slices()[0]["phase"], seen) == ("Draining", {})
     await first.wait()
     data, token = await wait_for_async(lambda: seen.get(key), "the successor's work")
     assert data == {"by": "first"}
     assert token > held.token
 
 
-async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(world, proxy):
-    world.ring(slices=16)
-    keys = world.create(*NAMES)
-    first, second = world.member(), world.member(kubeconfig=proxy.kubeconfig)
+async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(env, proxy):
+    env.create_ring(slices=16)
+    keys = env.create(*NAMES)
+    first, second = env.member(), env.member(kubeconfig=proxy.kubeconfig)
     informers = [member.informer("v1/configmaps") for member in (first, second)]
-    await world.join(first)
+    await env.join(first)
     await wait_for_async(lambda: len(informers[0].list()) == len(keys), "the first to hold all")
     refused = set()
 
@@ -62,13 +62,13 @@ async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(wor
 
     # Hold the newcomer's watch of its slices back until the whole plan is made, however busy the machine.
     async def after_the_plan(request):
-        await wait_for_async(lambda: sum("target" in status for status in world.slices()) == 8, "the plan")
+        await wait_for_async(lambda: sum("target" in status for status in env.slices()) == 8, "the plan")
         return await proxy.forward(request)
 
     proxy.inject("virtualnodeslices", after_the_plan, times=1)
     sampling = asyncio.create_task(sample())
-    await world.join(second)
-    await world.settled(first, second)
+    await env.join(second)
+    await env.settled(first, second)
     await wait_for_async(lambda: all(first.owns(key) != second.owns(key) for key in keys), "all to open")
     sampling.cancel()
     assert refused == {key for key in keys if second.owns(key)}
@@ -80,23 +80,23 @@ async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(wor
     assert not proxy.seen("configmaps", lambda request: request.query.get("resourceVersion") == "0")
 
 
-async def test_a_delete_during_a_move_reaches_the_successor(world):
+async def test_a_delete_during_a_move_reaches_the_successor(env):
     deleted = []
-    world.ring(slices=1)
-    (key,) = world.create("a")
-    first = await world.join(world.member())
+    env.create_ring(slices=1)
+    (key,) = env.create("a")
+    first = await env.join(env.member())
     await owning(first, key)
-    await world.start(lambda request: deleted.append(request.object is None))
+    await env.start(lambda request: deleted.append(request.object is None))
     async with first.hold(key):
         first.leave()
         await wait_for_async(lambda: not first.owns(key), "the slice to drain")
-        world.api.delete(f"{world.config_maps}/a")
+        env.api.delete(f"{env.config_maps}/a")
     assert await wait_for_async(lambda: deleted, "the successor's work") == [True]
 
 
-async def test_the_drain_timeout_cancels_a_hold_but_its_thread_keeps_the_slice(world):
-    world.ring(slices=1, drainTimeoutSeconds=1)
-    member = await world.join(world.member())
+async def test_the_drain_timeout_cancels_a_hold_but_its_thread_keeps_the_slice(env):
+    env.create_ring(slices=1, drainTimeoutSeconds=1)
+    member = await env.join(env.member())
     await owning(member, "any/key")
     phases = []
 
@@ -105,7 +105,7 @@ async def test_the_drain_timeout_cancels_a_hold_but_its_thread_keeps_the_slice(w
         with pytest.raises(NotOwned):
             held.sleep(30)
         time.sleep(0.3)  # room for a wrong release to land
-        phases.append(world.slices()[0]["phase"])
+        phases.append(env.slices()[0]["phase"])
 
     with pytest.raises(NotOwned, match="time to drain"):
         async with member.hold("any/key") as held:
@@ -114,26 +114,24 @@ async def test_the_drain_timeout_cancels_a_hold_but_its_thread_keeps_the_slice(w
     assert asyncio.current_task().cancelling() == 0
 
 
-async def test_a_write_of_unknown_outcome_delays_the_release_by_its_timeout(world, proxy):
-    world.ring(slices=1, leaseDurationSeconds=5)
-    (key,) = world.create("a")
-    member = await world.join(world.member(kubeconfig=proxy.kubeconfig))
+async def test_a_write_of_unknown_outcome_delays_the_release_by_its_timeout(env, proxy):
+    env.create_ring(slices=1, leaseDurationSeconds=5)
+    (key,) = env.create("a")
+    member = await env.join(env.member(kubeconfig=proxy.kubeconfig))
     await owning(member, key)
     proxy.inject("configmaps", answer(504, "Timeout"))
     began = time.monotonic()
     async with member.hold(key) as held:
         with pytest.raises(ApiError, match="504"):
-            await held.patch({"data": {"x": "y"}}, of=world.read("a"))
+            await held.patch({"data": {"x": "y"}}, of=env.read("a"))
     member.leave()
     await member.wait()
     timeout = int(proxy.seen("configmaps")[0].query["timeout"].removesuffix("ms")) / 1000
     assert time.monotonic() - began >= timeout
-    assert world.slices()[0]["phase"] == "Pending"
+    assert env.slices()[0]["phase"] == "Pending"
 
 
-async def test_work_pauses_while_heartbeats_go_unanswered_and_resumes_under_the_same_name(
-    world, proxy, caplog
-):
+async def test_work_pauses_while_heartbeats_go_unanswered_and_resumes_under_the_same_name(env, proxy, caplog):
     async def lose_the_answer(request):
         await proxy.forward(request)
         return web.Response(status=503)
@@ -148,9 +146,9 @@ async def test_work_pauses_while_heartbeats_go_unanswered_and_resumes_under_the_
             runs.append("cancelled")
             raise
 
-    world.ring(leaseDurationSeconds=5)
-    (key,) = world.create("a")
-    member = (await world.start(reconcile, kubeconfig=proxy.kubeconfig)).member
+    env.create_ring(leaseDurationSeconds=5)
+    (key,) = env.create("a")
+    member = (await env.start(reconcile, kubeconfig=proxy.kubeconfig)).member
     await wait_for_async(lambda: runs, "work")
     name, rule = member.name, proxy.inject("heartbeats", lose_the_answer)
     await wait_for_async(lambda: "Work is paused" in caplog.text, "the pause")
@@ -160,15 +158,15 @@ async def test_work_pauses_while_heartbeats_go_unanswered_and_resumes_under_the_
     assert member.name == name
 
 
-async def test_an_expired_member_registers_again_with_its_cache_and_a_greater_token(world, proxy):
+async def test_an_expired_member_registers_again_with_its_cache_and_a_greater_token(env, proxy):
     tokens = []
-    world.ring(leaseDurationSeconds=4)
-    world.create("a")
+    env.create_ring(leaseDurationSeconds=4)
+    env.create("a")
     member = (
-        await world.start(lambda request: tokens.append(request.token), kubeconfig=proxy.kubeconfig)
+        await env.start(lambda request: tokens.append(request.token), kubeconfig=proxy.kubeconfig)
     ).member
     await wait_for_async(lambda: tokens, "work")
-    await world.settled(member)
+    await env.settled(member)
     name, rule = member.name, proxy.inject("heartbeats", answer(503))
     cached = next(iter(member.informer("v1/configmaps")._shared.store.cache.entries.values()))
     await wait_for_async(lambda: member.name != name, "a new registration")
@@ -178,68 +176,68 @@ async def test_an_expired_member_registers_again_with_its_cache_and_a_greater_to
     assert member.informer("v1/configmaps")._shared.store.cache.entries[cached.key] is cached
 
 
-async def test_a_registration_whose_answer_is_lost_is_not_made_twice(world, proxy):
+async def test_a_registration_whose_answer_is_lost_is_not_made_twice(env, proxy):
     async def lose_the_answer(request):
         await proxy.forward(request)
         return web.Response(status=504)
 
-    world.ring()
+    env.create_ring()
     proxy.inject("members", lose_the_answer, lambda request: request.method == "POST", times=1)
-    member = await world.join(world.member(kubeconfig=proxy.kubeconfig, identity="Pod_One.example"))
+    member = await env.join(env.member(kubeconfig=proxy.kubeconfig, identity="Pod_One.example"))
     await owning(member, "any/key")
-    (stored,) = world.api.read(f"{world.ours}/members")["items"]
+    (stored,) = env.api.read(f"{env.base}/members")["items"]
     assert (stored["metadata"]["name"], stored["spec"]["identity"]) == (member.name, "Pod_One.example")
 
 
-async def test_a_blocked_event_loop_does_not_cost_the_lease(world):
-    world.ring(leaseDurationSeconds=3)
-    member = await world.join(world.member())
+async def test_a_blocked_event_loop_does_not_cost_the_lease(env):
+    env.create_ring(leaseDurationSeconds=3)
+    member = await env.join(env.member())
     await owning(member, "any/key")
     async with member.hold("any/key") as held:
         threading.Event().wait(4)
         held.check()
 
 
-async def test_a_stalled_event_loop_gives_the_lease_up_after_the_warm_timeout(world):
-    world.ring(leaseDurationSeconds=2, warmTimeoutSeconds=1)
-    member = await world.join(world.member())
-    wait_for(lambda: not world.api.read(f"{world.ours}/members")["items"], "the lease to run out")
+async def test_a_stalled_event_loop_gives_the_lease_up_after_the_warm_timeout(env):
+    env.create_ring(leaseDurationSeconds=2, warmTimeoutSeconds=1)
+    member = await env.join(env.member())
+    wait_for(lambda: not env.api.read(f"{env.base}/members")["items"], "the lease to run out")
     assert not member.owns("any/key")
 
 
 async def test_a_member_that_cannot_watch_its_slices_gives_the_lease_up_until_it_can(
-    world, proxy, monkeypatch, caplog
+    env, proxy, monkeypatch, caplog
 ):
     monkeypatch.setattr("vnodeslice._membership.state_machine.WATCH_RETRY_SECONDS", 0)
-    world.ring(slices=1, leaseDurationSeconds=2, warmTimeoutSeconds=1)
+    env.create_ring(slices=1, leaseDurationSeconds=2, warmTimeoutSeconds=1)
     refusal = proxy.inject("virtualnodeslices", answer(403, "Forbidden"))
-    member = await world.join(world.member(kubeconfig=proxy.kubeconfig))
-    await wait_for_async(lambda: world.slices() and world.slices()[0].get("lastIdentity"), "the failover")
+    member = await env.join(env.member(kubeconfig=proxy.kubeconfig))
+    await wait_for_async(lambda: env.slices() and env.slices()[0].get("lastIdentity"), "the failover")
     assert "the watch on this member's slices has failed" in caplog.text
     refusal["times"] = 0
     await owning(member, "any/key")
 
 
-async def test_a_member_that_cannot_list_says_so_and_releases_its_slices(world, proxy, caplog):
-    world.ring(slices=1, warmTimeoutSeconds=1)
+async def test_a_member_that_cannot_list_says_so_and_releases_its_slices(env, proxy, caplog):
+    env.create_ring(slices=1, warmTimeoutSeconds=1)
     proxy.inject("configmaps", answer(403, "Forbidden"), lambda request: request.query.get("limit") != "1")
-    await world.start(idle, kubeconfig=proxy.kubeconfig)
-    await wait_for_async(lambda: world.slices() and world.slices()[0].get("lastIdentity"), "the release")
+    await env.start(idle, kubeconfig=proxy.kubeconfig)
+    await wait_for_async(lambda: env.slices() and env.slices()[0].get("lastIdentity"), "the release")
     assert "Cannot list v1/configmaps, retrying: 403" in caplog.text
 
 
 @pytest.mark.parametrize("what", ["members", "rings"])
-async def test_deleting_its_member_or_ring_ends_a_controller(world, what):
-    world.ring()
-    controller = world.controller(idle)
+async def test_deleting_its_member_or_ring_ends_a_controller(env, what):
+    env.create_ring()
+    controller = env.controller(idle)
     serving = asyncio.create_task(controller.serve())
     await owning(controller.member, "any/key")
-    world.api.delete(f"{world.ours}/{what}/{controller.member.name if what == 'members' else 'web'}")
+    env.api.delete(f"{env.base}/{what}/{controller.member.name if what == 'members' else 'web'}")
     await asyncio.wait_for(serving, 30)
-    assert not world.api.read(f"{world.ours}/members")["items"]
+    assert not env.api.read(f"{env.base}/members")["items"]
 
 
-async def test_a_singleton_runs_on_one_member_at_a_time_and_restarts_after_a_failure(world):
+async def test_a_singleton_runs_on_one_member_at_a_time_and_restarts_after_a_failure(env):
     events = []
 
     def task(name):
@@ -255,13 +253,13 @@ async def test_a_singleton_runs_on_one_member_at_a_time_and_restarts_after_a_fai
 
         return run
 
-    world.ring(slices=1)
-    first, second = world.controller(idle), world.controller(idle)
+    env.create_ring(slices=1)
+    first, second = env.controller(idle), env.controller(idle)
     first.singleton("report", task("first"))
     second.singleton("report", task("second"))
-    await world.join(first.member)
+    await env.join(first.member)
     await wait_for_async(lambda: len(events) == 2, "the restart")
-    await world.join(second.member)
+    await env.join(second.member)
     first.member.leave()
     await wait_for_async(lambda: len(events) == 4, "the move")
     assert events == ["first began", "first began", "first ended", "second began"]
@@ -279,10 +277,10 @@ vnodeslice.Controller(
 """
 
 
-async def test_work_that_cannot_be_stopped_ends_the_process_before_its_lease_runs_out(world, proxy, python):
-    world.ring(slices=1, leaseDurationSeconds=5)
-    world.create("a")
-    process = python(proxy.kubeconfig, "-c", STUCK, world.namespace)
+async def test_work_that_cannot_be_stopped_ends_the_process_before_its_lease_runs_out(env, proxy, python):
+    env.create_ring(slices=1, leaseDurationSeconds=5)
+    env.create("a")
+    process = python(proxy.kubeconfig, "-c", STUCK, env.namespace)
     await wait_for_async(lambda: "stuck" in process.output(), "the handler", timeout=60)
     proxy.inject("heartbeats", answer(503))
     await wait_for_async(lambda: process.poll() is not None, "the exit")
@@ -300,59 +298,57 @@ logging.getLogger().addHandler(Remote())
 """
 
 
-async def test_a_log_that_hangs_in_the_same_outage_does_not_hold_up_the_exit(world, proxy, python):
-    world.ring(slices=1, leaseDurationSeconds=5)
-    world.create("a")
-    process = python(proxy.kubeconfig, "-c", HANGING_LOG + STUCK, world.namespace)
+async def test_a_log_that_hangs_in_the_same_outage_does_not_hold_up_the_exit(env, proxy, python):
+    env.create_ring(slices=1, leaseDurationSeconds=5)
+    env.create("a")
+    process = python(proxy.kubeconfig, "-c", HANGING_LOG + STUCK, env.namespace)
     await wait_for_async(lambda: "stuck" in process.output(), "the handler", timeout=60)
     proxy.inject("heartbeats", answer(503))
     await wait_for_async(lambda: process.poll() is not None, "the exit")
     assert process.returncode == 70
 
 
-async def test_sigterm_waits_for_a_handler_and_a_second_one_cancels_it(world, sandbox, python):
-    world.ring(slices=1)
-    world.create("a")
-    process = python(sandbox.kubeconfig, "-c", STUCK.replace("time.sleep", "request.sleep"), world.namespace)
+async def test_sigterm_waits_for_a_handler_and_a_second_one_cancels_it(env, sandbox, python):
+    env.create_ring(slices=1)
+    env.create("a")
+    process = python(sandbox.kubeconfig, "-c", STUCK.replace("time.sleep", "request.sleep"), env.namespace)
     await wait_for_async(lambda: "stuck" in process.output(), "the handler", timeout=60)
     process.terminate()
-    await wait_for_async(lambda: world.slices()[0]["phase"] == "Draining", "the slice to drain")
+    await wait_for_async(lambda: env.slices()[0]["phase"] == "Draining", "the slice to drain")
     assert process.poll() is None
     process.terminate()
     assert process.wait(15) == 0  # by itself it would be cancelled after 20 s
-    assert not world.api.read(f"{world.ours}/members")["items"]
+    assert not env.api.read(f"{env.base}/members")["items"]
 
 
 @pytest.mark.parametrize("watch_namespace", ["given", None])
-async def test_a_probe_by_name_is_as_new_as_any_write_and_needs_no_such_object(world, proxy, watch_namespace):
-    world.ring(slices=1)
-    member = world.member(kubeconfig=proxy.kubeconfig, watch_namespace=watch_namespace and world.namespace)
+async def test_a_probe_by_name_is_as_new_as_any_write_and_needs_no_such_object(env, proxy, watch_namespace):
+    env.create_ring(slices=1)
+    member = env.member(kubeconfig=proxy.kubeconfig, watch_namespace=watch_namespace and env.namespace)
     shared = member.informer("v1/configmaps")._shared
-    await world.join(member)
+    await env.join(member)
     for refuse in (False, True):
         rule = proxy.inject("configmaps", answer(400), lambda r: "fieldSelector" in r.query, times=refuse)
-        world.create(name := f"after-{rule['times']}".lower())
-        assert await shared.reflector._current_version() >= int(
-            world.read(name)["metadata"]["resourceVersion"]
-        )
+        env.create(name := f"after-{rule['times']}".lower())
+        assert await shared.reflector._current_version() >= int(env.read(name)["metadata"]["resourceVersion"])
         assert rule["hits"] == refuse
 
 
 async def test_a_member_whose_watch_is_waiting_to_reconnect_still_learns_that_it_was_asked_to_leave(
-    world, proxy, monkeypatch
+    env, proxy, monkeypatch
 ):
     monkeypatch.setattr(
         "vnodeslice._membership.state_machine.member_watch_timing", lambda spec, lease: WatchTiming(300, 1e9)
     )
-    world.ring(slices=1, leaseDurationSeconds=4)
+    env.create_ring(slices=1, leaseDurationSeconds=4)
     proxy.inject("members", answer(503), is_watch, times=1)
-    controller = world.controller(lambda request: None, kubeconfig=proxy.kubeconfig)
+    controller = env.controller(lambda request: None, kubeconfig=proxy.kubeconfig)
     serving, member = asyncio.create_task(controller.serve()), controller.member
     driver = member._manager.driver
     await wait_for_async(
         lambda: member.owns("any/key") and driver.watches[1]._waiting_to_reconnect, "the delay"
     )
     assert not proxy.watches("members")
-    world.api.delete(f"{world.ours}/members/{member.name}")
+    env.api.delete(f"{env.base}/members/{member.name}")
     await asyncio.wait_for(serving, 30)
-    assert not world.api.read(f"{world.ours}/members")["items"]
+    assert not env.api.read(f"{env.base}/members")["items"]

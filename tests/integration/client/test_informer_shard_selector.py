@@ -15,8 +15,8 @@ from vnodeslice_server.machinery.shard_selector import parse_shards
 
 
 @pytest.mark.parametrize("filters", [True, False])
-async def test_ranges_change_under_writes_without_a_gap(world, api, proxy, monkeypatch, filters):
-    world.ring(shardBy="UID")
+async def test_ranges_change_under_writes_without_a_gap(env, api, proxy, monkeypatch, filters):
+    env.create_ring(shardBy="UID")
     elsewhere = api.create("/api/v1/namespaces", {"metadata": {"generateName": "test-"}})["metadata"]["name"]
     prefix, plural, body = (
         (API, "rings", {"spec": {"slices": 1}}) if filters else ("/api/v1", "configmaps", {})
@@ -49,10 +49,10 @@ async def test_ranges_change_under_writes_without_a_gap(world, api, proxy, monke
     async def start(identity):
         options = {"watch_namespace": elsewhere, "kubeconfig": proxy.kubeconfig, "shard_selector": True}
         member = (
-            await world.start(reconcile, resource=resource, identity=identity, workers=24, **options)
+            await env.start(reconcile, resource=resource, identity=identity, workers=24, **options)
         ).member
         informers[member] = member.informer(resource)
-        await world.settled(*informers)
+        await env.settled(*informers)
         return member
 
     async def all_go_on():
@@ -65,7 +65,7 @@ async def test_ranges_change_under_writes_without_a_gap(world, api, proxy, monke
         return sorted(parse_shards(selector).bounds for selector in selectors)
 
     def owned(member):
-        slices = api.read(f"{world.ours}/virtualnodeslices", fieldSelector=f"member={member.name}")["items"]
+        slices = api.read(f"{env.base}/virtualnodeslices", fieldSelector=f"member={member.name}")["items"]
         spans = (Range(parse_bound(s["spec"]["start"]), parse_bound(s["spec"]["end"])) for s in slices)
         return tuple(itertools.chain(*cover(spans)))
 
@@ -75,7 +75,7 @@ async def test_ranges_change_under_writes_without_a_gap(world, api, proxy, monke
     first.leave()
     await first.wait()
     del informers[first]
-    await world.settled(*informers)
+    await env.settled(*informers)
     await wait_for_async(lambda: asked_for() == sorted(map(owned, informers)), "the watches to narrow")
     foreign.clear()
     await all_go_on()
@@ -99,19 +99,19 @@ async def test_ranges_change_under_writes_without_a_gap(world, api, proxy, monke
     assert all("shardSelector" in request.query for request in reads)
 
 
-async def test_only_objects_that_are_placed_by_their_own_uid_are_filtered(world, proxy):
+async def test_only_objects_that_are_placed_by_their_own_uid_are_filtered(env, proxy):
     options = {"kubeconfig": proxy.kubeconfig, "shard_selector": True, "create_ring": True}
-    controller = world.controller(lambda request: None, owns=["v1/secrets"], **options)
+    controller = env.controller(lambda request: None, owns=["v1/secrets"], **options)
     controller.member.informer("v1/services", sharded=False)
     controller.member.informer(Resource("v1/pods", key=lambda pod: None))
-    await world.join(controller.member)
-    assert world.api.read(f"{world.ours}/rings/web")["spec"]["shardBy"] == "UID"
+    await env.join(controller.member)
+    assert env.api.read(f"{env.base}/rings/web")["spec"]["shardBy"] == "UID"
     plurals = ("configmaps", "secrets", "services", "pods")
     await wait_for_async(lambda: all(map(proxy.watches, plurals)), "all to be watched")
     assert [p for p in plurals if proxy.seen(p, lambda r: "shardSelector" in r.query)] == ["configmaps"]
 
 
-async def test_a_ring_that_is_not_sharded_by_uid_is_refused(world):
-    world.ring()
+async def test_a_ring_that_is_not_sharded_by_uid_is_refused(env):
+    env.create_ring()
     with pytest.raises(ConfigurationError, match=r"needs a Ring with shardBy: UID, .* by Name"):
-        await world.join(world.member(shard_selector=True))
+        await env.join(env.member(shard_selector=True))

@@ -13,7 +13,7 @@ from vnodeslice import NotOwned, Unreachable
 
 @pytest.mark.parametrize("ending", ["fails", "is cancelled"])
 @pytest.mark.parametrize("kind", ["handler", "singleton", "hold"])
-async def test_a_slice_waits_for_every_thread_that_its_work_began(world, kind, ending):
+async def test_a_slice_waits_for_every_thread_that_its_work_began(env, kind, ending):
     began, told_to_stop, may_end = (threading.Event() for _ in range(3))
 
     def quick(held):
@@ -37,11 +37,11 @@ async def test_a_slice_waits_for_every_thread_that_its_work_began(world, kind, e
         async with member.hold("any/key") as held:
             await work(held)
 
-    world.ring(slices=1)
-    controller = world.controller(work)
-    member = await world.join(controller.member)
+    env.create_ring(slices=1)
+    controller = env.controller(work)
+    member = await env.join(controller.member)
     if kind == "handler":
-        world.create("a")
+        env.create("a")
     elif kind == "singleton":
         controller.singleton("one", work)
     else:
@@ -51,31 +51,31 @@ async def test_a_slice_waits_for_every_thread_that_its_work_began(world, kind, e
         member._manager.driver.leave(at_once=True)
         await wait_for_async(told_to_stop.is_set, "the slow thread to be told")
         await asyncio.sleep(0.3)  # room for a wrong release to land
-        assert world.slices()[0]["phase"] != "Pending"
+        assert env.slices()[0]["phase"] != "Pending"
     finally:
         may_end.set()
     await member.wait()
-    assert world.slices()[0]["phase"] == "Pending"
+    assert env.slices()[0]["phase"] == "Pending"
     if kind == "hold":
         with pytest.raises(NotOwned):
             await block
 
 
-async def test_a_delete_whose_connection_breaks_stays_of_unknown_outcome(world, proxy):
+async def test_a_delete_whose_connection_breaks_stays_of_unknown_outcome(env, proxy):
     async def cut(request):
         request.transport.abort()
         raise asyncio.CancelledError
 
-    world.ring(slices=1, leaseDurationSeconds=5)
-    (key,) = world.create("a")
-    member = await world.join(world.member(kubeconfig=proxy.kubeconfig))
+    env.create_ring(slices=1, leaseDurationSeconds=5)
+    (key,) = env.create("a")
+    member = await env.join(env.member(kubeconfig=proxy.kubeconfig))
     await wait_for_async(lambda: member.owns(key), "the slice")
     proxy.inject("configmaps", cut, times=1)
     proxy.inject("configmaps", answer(429, "TooManyRequests"))  # which would say nothing of the first
     began = time.monotonic()
     async with member.hold(key) as held:
         with pytest.raises(Unreachable):
-            await held.delete(world.read("a"))
+            await held.delete(env.read("a"))
     member.leave()
     await member.wait()
     (sent,) = proxy.seen("configmaps")

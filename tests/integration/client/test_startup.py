@@ -16,30 +16,28 @@ vnodeslice.Controller(ring="web", namespace=sys.argv[1], resource="v1/configmaps
 """
 
 
-async def test_no_apiservice(world, proxy):
+async def test_no_apiservice(env, proxy):
     proxy.inject("loadbalance.k8s.io", answer(404))
     with pytest.raises(ConfigurationError, match=r"no APIService.*vnodeslice install"):
-        await world.start(print, kubeconfig=proxy.kubeconfig)
+        await env.start(print, kubeconfig=proxy.kubeconfig)
 
 
-async def test_an_unavailable_server_is_waited_for(world, proxy, caplog):
-    world.ring()
+async def test_an_unavailable_server_is_waited_for(env, proxy, caplog):
+    env.create_ring()
     proxy.inject("loadbalance.k8s.io", answer(503), times=1)
-    assert (await world.start(print, kubeconfig=proxy.kubeconfig)).member.name
+    assert (await env.start(print, kubeconfig=proxy.kubeconfig)).member.name
     assert "APIService is unavailable" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("refused", "code"), [("loadbalance.k8s.io", 403), ("loadbalance.k8s.io", 404), ("configmaps", 403)]
 )
-async def test_the_refusals_of_a_kube_apiserver_that_is_starting_are_not_believed(
-    world, proxy, refused, code
-):
-    world.ring()
+async def test_the_refusals_of_a_kube_apiserver_that_is_starting_are_not_believed(env, proxy, refused, code):
+    env.create_ring()
     proxy.inject("readyz", answer(403), times=1)
     unready = proxy.inject("readyz", answer(500), times=1)
     rule = proxy.inject(refused, answer(code), when=lambda _: not unready["hits"])
-    assert (await world.start(print, kubeconfig=proxy.kubeconfig)).member.name
+    assert (await env.start(print, kubeconfig=proxy.kubeconfig)).member.name
     assert rule["hits"]
 
 
@@ -64,16 +62,16 @@ def test_too_little_rbac(sandbox, namespace, python):
     assert "--clusterrole vnodeslice-member" in line
 
 
-async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(world, sandbox):
-    kubeconfig = sandbox.service_account_kubeconfig(world.namespace, "app")
-    sandbox.grant_member(world.namespace, "app")
+async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(env, sandbox):
+    kubeconfig = sandbox.service_account_kubeconfig(env.namespace, "app")
+    sandbox.grant_member(env.namespace, "app")
     with pytest.raises(ConfigurationError, match="verb create on rings"):
-        await world.join(world.member(kubeconfig=kubeconfig, create_ring=True))
-    world.ring()
+        await env.join(env.member(kubeconfig=kubeconfig, create_ring=True))
+    env.create_ring()
     with pytest.raises(ConfigurationError, match=r"lacks list, watch on configmaps.*Role.*on secrets"):
-        await world.start(print, owns=["v1/secrets"], kubeconfig=kubeconfig)
-    assert not world.api.read(f"{world.ours}/members")["items"]
-    member = await world.join(world.member(kubeconfig=kubeconfig))
+        await env.start(print, owns=["v1/secrets"], kubeconfig=kubeconfig)
+    assert not env.api.read(f"{env.base}/members")["items"]
+    member = await env.join(env.member(kubeconfig=kubeconfig))
     await wait_for_async(lambda: member.owns("any/key"), "ownership")
 
 
@@ -92,22 +90,22 @@ async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(
         ({"context": "other"}, "no context 'other'"),
     ],
 )
-async def test_what_the_cluster_refuses_is_named(world, options, message):
-    world.ring(slices=1, shardBy="UID")
+async def test_what_the_cluster_refuses_is_named(env, options, message):
+    env.create_ring(slices=1, shardBy="UID")
     with pytest.raises(ConfigurationError, match=message):
-        await world.controller(print, **options).serve()
+        await env.controller(print, **options).serve()
 
 
-async def test_a_health_port_that_is_taken_is_named(world):
+async def test_a_health_port_that_is_taken_is_named(env):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        member = world.member(health_port=taken.getsockname()[1], health_host="127.0.0.1")
+        member = env.member(health_port=taken.getsockname()[1], health_host="127.0.0.1")
         with pytest.raises(ConfigurationError, match="cannot listen on health_port"):
-            await world.join(member)
+            await env.join(member)
 
 
-async def test_a_bad_informer_made_later_ends_the_member(world):
-    world.ring(slices=1)
+async def test_a_bad_informer_made_later_ends_the_member(env):
+    env.create_ring(slices=1)
     with pytest.raises(ConfigurationError, match="v1/podz"):
-        async with world.member() as member:
+        async with env.member() as member:
             member.informer("v1/podz")
             await member.wait()

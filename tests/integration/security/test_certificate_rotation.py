@@ -12,7 +12,7 @@ from cryptography import x509
 
 from tests.support import API, Api, wait_for
 from tests.support.scrape import Scrape
-from tests.support.witness import witnessed
+from tests.support.steady_controllers import steady_controllers
 from vnodeslice_certs import PairFiles, issue, new_authority, write_file
 
 REPLICAS = ("server-0", "server-1")
@@ -29,13 +29,13 @@ def sandbox(new_module_sandbox):
 
 
 @pytest.fixture(scope="module")
-def witness(sandbox):
-    with witnessed(sandbox, lease_seconds=6) as witness:
-        yield witness
+def controllers(sandbox):
+    with steady_controllers(sandbox, lease_seconds=6) as controllers:
+        yield controllers
 
 
 @contextlib.contextmanager
-def under_load(sandbox, witness):
+def under_load(sandbox, controllers):
     """Send requests through kube-apiserver during the block, and check that none fails."""
     done, results = threading.Event(), []
 
@@ -54,7 +54,7 @@ def under_load(sandbox, witness):
     finally:
         done.set()
         thread.join()
-    witness.check()
+    controllers.assert_undisturbed()
     assert set(results) == {"ok"}
 
 
@@ -82,9 +82,9 @@ def test_without_flow_control_responses_name_no_priority_level(sandbox):
         assert "X-Kubernetes-PF-PriorityLevel-UID" not in replica.get(RINGS).headers
 
 
-def test_the_serving_certificate_rotates_and_an_invalid_one_is_ignored(sandbox, witness):
+def test_the_serving_certificate_rotates_and_an_invalid_one_is_ignored(sandbox, controllers):
     pki = sandbox.pki
-    with under_load(sandbox, witness):
+    with under_load(sandbox, controllers):
         old, new = (
             served_certificates(sandbox),
             issue(pki.serving_ca.read(), "v", hosts=HOSTS, lifetime=timedelta(days=7)),
@@ -98,20 +98,20 @@ def test_the_serving_certificate_rotates_and_an_invalid_one_is_ignored(sandbox, 
     assert expiry(sandbox, "server-0", "serving") == new.certificate.not_valid_after_utc.timestamp()
 
 
-def test_the_serving_ca_rotates_with_the_ca_bundle(sandbox, api, witness):
+def test_the_serving_ca_rotates_with_the_ca_bundle(sandbox, api, controllers):
     def trust(bundle):
         api.merge(API_SERVICE, {"spec": {"caBundle": base64.b64encode(bundle).decode()}})
 
     old, new = sandbox.pki.serving_ca.read(), new_authority("next-serving-ca")
-    with under_load(sandbox, witness):
+    with under_load(sandbox, controllers):
         trust(old.certificate_pem + new.certificate_pem)
-        witness.check()
+        controllers.assert_undisturbed()
         install_certificate(sandbox, issue(new, "v", hosts=HOSTS))
         trust(new.certificate_pem)
         sandbox.pki.serving_ca.write(new)
 
 
-def test_the_front_proxy_ca_rotates_and_the_old_one_is_no_longer_trusted(sandbox, api, witness, tmp_path):
+def test_the_front_proxy_ca_rotates_and_the_old_one_is_no_longer_trusted(sandbox, api, controllers, tmp_path):
     pki, authority = sandbox.pki, new_authority("next-front-proxy-ca")
     old, new = PairFiles.named(tmp_path, "old"), PairFiles.named(tmp_path, "new")
     old.write(pki.front_proxy_client.read())
@@ -132,23 +132,23 @@ def test_the_front_proxy_ca_rotates_and_the_old_one_is_no_longer_trusted(sandbox
         api.merge(AUTHENTICATION, {"data": {key: pem}})
         return accepted(old) == {False} and api.read(AUTHENTICATION)["data"][key] == pem
 
-    with under_load(sandbox, witness), Api(sandbox, "server-0", cert=old) as kept_open:
+    with under_load(sandbox, controllers), Api(sandbox, "server-0", cert=old) as kept_open:
         assert accepted(new) == {False}
         both = pki.front_proxy_ca.certificate.read_bytes() + authority.certificate_pem
         write_file(pki.front_proxy_ca.certificate, both, private=False)
         wait_for(lambda: accepted(new) == {True}, "the new CA to be trusted", timeout=90)
         assert kept_open.get(RINGS, headers=as_admin).ok
         pki.front_proxy_client.write(new.read())
-        witness.check()
+        controllers.assert_undisturbed()
         pki.front_proxy_ca.write(authority)
         wait_for(only_the_new_is_listed, "the old CA to be dropped", timeout=90)
         assert kept_open.get(RINGS, headers=as_admin).status_code == 401
 
 
-def test_the_etcd_client_certificate_rotates(sandbox, api, witness):
-    pki, ring = sandbox.pki, f"{witness.path}/rings"
+def test_the_etcd_client_certificate_rotates(sandbox, api, controllers):
+    pki, ring = sandbox.pki, f"{controllers.path}/rings"
     new = issue(pki.etcd_ca.read(), "next-etcd-client", client=True, lifetime=timedelta(days=7))
-    with under_load(sandbox, witness), api.watch(ring) as events:
+    with under_load(sandbox, controllers), api.watch(ring) as events:
         name = next(events)["object"]["metadata"]["name"]
         pki.etcd_client.write(new)
         # The etcd watch is the last call to leave the old connection, more than a lease later.

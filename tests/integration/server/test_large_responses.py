@@ -24,8 +24,8 @@ WATCH_LIST = "watch=1&resourceVersion=0&allowWatchBookmarks=1"
 
 @pytest.fixture(scope="module")
 def entries():
-    world = ModelRing(slices=SIZE)
-    writes = (phases.create_slice(world.ring, index, f"{index:036}", world.as_of) for index in range(SIZE))
+    model = ModelRing(slices=SIZE)
+    writes = (phases.create_slice(model.ring, index, f"{index:036}", model.as_of) for index in range(SIZE))
     return [CacheEntry.of(write.key, write.value, 5) for write in writes]
 
 

@@ -32,10 +32,10 @@ def health():
     return {"health_host": "127.0.0.1", "health_port": free_port()}
 
 
-def register(world, identity, **spec):
+def register(env, identity, **spec):
     """Create a Member that has no process behind it."""
     body = {"metadata": {"name": identity}, "spec": {"ring": "web", "identity": identity, **spec}}
-    world.api.create(f"{world.ours}/members", body)
+    env.api.create(f"{env.base}/members", body)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def why(command):
     return until
 
 
-async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handler(world, proxy, command, why):
+async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handler(env, proxy, command, why):
     async def reconcile(request):
         if request.name == "bad":
             raise PermanentError("no \x1b[31mcolour")
@@ -73,13 +73,13 @@ async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handle
             await finish.wait()
 
     finish = asyncio.Event()
-    world.ring()
-    good, bad, flaky, slow = world.create("good", "bad", "flaky", "slow")
+    env.create_ring()
+    good, bad, flaky, slow = env.create("good", "bad", "flaky", "slow")
     assert "cluster-scoped" not in await why("no Active member", good)
     assert "/good, taken as cluster-scoped" in await why("no Active member", "good")
 
     refusal = proxy.inject("configmaps", answer(403, "Forbidden"), lambda r: r.query.get("limit") != "1")
-    member = (await world.start(reconcile, identity="web-0", kubeconfig=proxy.kubeconfig, **health())).member
+    member = (await env.start(reconcile, identity="web-0", kubeconfig=proxy.kubeconfig, **health())).member
     assert "v1/configmaps: cold; Cannot list" in await why(
         "web-0 cannot read v1/configmaps, so it waits", good
     )
@@ -91,40 +91,40 @@ async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handle
     assert "Last error:" in text
     await why("try again", flaky)
     await why("is being reconciled on web-0 now", slow)
-    await why("has no such object", f"{world.namespace}/absent")
+    await why("has no such object", f"{env.namespace}/absent")
     await why("If it is namespaced", "good")
 
     report = json.loads(await command("why", "web", slow, "-o", "json"))
-    stored = world.api.read(f"{world.ours}/virtualnodeslices/{report['slice']}")
+    stored = env.api.read(f"{env.base}/virtualnodeslices/{report['slice']}")
     assert stored["spec"]["start"] <= report["hash"] and int(report["hash"], 16) < int(
         stored["spec"]["end"], 16
     )
     assert (report["owner"], report["phase"]) == (member.name, "Active")
     assert report["token"] == report["health"]["gate"]["token"] == stored["status"]["epoch"]
 
-    await world.start(reconcile, identity="web-1")
-    world.api.merge(f"{world.ours}/members/{member.name}", {"spec": {"weight": 0}})
+    await env.start(reconcile, identity="web-1")
+    env.api.merge(f"{env.base}/members/{member.name}", {"spec": {"weight": 0}})
     await why("moving from web-0 to web-1", slow)
     assert ">" in (await command("top", "web")).splitlines()[4]
     finish.set()
     await why("web-1, because it has no health_port", slow)
 
 
-async def test_why_distinguishes_two_members_with_the_same_identity(world, why):
-    world.ring(slices=1)
-    first = await world.join(world.member(identity="laptop"))
+async def test_why_distinguishes_two_members_with_the_same_identity(env, why):
+    env.create_ring(slices=1)
+    first = await env.join(env.member(identity="laptop"))
     await wait_for_async(lambda: first.owns("a/b"), "ownership")
     async with first.hold("a/b"):
-        second = await world.join(world.member(identity="laptop"))
-        world.api.merge(f"{world.ours}/members/{first.name}", {"spec": {"weight": 0}})
+        second = await env.join(env.member(identity="laptop"))
+        env.api.merge(f"{env.base}/members/{first.name}", {"spec": {"weight": 0}})
         await why(f"moving from {first.name} to {second.name}", "a/b")
 
 
-async def test_why_on_a_uid_ring(world, why):
-    world.ring(shardBy="UID")
-    (key,) = world.create("a")
-    uid = world.read("a")["metadata"]["uid"]
-    await world.start(lambda request: None, **health())
+async def test_why_on_a_uid_ring(env, why):
+    env.create_ring(shardBy="UID")
+    (key,) = env.create("a")
+    uid = env.read("a")["metadata"]["uid"]
+    await env.start(lambda request: None, **health())
     assert await why("Nothing is wrong", uid) == await why(
         "Nothing is wrong", key, "--resource", "v1/configmaps"
     )
@@ -134,16 +134,16 @@ async def test_why_on_a_uid_ring(world, why):
         await why("", f"{key}-absent", "--resource", "v1/configmaps")
 
 
-async def test_why_never_shows_a_response_that_is_not_from_the_owners_health_port(world, why):
+async def test_why_never_shows_a_response_that_is_not_from_the_owners_health_port(env, why):
     async def redirect(request):
         requests.append(request)
         raise web.HTTPFound("/elsewhere", text="secret")
 
     requests, port, other = [], free_port(), health()
-    world.ring(leaseDurationSeconds=600)
-    register(world, "silent", address=f"127.0.0.1:{port}")
+    env.create_ring(leaseDurationSeconds=600)
+    register(env, "silent", address=f"127.0.0.1:{port}")
     assert "cannot connect" in await why("its health port gave no answer", "a/b")
-    await world.join(world.member(weight=0, **other))
+    await env.join(env.member(weight=0, **other))
     assert "another member" in await why("no answer", "a/b", "--address", f"127.0.0.1:{other['health_port']}")
     runner = web.ServerRunner(web.Server(redirect))
     await runner.setup()
@@ -155,7 +155,7 @@ async def test_why_never_shows_a_response_that_is_not_from_the_owners_health_por
     assert "not a member's health port" in text
     assert "secret" not in text
     assert [(request.path, "Authorization" in request.headers) for request in requests] == [("/key", False)]
-    world.api.merge(f"{world.ours}/members/silent", {"spec": {"address": f"127.0.0.1:{port}/admin?"}})
+    env.api.merge(f"{env.base}/members/silent", {"spec": {"address": f"127.0.0.1:{port}/admin?"}})
     assert "not HOST:PORT" in await why("no answer", "a/b")
 
 
@@ -168,16 +168,16 @@ async def test_why_never_shows_a_response_that_is_not_from_the_owners_health_por
         (["why", "web", "a/b", "--address", "nonsense"], "HOST:PORT"),
     ],
 )
-async def test_the_error_for_bad_input_gives_the_cause(world, command, arguments, cause):
-    world.ring(slices=1)
+async def test_the_error_for_bad_input_gives_the_cause(env, command, arguments, cause):
+    env.create_ring(slices=1)
     with pytest.raises(ToolError, match=cause):
         await command(*arguments)
 
 
-async def test_top_prints_once_through_kubectl_and_for_a_user_who_may_not_see_events(world, sandbox, command):
-    world.ring(slices=2, leaseDurationSeconds=600)
-    register(world, "web-0")
-    await wait_for_async(lambda: [s["phase"] for s in world.slices()] == ["Active"] * 2, "an owner")
+async def test_top_prints_once_through_kubectl_and_for_a_user_who_may_not_see_events(env, sandbox, command):
+    env.create_ring(slices=2, leaseDurationSeconds=600)
+    register(env, "web-0")
+    await wait_for_async(lambda: [s["phase"] for s in env.slices()] == ["Active"] * 2, "an owner")
 
     async def joined():
         report = json.loads(await command("top", "web", "-o", "json"))
@@ -187,8 +187,8 @@ async def test_top_prints_once_through_kubectl_and_for_a_user_who_may_not_see_ev
     whole = {"firstSlice": 0, "lastSlice": 1, "phase": "Active", "owner": "web-0", "target": None}
     assert (report["ranges"], report["members"][0]["slices"]) == ([whole], 2)
 
-    kubeconfig = sandbox.service_account_kubeconfig(world.namespace, "viewer")
-    sandbox.grant_member(world.namespace, "viewer")
+    kubeconfig = sandbox.service_account_kubeconfig(env.namespace, "viewer")
+    sandbox.grant_member(env.namespace, "viewer")
     config = yaml.safe_load(kubeconfig.read_text())
     context = config.pop("current-context")
     kubeconfig.write_text(yaml.safe_dump(config))
@@ -200,8 +200,8 @@ async def test_top_prints_once_through_kubectl_and_for_a_user_who_may_not_see_ev
     assert "Usage: kubectl vnodeslice" in subprocess.check_output([*plugin, "-h"], env=environment, text=True)
 
 
-def test_top_updates_live_on_a_terminal_and_restores_it_on_exit(world, sandbox):
-    world.ring(slices=2, leaseDurationSeconds=600)
+def test_top_updates_live_on_a_terminal_and_restores_it_on_exit(env, sandbox):
+    env.create_ring(slices=2, leaseDurationSeconds=600)
     ours, theirs = pty.openpty()
     os.set_blocking(ours, False)
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
@@ -216,13 +216,13 @@ def test_top_updates_live_on_a_terminal_and_restores_it_on_exit(world, sandbox):
 
         wait_for(found, repr(text), interval=0.01)
 
-    command = [*COMMAND, "top", "web", "--kubeconfig", sandbox.kubeconfig, "-n", world.namespace]
+    command = [*COMMAND, "top", "web", "--kubeconfig", sandbox.kubeconfig, "-n", env.namespace]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as top:
         try:
             shows("No member has joined.")
-            register(world, "web-0")
+            register(env, "web-0")
             shows("aaaa")
-            register(world, "web-1")
+            register(env, "web-1")
             shows("~~~~")
             os.write(ours, b"q")
             shows("\x1b[?1049l")

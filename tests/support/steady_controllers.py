@@ -6,7 +6,7 @@ from tests.support import API, Api
 from vnodeslice_tools.demo.fleet import DemoFleet
 
 
-class Witness:
+class SteadyControllers:
     """Two real controllers in a balanced ring. Any later write to their Members or slices fails the check."""
 
     def __init__(self, fleet, api, lease_seconds):
@@ -14,16 +14,16 @@ class Witness:
         self.path = f"{API}/namespaces/{fleet.namespace}"
         self._versions = self._read()
 
-    def check(self):
+    def assert_undisturbed(self):
         """Check that every key is being reconciled, under the original leases and epochs."""
         self.fleet.settle()
         assert self._read() == self._versions
 
-    def check_after_a_lease(self):
-        """Check after waiting long enough for a lease that is no longer renewed to expire."""
+    def assert_undisturbed_after_a_lease(self):
+        """Wait for longer than a lease, so that one that is no longer renewed expires, and then check."""
         with self._api.watch(f"{self.path}/members", timeoutSeconds=self._lease_seconds + 1) as events:
             assert {event["type"] for event in events} == {"ADDED"}
-        self.check()
+        self.assert_undisturbed()
 
     def _read(self):
         return {
@@ -34,10 +34,10 @@ class Witness:
 
 
 @contextlib.contextmanager
-def witnessed(sandbox, lease_seconds):
+def steady_controllers(sandbox, lease_seconds):
     spec = {"slices": 8, "leaseDurationSeconds": lease_seconds}
-    with DemoFleet(sandbox, "witness", objects=2, ring_spec=spec) as fleet, Api(sandbox) as api:
+    with DemoFleet(sandbox, "steady", objects=2, ring_spec=spec) as fleet, Api(sandbox) as api:
         fleet.start("a")
         fleet.start("b")
         fleet.settle()
-        yield Witness(fleet, api, lease_seconds)
+        yield SteadyControllers(fleet, api, lease_seconds)
