@@ -1,5 +1,5 @@
 """A deterministic simulation of a ring. docs/internals/verification.md says what it covers.
 
-The planner, the phase rules, the cache, the gate, the pacer, the queue and the informer's store are the
-production code. Only what would do I/O is modelled here, and one seed makes every choice.
+The server's planner, heartbeat steps and cache are the production code, and so are the client's state
+machine, work queue and informer store. Only I/O is modelled here, and one seed makes every random choice.
 """

@@ -7,7 +7,7 @@ import itertools
 import math
 from functools import partial
 
-from tests.simulation.kernel import Stream
+from tests.simulation.simulator import Stream
 from tests.support.model_etcd import ModelEtcd
 from tests.support.model_registry import CALLER, STAMP, create_write, delete_write
 from vnodeslice._api.kinds import Heartbeat, Member, MemberSpec, Ring
@@ -55,16 +55,16 @@ class _SharedCache(WatchCache):
 
 
 class ControlPlane:
-    def __init__(self, kernel):
-        self.kernel = kernel
+    def __init__(self, sim):
+        self.sim = sim
         self.down_until = 0.0
         """Until this time members cannot reach the API, while their leases keep running out."""
         self.uids = (f"uid-{number}" for number in itertools.count())
         self.model = ModelEtcd()
         self.decoded = {}
         self.writes_planned_by_load = 0
-        self.truth = _SharedCache(self.decoded)
-        """What a consistent read shows."""
+        self.latest = _SharedCache(self.decoded)
+        """This cache never lags, so it shows what a consistent read would."""
         self._leases = {}  # For each lease id, its duration and when it was last renewed.
         self.term = 1
         self.frozen_leaders = 0
@@ -72,17 +72,17 @@ class ControlPlane:
 
     @property
     def ring(self):
-        return self.truth[RINGS.stored].get("ns", "web")
+        return self.latest[RINGS.stored].get("ns", "web")
 
     def member(self, name):
-        return self.truth[MEMBERS.stored].get("ns", name)
+        return self.latest[MEMBERS.stored].get("ns", name)
 
     def commit(self, write):
         if revision := self.model.commit(write):
             self._changed()
         return revision
 
-    def make_ring(self, spec):
+    def create_ring(self, spec):
         ring = Ring(metadata=ObjectMeta(name="web", namespace="ns"), spec=spec)
         self.commit(create_write(RINGS, ring, next(self.uids), self))
 
@@ -103,20 +103,20 @@ class ControlPlane:
         """Return the lease's duration, or 0 if it has ended."""
         if lease not in self._leases:
             return 0
-        self._leases[lease][1] = self.kernel.now
+        self._leases[lease][1] = self.sim.now
         return self._leases[lease][0]
 
     def depose_leader(self, until):
         """Freeze etcd's leader until that time. When it wakes, it revokes some of the leases that it knew."""
         self.term += 1
         self.frozen_leaders += 1
-        self.kernel.at(until, self._thaw_leader, list(self._leases))
+        self.sim.at(until, self._resume_leader, list(self._leases))
 
     def watch(self, name):
         """Return a growing list of the events of a member's slices and Member, and a list of callbacks."""
         events, listeners = [], []
         for strategy, field in ((SLICES, "member"), (MEMBERS, "metadata.name")):
-            collection = self.truth[strategy.stored]
+            collection = self.latest[strategy.stored]
             watcher = Watcher(Selection(strategy.stored, "ns", None, (FieldTerm(field, name, False),)), 0)
             events += [("ADDED", entry.obj) for entry in collection if watcher.selection.matches(entry.obj)]
 
@@ -130,15 +130,15 @@ class ControlPlane:
             collection.watchers.add(watcher)
         return events, listeners
 
-    # The two methods that a strategy's admission needs of a Store.
+    # A strategy's admission calls these two methods of a Store.
 
     async def get(self, kind, namespace, name):
-        return self.truth[kind].get(namespace, name)
+        return self.latest[kind].get(namespace, name)
 
     async def grant(self, seconds):
         lease = EtcdLease(next(self.uids), seconds)
-        self._leases[lease.id] = [seconds, self.kernel.now]
-        self.kernel.after(seconds, self._expire, lease.id)
+        self._leases[lease.id] = [seconds, self.sim.now]
+        self.sim.after(seconds, self._expire, lease.id)
         return lease
 
     def _admit(self, member, uid, answer, attempts):
@@ -150,25 +150,25 @@ class ControlPlane:
 
         def insert():
             if write.lease in self._leases and self.commit(write):
-                self.kernel.send(answer, write.value)
+                self.sim.send(answer, write.value)
             elif attempts > 1 and not self.member(member.metadata.name):
                 self._admit(member, uid, answer, attempts - 1)
 
-        self.kernel.after(self.kernel.latency(), insert)
+        self.sim.after(self.sim.latency(), insert)
 
-    def _thaw_leader(self, known):
+    def _resume_leader(self, known):
         self.frozen_leaders -= 1
         for lease in known:
-            if self.kernel.chance(0.5):
-                self.kernel.send(self._revoke, lease)
+            if self.sim.chance(0.5):
+                self.sim.send(self._revoke, lease)
 
     def _expire(self, lease):
         if lease not in self._leases:
             return
         seconds, renewed_at = self._leases[lease]
-        if self.kernel.now < renewed_at + seconds:
-            late = self.kernel.between(0, 0.9) if self.kernel.chance(0.3) else 0
-            self.kernel.at(renewed_at + seconds + late, self._expire, lease)
+        if self.sim.now < renewed_at + seconds:
+            late = self.sim.between(0, 0.9) if self.sim.chance(0.3) else 0
+            self.sim.at(renewed_at + seconds + late, self._expire, lease)
         else:
             self._revoke(lease)
 
@@ -179,16 +179,16 @@ class ControlPlane:
             self._changed()
 
     def _changed(self):
-        self.truth.apply(self.model.log[-1:], self.model.revision, self.kernel.now)
+        self.latest.apply(self.model.log[-1:], self.model.revision, self.sim.now)
         for replica in self.replicas:
-            replica.feed.poke()
+            replica.etcd_watch.notify()
 
 
 class Replica:
     def __init__(self, plane):
-        self._plane, self._kernel = plane, plane.kernel
+        self._plane, self._sim = plane, plane.sim
         self.cache = _SharedCache(plane.decoded)
-        self.feed = Stream(self._kernel, plane.model.log, self._apply)
+        self.etcd_watch = Stream(self._sim, plane.model.log, self._apply)
         self.views = RingViews(self.cache, lambda key: self._plan_soon(0.02))
         self.loads = LoadReports(self.cache)
         self.cache.observers.append(self.loads)
@@ -203,7 +203,7 @@ class Replica:
 
     def start_planning(self):
         self.cache.observers[:] = [self.loads, self.views]
-        self.views.restart(self._kernel.now)
+        self.views.restart(self._sim.now)
         self._plan_soon(0)
 
     def stop_planning(self):
@@ -214,12 +214,12 @@ class Replica:
 
         def respond(outcome):
             if isinstance(outcome, Heartbeat):
-                self._kernel.send(answer, GONE if spec.stopped else outcome.status)
+                self._sim.send(answer, GONE if spec.stopped else outcome.status)
             else:
-                self._kernel.send(answer, GONE if outcome is GONE else None)
+                self._sim.send(answer, GONE if outcome is GONE else None)
 
         heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
-        self._drive(heartbeat_steps(heartbeat, CALLER, self.cache, self.loads, self._kernel.now), respond)
+        self._drive(heartbeat_steps(heartbeat, CALLER, self.cache, self.loads, self._sim.now), respond)
 
     def _drive(self, steps, finish, sent=None):
         """Run `steps` on simulated time, and call `finish` with their result, with GONE, or with _FAILED."""
@@ -228,7 +228,7 @@ class Replica:
             if result is _FAILED:
                 finish(_FAILED)
             else:
-                self._drive(steps, finish, (result, self._kernel.now))
+                self._drive(steps, finish, (result, self._sim.now))
 
         try:
             action = steps.send(sent)
@@ -243,23 +243,23 @@ class Replica:
             self._perform(action, _once(resume))
 
     def _perform(self, action, resume):
-        plane, kernel = self._plane, self._kernel
+        plane, sim = self._plane, self._sim
         match action:
             case RenewLease(lease):
                 resume(plane.renew(lease))
             case ReadMember(name=name):
-                kernel.after(kernel.latency(), resume, plane.member(name))
+                sim.after(sim.latency(), resume, plane.member(name))
             case SyncCache():
-                self._syncs.append((plane.truth.revision, resume))
-                kernel.after(_SYNC_TIMEOUT_SECONDS, resume, _FAILED)
+                self._syncs.append((plane.latest.revision, resume))
+                sim.after(_SYNC_TIMEOUT_SECONDS, resume, _FAILED)
                 self._finish_syncs()
             case CommitWrites(writes):
                 outstanding = {write.key for write in writes}
                 for write in writes:
-                    kernel.send(self._commit, write, outstanding, resume, repeatable=True)
-                kernel.after(_COMMIT_TIMEOUT_SECONDS, resume, _FAILED)
+                    sim.send(self._commit, write, outstanding, resume, repeatable=True)
+                sim.after(_COMMIT_TIMEOUT_SECONDS, resume, _FAILED)
             case ApplyReports(steps=steps, timeout_seconds=seconds):
-                kernel.after(seconds, resume)
+                sim.after(seconds, resume)
                 self._drive(steps, lambda outcome: resume())
 
     def _commit(self, write, outstanding, resume):
@@ -278,26 +278,26 @@ class Replica:
 
     def _poll(self):
         answering = _ETCD_MEMBERS[:-1] if self._plane.frozen_leaders else _ETCD_MEMBERS
-        self._kernel.after(self._kernel.latency(), self._polled, dict.fromkeys(answering, self._plane.term))
+        self._sim.after(self._sim.latency(), self._polled, dict.fromkeys(answering, self._plane.term))
 
     def _polled(self, terms):
-        self._raft_terms.record_poll(_ETCD_MEMBERS, terms, self._kernel.now)
+        self._raft_terms.record_poll(_ETCD_MEMBERS, terms, self._sim.now)
         self._polling = not self._raft_terms.agreed
         if self._polling:
-            self._kernel.after(0.5, self._poll)
+            self._sim.after(0.5, self._poll)
 
     def _apply(self, records):
         self._raft_terms.observe(self._plane.term)
         if not self._raft_terms.agreed and not self._polling:
             self._polling = True
             self._poll()
-        self.cache.apply(records, records[-1].revision, self._kernel.now)
+        self.cache.apply(records, records[-1].revision, self._sim.now)
         self._finish_syncs()
 
     def _plan_soon(self, seconds):
-        if self.planning and (time := self._kernel.now + seconds) < self._plan_at:
+        if self.planning and (time := self._sim.now + seconds) < self._plan_at:
             self._plan_at = time
-            self._kernel.at(time, self._plan, time)
+            self._sim.at(time, self._plan, time)
 
     def _plan(self, due):
         if due != self._plan_at:
@@ -307,7 +307,7 @@ class Replica:
             self._plan_soon(0.05)
         elif self.planning and (view := self.views.rings.get(("ns", "web"))):
             as_of, new_uid = AsOf(self.cache.revision, STAMP), partial(next, self._plane.uids)
-            steps = plan_round(view, self._kernel.now, as_of, new_uid, self._raft_terms.doubt_until)
+            steps = plan_round(view, self._sim.now, as_of, new_uid, self._raft_terms.doubt_until)
             self._in_round = True
             self._drive(self._counted(steps) if view.costs.by_index else steps, self._finish_round)
 
@@ -327,7 +327,7 @@ class Replica:
 
     def _finish_round(self, replan_at):
         self._in_round = False
-        self._plan_soon(0.1 if replan_at is _FAILED else max(0.01, replan_at - self._kernel.now + 1e-6))
+        self._plan_soon(0.1 if replan_at is _FAILED else max(0.01, replan_at - self._sim.now + 1e-6))
 
 
 def _once(callback):

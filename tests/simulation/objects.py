@@ -40,5 +40,5 @@ class Objects:
         self.log.append(stored)
         self.streams = [stream for stream in self.streams if stream.open]
         for stream in self.streams:
-            stream.poke()
+            stream.notify()
         return version

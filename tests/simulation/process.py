@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from tests.simulation.control_plane import GONE
-from tests.simulation.kernel import Stream
+from tests.simulation.simulator import Stream
 from vnodeslice._api.kinds import Member, MemberSpec
 from vnodeslice._api.ranges import EVERYTHING
 from vnodeslice._informer.store import InformerStore
@@ -29,32 +29,32 @@ class Process:
     """`loop` and `thread` run a call on the event loop or on the heartbeat thread. Faults can block each."""
 
     def __init__(self, run, name, identity):
-        self.run, self.kernel, self.plane, self.objects = run, run.kernel, run.plane, run.objects
+        self.run, self.sim, self.plane, self.objects = run, run.sim, run.plane, run.objects
         self.name, self.identity = name, identity
         self.alive = True
         self.frozen_until = self.blocked_until = self.cut_until = self.slice_watch_refused_until = 0.0
-        self._rate = 1 + self.kernel.between(-_MAX_DRIFT, _MAX_DRIFT)
-        self._clock_offset = self.kernel.between(100, 10_000)
+        self._rate = 1 + self.sim.between(-_MAX_DRIFT, _MAX_DRIFT)
+        self._clock_offset = self.sim.between(100, 10_000)
         config = MemberConfig(MemberSpec(ring="web", identity=identity), _SHUTDOWN_SECONDS)
-        self.machine = MemberStateMachine(config, self.kernel.rng)
+        self.machine = MemberStateMachine(config, self.sim.rng)
         self.gate = self.machine.gate
         self.store = InformerStore(server_filters=run.filtering)
-        self.queue = WorkQueue(self.gate, self.kernel.rng)
+        self.queue = WorkQueue(self.gate, self.sim.rng)
         self.machine.slices.add_store(self.store, self.now)
         self.store.cache.subscribe(self._object_changed)
         self.slice_stream = self.object_stream = None
         self._heartbeats = self._attempt = self._watch_id = None
         self._running = {}  # For each hold, the index of its work in the history.
-        self._alarms, self._backlogs, self._unblock_at = {}, {}, {}
+        self._wake_times, self._backlogs, self._unblock_at = {}, {}, {}
         self.loop(self.machine.start, "ns", self.now)
 
     @property
     def now(self):
-        return self._clock_offset + self.kernel.now * self._rate
+        return self._clock_offset + self.sim.now * self._rate
 
     @property
     def connected(self):
-        return self.kernel.now >= max(self.cut_until, self.plane.down_until)
+        return self.sim.now >= max(self.cut_until, self.plane.down_until)
 
     def loop(self, call, *args):
         self._run_on(self.loop, max(self.frozen_until, self.blocked_until), call, args, self._tick)
@@ -65,7 +65,7 @@ class Process:
     def end(self):
         self.alive = False
         for index in self._running.values():
-            self.run.amend(index, end=self.kernel.now)
+            self.run.update_work(index, end=self.sim.now)
         for stream in filter(None, (self.slice_stream, self.object_stream)):
             stream.open = False
         self.run.ended(self)
@@ -85,10 +85,10 @@ class Process:
             return
         backlog = self._backlogs.setdefault(runner, deque())
         backlog.append((call, args))
-        if self.kernel.now < blocked_until:
+        if self.sim.now < blocked_until:
             if self._unblock_at.get(runner) != blocked_until:
                 self._unblock_at[runner] = blocked_until
-                self.kernel.at(blocked_until, runner, _nothing)
+                self.sim.at(blocked_until, runner, _nothing)
             return
         while backlog and self.alive:
             call, args = backlog.popleft()
@@ -96,16 +96,16 @@ class Process:
             if self.alive:
                 then()
 
-    def _alarm(self, runner, at):
+    def _wake_at(self, runner, at):
         """Wake the loop or the thread at that time on this process's clock, unless it wakes sooner."""
-        time = max(self.kernel.now, (at - self._clock_offset) / self._rate) + 1e-6
-        if at < math.inf and not self.kernel.now < self._alarms.get(runner, 0) <= time:
-            self._alarms[runner] = time
-            self.kernel.at(time, runner, _nothing)
+        time = max(self.sim.now, (at - self._clock_offset) / self._rate) + 1e-6
+        if at < math.inf and not self.sim.now < self._wake_times.get(runner, 0) <= time:
+            self._wake_times[runner] = time
+            self.sim.at(time, runner, _nothing)
 
     def _request(self, call, *args, **options):
         if self.connected:
-            self.kernel.send(call, *args, **options)
+            self.sim.send(call, *args, **options)
 
     def _answer(self, runner, call, *args):
         """Return the function that a server calls with its answer."""
@@ -126,7 +126,7 @@ class Process:
         while taken := self.queue.take(now):
             self._begin(*taken)
         timer = self.queue.wake_at() if self.gate.admits(now) else math.inf
-        self._alarm(self.loop, min(self.machine.wake_at(now), self.store.wake_at(), timer, now + 0.5))
+        self._wake_at(self.loop, min(self.machine.wake_at(now), self.store.wake_at(), timer, now + 0.5))
 
     def _perform_actions(self):
         while taken := self.machine.take_actions():
@@ -141,7 +141,7 @@ class Process:
                 if hold.cancel:
                     hold.cancel()
             case actions.StartHeartbeats() | actions.SetReports() | actions.StopHeartbeats():
-                self.kernel.after(0, self.thread, self._perform_on_thread, action)
+                self.sim.after(0, self.thread, self._perform_on_thread, action)
             case actions.StartWatches(name):
                 self._start_slice_watch(name)
             case actions.StopWatches():
@@ -168,10 +168,10 @@ class Process:
                 )
 
         self._request(self._serve, request, self._answer(self.loop, finish))
-        self.kernel.after(_REQUEST_TIMEOUT_SECONDS, lambda: pending and self.loop(finish, _TIMED_OUT))
+        self.sim.after(_REQUEST_TIMEOUT_SECONDS, lambda: pending and self.loop(finish, _TIMED_OUT))
 
     def _serve(self, request, answer):
-        """Play kube-apiserver's and the registry's part in one request."""
+        """Answer one request as kube-apiserver and the registry would."""
         plane, outcome = self.plane, None
         match request:
             case actions.ReadRing() | actions.RefreshRing():
@@ -186,29 +186,29 @@ class Process:
             case actions.DeleteMember(member):
                 if (stored := plane.member(member.name)) and stored.obj.metadata.uid == member.uid:
                     plane.delete_member(member.name)
-        self.kernel.send(answer, outcome)
+        self.sim.send(answer, outcome)
 
     def _start_slice_watch(self, name):
         """One stream stands for both the watch on the member's slices and the watch on its Member."""
         events, listeners = self.plane.watch(name)
-        lag = self.kernel.rng.choice([0, 0, 0.3, 1.5])
-        stream = Stream(self.kernel, events, lambda batch: self.loop(self._watched, stream, batch), lag)
+        lag = self.sim.rng.choice([0, 0, 0.3, 1.5])
+        stream = Stream(self.sim, events, lambda batch: self.loop(self._watched, stream, batch), lag)
         self.slice_stream, stream.position = stream, 0
-        listeners.append(stream.poke)
-        if self.kernel.now < self.slice_watch_refused_until:
+        listeners.append(stream.notify)
+        if self.sim.now < self.slice_watch_refused_until:
             self._check_slice_watch(stream)
-        stream.poke()
+        stream.notify()
 
     def _check_slice_watch(self, stream):
         if stream.open:
-            healthy = self.kernel.now >= (until := self.slice_watch_refused_until)
+            healthy = self.sim.now >= (until := self.slice_watch_refused_until)
             self.machine.slice_watch_changed(self.now, healthy=healthy)
             if not healthy:
                 stream.stalled_until = max(stream.stalled_until, until)
-                self.kernel.at(until, self.loop, self._check_slice_watch, stream)
+                self.sim.at(until, self.loop, self._check_slice_watch, stream)
 
     def _watched(self, stream, events):
-        if self.kernel.chance(self.kernel.delay):  # After a relist, only each object's last state is seen.
+        if self.sim.chance(self.sim.delay):  # After a relist, only each object's last state is seen.
             events = list({(obj.kind, obj.metadata.name): (change, obj) for change, obj in events}.values())
         for change, obj in events:
             if stream.open:
@@ -238,23 +238,23 @@ class Process:
             if store.position is not None:
                 ranges = store.watched_ranges.ranges if store.watched_ranges else [EVERYTHING]
                 stream = Stream(
-                    self.kernel,
+                    self.sim,
                     self.objects.log,
                     lambda batch: self.loop(self._applied, stream, batch, ranges),
                     self.run.watch_lag,
                 )
                 self.object_stream, stream.position = stream, store.position
                 self.objects.streams.append(stream)
-                stream.poke()
+                stream.notify()
 
     def _consistent_read(self, finish, abandon, read):
         def serve():
             snapshot = self.objects.version, [*self.objects.present.values()]
             answer = self._answer(self.loop, finish, read)
-            self.kernel.after(self.kernel.between(0, self.run.read_lag), self.kernel.send, answer, *snapshot)
+            self.sim.after(self.sim.between(0, self.run.read_lag), self.sim.send, answer, *snapshot)
 
         self._request(serve)
-        self.kernel.after(2, self.loop, abandon, read)
+        self.sim.after(2, self.loop, abandon, read)
 
     def _listed(self, listing, version, items):
         for item in items:
@@ -273,59 +273,59 @@ class Process:
     # A handler reads its object, may write it, and takes a while. Some handlers ignore their cancellation.
 
     def _begin(self, item, hold):
-        kernel, entry = self.kernel, self.store.cache.entries.get(item.key)
+        sim, entry = self.sim, self.store.cache.entries.get(item.key)
         record = history.Work(
             item.key,
             self.name,
             hold.ownership.epoch,
-            kernel.now,
+            sim.now,
             math.inf,
             entry and entry.version,
             (),
             False,
         )
         index = self._running[hold] = self.run.record(record)
-        seconds = kernel.between(0.01, self.run.work_seconds)
-        if kernel.chance(self.run.uncancellable):
-            seconds = kernel.between(1, 10)
+        seconds = sim.between(0.01, self.run.work_seconds)
+        if sim.chance(self.run.uncancellable):
+            seconds = sim.between(1, 10)
         else:
-            hold.cancel = lambda: kernel.after(kernel.between(0, 0.05), self.loop, self._finish, item, hold)
-        if entry and kernel.chance(self.run.writing):
-            kernel.after(seconds * kernel.rng.random(), self.loop, self._write, hold, index, entry)
-        kernel.after(seconds, self.loop, self._finish, item, hold)
+            hold.cancel = lambda: sim.after(sim.between(0, 0.05), self.loop, self._finish, item, hold)
+        if entry and sim.chance(self.run.writing):
+            sim.after(seconds * sim.rng.random(), self.loop, self._write, hold, index, entry)
+        sim.after(seconds, self.loop, self._finish, item, hold)
 
     def _finish(self, item, hold):
         if (index := self._running.pop(hold, None)) is None:
             return
-        self.run.amend(index, end=self.kernel.now, finished=not hold.revoked_because)
+        self.run.update_work(index, end=self.sim.now, finished=not hold.revoked_because)
         if hold.revoked_because:
             self.queue.interrupted(item, self.now)
         else:
-            again = self.kernel.between(0, 0.3) if self.run.busy else None
+            again = self.sim.between(0, 0.3) if self.run.busy else None
             self.queue.done(item, self.now, exists=item.key in self.store.cache.entries, after=again)
 
     def _write(self, hold, index, entry):
         """A write has no precondition. It arrives within one timeout or never, and commits within another."""
-        kernel, began = self.kernel, self.kernel.now
+        sim, began = self.sim, self.sim.now
         try:
             pending = self.gate.begin_write(hold, self.now)
         except NotOwned:
             return
-        slow = kernel.chance(5 * kernel.delay)
-        takes = kernel.between(0, 1.8 * pending.timeout) if slow else kernel.between(0.001, 0.02)
+        slow = sim.chance(5 * sim.delay)
+        takes = sim.between(0, 1.8 * pending.timeout) if slow else sim.between(0.001, 0.02)
 
         def commit():
             if (stored := self.objects.present.get(entry.key)) and stored.uid == entry.uid:
-                write = history.AckedWrite(self.objects.change(entry.key), began, kernel.now)
-                self.run.amend(index, writes=(write,))
+                write = history.AckedWrite(self.objects.change(entry.key), began, sim.now)
+                self.run.update_work(index, writes=(write,))
 
         def settle(known):
             self.gate.end_write(pending, self.now, outcome_known=known)
 
         if self.connected:
-            kernel.after(takes, commit)
-        known = self.connected and takes < pending.timeout and not kernel.chance(kernel.loss)
-        kernel.after(takes if known else pending.timeout / self._rate, self.loop, settle, known)
+            sim.after(takes, commit)
+        known = self.connected and takes < pending.timeout and not sim.chance(sim.loss)
+        sim.after(takes if known else pending.timeout / self._rate, self.loop, settle, known)
 
     # The heartbeat thread drives the heartbeat scheduler, and guards the deadline.
 
@@ -349,12 +349,12 @@ class Process:
             if isinstance(due, Attempt):
                 self._attempt = due
                 answer = self._answer(self.thread, self._heartbeat_answered, due)
-                replica = self.kernel.rng.choice(self.plane.replicas)
+                replica = self.sim.rng.choice(self.plane.replicas)
                 self._request(replica.heartbeat, due.spec, answer, repeatable=True)
         if self._attempt:
             due = self._attempt.sent_at + self._attempt.timeout
         guarded = [at for at in (self.gate.lease.deadline, self.gate.give_up_at) if at > now]
-        self._alarm(self.thread, min(due, *guarded, now + 0.5))
+        self._wake_at(self.thread, min(due, *guarded, now + 0.5))
 
     def _heartbeat_answered(self, attempt, status):
         if attempt is not self._attempt:
@@ -364,7 +364,7 @@ class Process:
         if answer := self._heartbeats.finish(attempt, outcome, self.now):
             if status is GONE:
                 self._heartbeats = None
-            self.kernel.after(0, self.loop, lambda: self.machine.heartbeat_answered(answer, self.now))
+            self.sim.after(0, self.loop, lambda: self.machine.heartbeat_answered(answer, self.now))
 
 
 def _nothing():

@@ -7,9 +7,9 @@ from dataclasses import replace
 import msgspec
 
 from tests.simulation.control_plane import ControlPlane
-from tests.simulation.kernel import Kernel
 from tests.simulation.objects import Objects
 from tests.simulation.process import Process
+from tests.simulation.simulator import Simulator
 from vnodeslice._api.hashing import parse_bound
 from vnodeslice._api.kinds import RingSpec
 from vnodeslice_server.registry.members import MEMBERS
@@ -26,22 +26,22 @@ _STILL_RECOVERING = (Kind.UNOWNED, Kind.UNRECONCILED, Kind.CACHE_DIFFERS)
 
 class Run:
     def __init__(self, seed):
-        kernel = self.kernel = Kernel(seed)
-        rng = kernel.rng
+        sim = self.sim = Simulator(seed)
+        rng = sim.rng
         self.works, self.freezes, self.faults = [], [], Counter()
         self.transitions, self.heartbeat_suspensions = set(), set()
         self.by_load = seed % _SEEDS_PER_LOAD_RING == _SEEDS_PER_LOAD_RING - 1
         self._scale = 2 if self.by_load else 1
         self.objects = Objects([f"ns/{seed}-{number}" for number in range(self._scale * rng.randint(2, 5))])
         self.filtering = seed % 5 == 4  # Members send a shardSelector, and the server applies it.
-        self.plane = ControlPlane(kernel)
+        self.plane = ControlPlane(sim)
         self.processes = {}  # The keys are identities.
         self._numbers = itertools.count()
         self._injecting_faults = True
         # Each seed picks its own fault rates, so that every rare combination is common in some seeds.
-        kernel.loss, kernel.delay = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.02, 0.1])
-        kernel.repeat = rng.choice([0, 0.1, 0.8])
-        self.busy = kernel.chance(0.7)
+        sim.loss, sim.delay = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.02, 0.1])
+        sim.repeat = rng.choice([0, 0.1, 0.8])
+        self.busy = sim.chance(0.7)
         self.work_seconds = rng.choice([0.3, 0.6, 1.5]) if self.busy else 0.3
         self.writing = rng.choice([0.2, 0.9])
         self.uncancellable = rng.choice([0, 0, 0.03])
@@ -50,22 +50,22 @@ class Run:
         if self.by_load:  # With the usual fault rate, few members would live long enough to send a report.
             self._fault_gap, self._weight_gap = 4 * self._fault_gap, 4 * self._weight_gap
         self._enabled_faults = rng.sample(FAULTS, rng.randint(1, 6))
-        self.make_ring()
+        self.create_ring()
         self.plane.replicas[0].start_planning()
         for identity in "abc"[: rng.randint(2, 3)]:
-            kernel.after(kernel.between(0, 1), self._start, identity)
-        kernel.after(0.5, self._inject_fault)
-        kernel.after(0.5, self._change_object)
-        kernel.after(1, self._change_weight)
+            sim.after(sim.between(0, 1), self._start, identity)
+        sim.after(0.5, self._inject_fault)
+        sim.after(0.5, self._change_object)
+        sim.after(1, self._change_weight)
 
     def verdict(self):
-        kernel, fault_seconds = self.kernel, _LOAD_FAULT_SECONDS if self.by_load else _FAULT_SECONDS
-        kernel.run_until(fault_seconds)
+        sim, fault_seconds = self.sim, _LOAD_FAULT_SECONDS if self.by_load else _FAULT_SECONDS
+        sim.run_until(fault_seconds)
         self._injecting_faults = self.busy = False
-        kernel.loss = kernel.delay = kernel.repeat = self.writing = self.uncancellable = self.read_lag = 0
+        sim.loss = sim.delay = sim.repeat = self.writing = self.uncancellable = self.read_lag = 0
         self.plane.replicas[0].start_planning()
         for second in range(fault_seconds + 2, fault_seconds + _MAX_RECOVERY_SECONDS):
-            kernel.run_until(second)
+            sim.run_until(second)
             settled = self._settled()
             if self._looks_settled(settled) and not (verdict := self._check(settled)).of(*_STILL_RECOVERING):
                 return verdict
@@ -75,22 +75,22 @@ class Run:
         self.works.append(work)
         return len(self.works) - 1
 
-    def amend(self, index, **changes):
+    def update_work(self, index, **changes):
         self.works[index] = replace(self.works[index], **changes)
 
     def ended(self, process):
         """Restart a process that has ended, as its Deployment would."""
-        self.kernel.after(self.kernel.between(0, 2), self._start, process.identity)
+        self.sim.after(self.sim.between(0, 2), self._start, process.identity)
 
     def _start(self, identity):
         self.processes[identity] = Process(self, f"{identity}{next(self._numbers)}", identity)
 
-    def make_ring(self):
+    def create_ring(self):
         if self.plane.ring:
-            self.kernel.after(0.3, self.make_ring)
+            self.sim.after(0.3, self.create_ring)
             return
-        rng = self.kernel.rng
-        self.plane.make_ring(
+        rng = self.sim.rng
+        self.plane.create_ring(
             RingSpec(
                 slices=self._scale * rng.randint(1, 4),
                 balance_by="Load" if self.by_load else "Count",
@@ -104,36 +104,36 @@ class Run:
     def _change_object(self):
         """Users change, delete and recreate the objects."""
         if self._injecting_faults:
-            key = self.kernel.rng.choice([*self.objects.points])
-            self.objects.change(key, delete=key in self.objects.present and self.kernel.chance(0.3))
-            self.kernel.after(self.kernel.between(0, 1.5), self._change_object)
+            key = self.sim.rng.choice([*self.objects.points])
+            self.objects.change(key, delete=key in self.objects.present and self.sim.chance(0.3))
+            self.sim.after(self.sim.between(0, 1.5), self._change_object)
 
     def _change_weight(self):
         """An operator keeps changing weights, so that faults meet slices in every phase."""
         if self._injecting_faults:
-            rng = self.kernel.rng
-            if members := list(self.plane.truth[MEMBERS.stored]):
+            rng = self.sim.rng
+            if members := list(self.plane.latest[MEMBERS.stored]):
                 member = rng.choice(members)
                 weight = rng.choice(
                     [weight for weight in (1, 100, 10_000) if weight != member.obj.spec.weight]
                 )
                 spec = msgspec.structs.replace(member.obj.spec, weight=weight)
                 self.plane.commit(member.replaced_by(msgspec.structs.replace(member.obj, spec=spec)))
-            self.kernel.after(self.kernel.between(0, self._weight_gap), self._change_weight)
+            self.sim.after(self.sim.between(0, self._weight_gap), self._change_weight)
 
     def _inject_fault(self):
         if self._injecting_faults:
-            kernel, fault = self.kernel, self.kernel.rng.choice(self._enabled_faults)
+            sim, fault = self.sim, self.sim.rng.choice(self._enabled_faults)
             if running := [process for process in self.processes.values() if process.alive]:
                 self.faults[fault.__name__] += 1
-                fault(self, kernel.rng.choice(running), kernel.now + kernel.between(0.2, 5))
-            kernel.after(kernel.between(0, self._fault_gap), self._inject_fault)
+                fault(self, sim.rng.choice(running), sim.now + sim.between(0.2, 5))
+            sim.after(sim.between(0, self._fault_gap), self._inject_fault)
 
     def _settled(self):
         """An owner counts only if its gate would let the key through."""
         running = {p.machine.slices.uid: p for p in self.processes.values() if p.alive}
         owners = {}
-        for vslice in self.plane.truth[SLICES.stored]:
+        for vslice in self.plane.latest[SLICES.stored]:
             spec, owner = vslice.obj.spec, vslice.obj.status.owner
             for stored in self.objects.present.values():
                 inside = parse_bound(spec.start) <= stored.point < parse_bound(spec.end)
@@ -170,7 +170,7 @@ def delete_member(run, process, until):
 
 def freeze(run, process, until):
     process.frozen_until = max(process.frozen_until, until)
-    run.freezes.append(history.Freeze(process.name, run.kernel.now, until))
+    run.freezes.append(history.Freeze(process.name, run.sim.now, until))
 
 
 def block_loop(run, process, until):
@@ -183,7 +183,7 @@ def cut_off(run, process, until):
     stall_object_watch(run, process, until)
 
 
-def take_api_away(run, process, until):
+def api_outage(run, process, until):
     run.plane.down_until = max(run.plane.down_until, until)
     for other in run.processes.values():
         cut_off(run, other, until)
@@ -196,7 +196,7 @@ def stall_slice_watch(run, process, until):
 
 def refuse_slice_watch(run, process, until):
     """Sometimes this lasts long enough for the member to give up its lease."""
-    process.loop(process.refuse_slice_watch, until + run.kernel.rng.choice([0, 0, 15]))
+    process.loop(process.refuse_slice_watch, until + run.sim.rng.choice([0, 0, 15]))
 
 
 def stall_object_watch(run, process, until):
@@ -207,7 +207,7 @@ def stall_object_watch(run, process, until):
 def replay_slice_watch(run, process, until):
     """The watch replays an old event, and then stalls for a while."""
     if (stream := process.slice_stream) and stream.position:
-        stream.replay(max(0, stream.position - run.kernel.rng.randint(1, 6)), until)
+        stream.replay(max(0, stream.position - run.sim.rng.randint(1, 6)), until)
 
 
 def expire_object_watch(run, process, until):
@@ -215,24 +215,24 @@ def expire_object_watch(run, process, until):
 
 
 def stall_replica(run, process, until):
-    run.kernel.rng.choice(run.plane.replicas).feed.stalled_until = until
+    run.sim.rng.choice(run.plane.replicas).etcd_watch.stalled_until = until
 
 
 def change_planners(run, process, until):
     """Afterwards one of the replicas is planning, or both are."""
-    first, second = run.kernel.rng.sample(run.plane.replicas, 2)
+    first, second = run.sim.rng.sample(run.plane.replicas, 2)
     first.start_planning()
-    (second.start_planning if run.kernel.chance(0.7) else second.stop_planning)()
+    (second.start_planning if run.sim.chance(0.7) else second.stop_planning)()
 
 
 def freeze_etcd_leader(run, process, until):
     run.plane.depose_leader(until)
 
 
-def remake_ring(run, process, until):
+def recreate_ring(run, process, until):
     if (ring := run.plane.ring) and not ring.obj.metadata.deletion_timestamp:
         run.plane.delete_ring()
-        run.make_ring()
+        run.create_ring()
 
 
 FAULTS = [
@@ -242,7 +242,7 @@ FAULTS = [
     freeze,
     block_loop,
     cut_off,
-    take_api_away,
+    api_outage,
     stall_slice_watch,
     refuse_slice_watch,
     stall_object_watch,
@@ -251,5 +251,5 @@ FAULTS = [
     stall_replica,
     change_planners,
     freeze_etcd_leader,
-    remake_ring,
+    recreate_ring,
 ]

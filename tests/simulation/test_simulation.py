@@ -24,14 +24,14 @@ def always(value):
 
 
 @property
-def without_the_slice_s_revision(write):
+def without_the_slice_revision(write):
     return write.guards if write.key.startswith("virtualnodeslices/") and write.value else CONDITIONS(write)
 
 
-# For each safety rule: how to remove it, and a seed that shows the harm. If a change to the simulated code
-# spoils that seed, the test looks for another, and prints it.
+# For each safety rule: how to remove it, and a seed that then causes a violation. If a change to the
+# simulated code invalidates that seed, the test searches for another and prints it.
 REMOVALS = {
-    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_s_revision, 7),
+    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_revision, 7),
     "2: epochs come from revisions": (
         phases,
         "next_epoch",
@@ -52,7 +52,7 @@ REMOVALS = {
 }
 
 
-def test_the_promise_holds():
+def test_the_guarantees_hold_under_every_kind_of_fault():
     faults, handoffs, writes_planned_by_load = Counter(), 0, 0
     states, suspensions = set(), set()
     for seed in range(250):
@@ -97,8 +97,8 @@ for run in map(Run, range(10)):
 """
     root = Path(__file__).parents[2]
     first, second = (
-        subprocess.check_output([sys.executable, "-c", script], cwd=root, env={"PYTHONHASHSEED": salt})
-        for salt in "12"
+        subprocess.check_output([sys.executable, "-c", script], cwd=root, env={"PYTHONHASHSEED": hash_seed})
+        for hash_seed in "12"
     )
     assert b"Work(" in first
     assert first == second

@@ -5,14 +5,14 @@ import itertools
 from random import Random
 
 
-class Kernel:
+class Simulator:
     def __init__(self, seed):
         self.rng = Random(seed)
         self.now = 0.0
         self.loss = 0.0
         self.delay = 0.0
         self.repeat = 0.0
-        """The chances that a message is lost, that it is very late, and that it comes again."""
+        """These are the probabilities that a message is lost, very late, or delivered twice."""
         self._queue = []
         self._order = itertools.count()
 
@@ -34,8 +34,8 @@ class Kernel:
     def chance(self, probability):
         return self.rng.random() < probability
 
-    def between(self, least, most):
-        return least + (most - least) * self.rng.random()
+    def between(self, low, high):
+        return low + (high - low) * self.rng.random()
 
     def latency(self):
         return self.between(0, 3) if self.chance(self.delay) else self.between(0.001, 0.03)
@@ -51,30 +51,30 @@ class Kernel:
 class Stream:
     """A watch on a growing list. It delivers the items in order, and can lag, stall or be rewound."""
 
-    def __init__(self, kernel, items, deliver, lag=0):
+    def __init__(self, sim, items, deliver, lag=0):
         self.items = items
         self.position = len(items)
         self.stalled_until = 0.0
         self.open = True
-        self._kernel, self._deliver = kernel, deliver
+        self._sim, self._deliver = sim, deliver
         self._lag = lag
         self._scheduled = False
 
-    def poke(self):
+    def notify(self):
         if self.open and not self._scheduled and self.position < len(self.items):
             self._scheduled = True
-            kernel = self._kernel
-            due = kernel.now + kernel.latency() + kernel.between(0, self._lag)
-            kernel.at(max(due, self.stalled_until), self._flush, len(self.items))
+            sim = self._sim
+            due = sim.now + sim.latency() + sim.between(0, self._lag)
+            sim.at(max(due, self.stalled_until), self._flush, len(self.items))
 
     def replay(self, index, stall_until):
         self.position, self.stalled_until = index + 1, stall_until
         self._deliver([self.items[index]])
-        self.poke()
+        self.notify()
 
     def _flush(self, end):
         self._scheduled = False
-        if self.open and self._kernel.now >= self.stalled_until and self.position < end:
+        if self.open and self._sim.now >= self.stalled_until and self.position < end:
             batch, self.position = self.items[self.position : end], end
             self._deliver(batch)
-        self.poke()
+        self.notify()
