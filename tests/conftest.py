@@ -16,13 +16,13 @@ def _running(tmp_path_factory, **options):
         yield sandbox
     finally:
         sandbox.down()
-        # Each etcd sets aside 128 MB. The logs stay.
+        # Delete the data, because each etcd preallocates 128 MB. Keep the logs.
         shutil.rmtree(sandbox.directory / "data")
 
 
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
-    """Shared by all of a worker's tests, so leave its processes alone."""
+    """All tests of a pytest worker share this sandbox, so a test must not stop its processes."""
     with _running(tmp_path_factory, replicas=2) as sandbox:
         yield sandbox
 
@@ -34,13 +34,13 @@ def _factory(tmp_path_factory):
 
 @pytest.fixture
 def new_sandbox(tmp_path_factory):
-    """`new_sandbox(**options of Sandbox.up)` starts one that ends with the test."""
+    """`new_sandbox(**options of Sandbox.up)` starts a sandbox that is stopped after the test."""
     yield from _factory(tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def new_module_sandbox(tmp_path_factory):
-    """The same until the module ends. `api` and `namespace` follow a module's own `sandbox` fixture."""
+    """Like `new_sandbox`, for a whole module. If the module overrides `sandbox`, `api` uses that one."""
     yield from _factory(tmp_path_factory)
 
 

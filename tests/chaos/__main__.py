@@ -28,7 +28,7 @@ _MINIMUM_PER_HOUR = {"faults": 300, "handoffs": 10_000}
 def _require_recent_etcd():
     need = (
         "the chaos run needs etcd 3.5.13 or later, because an older leader revokes healthy leases when it "
-        "thaws. Set VNODESLICE_BINARIES to a folder that holds such an etcd and its etcdctl"
+        "resumes. Set VNODESLICE_BINARIES to a folder that holds such an etcd and its etcdctl"
     )
     folder = Path(os.environ.get("VNODESLICE_BINARIES", "")).expanduser()
     if "VNODESLICE_BINARIES" not in os.environ or not (folder / "etcd").is_file():
@@ -37,8 +37,8 @@ def _require_recent_etcd():
         raise ToolError(f"{need}; {folder} holds {'.'.join(map(str, version))}")
 
 
-def _shuffled_for_ever(kinds, rng):
-    """Yield every kind of fault in a random order, and repeat for ever."""
+def _shuffled_forever(kinds, rng):
+    """Yield every kind of fault in a random order, and repeat forever."""
     while kinds:
         yield from rng.sample(kinds, len(kinds))
 
@@ -51,7 +51,7 @@ def _until(sequence, end):
 async def _rounds(run, seconds, chosen):
     members, network, plane, outages = (
         (
-            _shuffled_for_ever([fault for fault in kinds if fault in chosen], run.rng(f"order of {name}")),
+            _shuffled_forever([fault for fault in kinds if fault in chosen], run.rng(f"order of {name}")),
             run.rng(name),
         )
         for name, kinds in [

@@ -24,13 +24,13 @@ _SILENCE_MARGIN_SECONDS = 3
 
 @dataclass(eq=False)
 class _Stream:
-    """The unchecked events of a watch that began with one list, over any number of resumptions."""
+    """The unchecked events of a watch that began with one list, across any number of resumptions."""
 
     selection: Selection
     after: int
     cursor: int
     events: list = field(default_factory=list)
-    over: bool = False
+    ended: bool = False
 
 
 def _version(item):
@@ -49,7 +49,7 @@ class ApiChecker:
         self._acknowledged = 0
         self._streams = []
         self._reads = []
-        self._floors = []  # For each read in flight, this holds the oldest revision that it may return.
+        self._min_revisions = []  # Each read in flight must return at least its revision in this list.
 
     def jobs(self):
         return [self._record_etcd_history(), self._read(), *(self._watch(*watcher) for watcher in _WATCHERS)]
@@ -72,7 +72,7 @@ class ApiChecker:
         """Once writes have stopped, name something that has yet to arrive, or return None."""
         if self.etcd_history.revision < self._acknowledged:
             return f"etcd's history lacks the acknowledged revision {self._acknowledged}"
-        live = [stream for stream in self._streams if not stream.over]
+        live = [stream for stream in self._streams if not stream.ended]
         for stream in live:
             if missing := self.etcd_history.events(stream.selection, stream.cursor, math.inf):
                 return f"a watch of {stream.selection} has yet to send {missing[0]}"
@@ -91,9 +91,9 @@ class ApiChecker:
             problems.append(etcd_history.stream_problem(stream.selection, stream.after, up_to, seen))
             self.counts["watch events"] += len(seen)
             stream.after, stream.events = up_to, [event for event in stream.events if event[0] > up_to]
-        self._streams = [stream for stream in self._streams if stream.events or not stream.over]
+        self._streams = [stream for stream in self._streams if stream.events or not stream.ended]
         etcd_history.forget(
-            min([etcd_history.revision, *self._floors, *(stream.after for stream in self._streams)])
+            min([etcd_history.revision, *self._min_revisions, *(stream.after for stream in self._streams)])
         )
         return [problem for problem in problems if problem]
 
@@ -141,14 +141,16 @@ class ApiChecker:
 
     async def read(self, selection, route):
         """Make a consistent read as a list, a paged list or a WatchList, and return its revision."""
-        floor = max(self._acknowledged, self.etcd_history.revision)
+        min_revision = max(self._acknowledged, self.etcd_history.revision)
         how = self._rng.choice([self._list, self._list_in_pages, self._list_by_watch])
-        self._floors.append(floor)
+        self._min_revisions.append(min_revision)
         try:
             revision, items = await how(f"{BASE}/{selection.plural}", _params(selection), route)
         finally:
-            self._floors.remove(floor)
-        self._reads.append((selection, floor, revision, {i["metadata"]["name"]: _version(i) for i in items}))
+            self._min_revisions.remove(min_revision)
+        self._reads.append(
+            (selection, min_revision, revision, {i["metadata"]["name"]: _version(i) for i in items})
+        )
         return revision
 
     async def _list(self, path, params, route):
@@ -201,7 +203,7 @@ class ApiChecker:
             except FAILURES as error:
                 if stream and isinstance(error, ApiError) and error.code == 410:
                     self.counts["relists after 410"] += 1
-                    stream.over, stream = True, None
+                    stream.ended, stream = True, None
             await asyncio.sleep(self._rng.uniform(0.1, 1))
 
     async def _resume(self, stream, route):

@@ -1,4 +1,4 @@
-"""The control plane under test: a sandbox in which each replica has links from the Service and to etcd."""
+"""The control plane under test: a sandbox with a Link before each replica, and between it and etcd."""
 
 import asyncio
 import base64
@@ -35,7 +35,7 @@ class ControlPlane:
         self.sandbox = sandbox
         self.service_links = {}  # Each replica maps to its link from the Service.
         self.etcd_links = {}  # Each replica maps to its links to etcd's members.
-        self.routes = {}  # These are the administrator's connections, which have no link of their own.
+        self.routes = {}  # The administrator connects to each process directly, without a Link.
 
     async def open(self, stack, silence_seconds):
         sandbox = self.sandbox
@@ -75,8 +75,8 @@ class ControlPlane:
         )
         return json.loads(reply)
 
-    async def stop(self, name, *, gently=False):
-        await asyncio.to_thread(self.sandbox.stop, name, grace_seconds=30 if gently else 0)
+    async def stop(self, name, *, gracefully=False):
+        await asyncio.to_thread(self.sandbox.stop, name, grace_seconds=30 if gracefully else 0)
 
     async def restart(self, *names):
         """Start all these processes, then wait for the last one and for the API to be ready."""

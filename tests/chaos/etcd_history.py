@@ -60,10 +60,12 @@ class EtcdHistory:
                 return f"a watch of {selection} from {after} sent {got}, where etcd has {expected}"
         return None
 
-    def read_problem(self, selection, floor, revision, seen):
-        """`floor` is the newest revision that was known to be committed when the read began."""
-        if revision < floor:
-            return f"a consistent read of {selection} was at {revision}, after {floor} had been committed"
+    def read_problem(self, selection, min_revision, revision, seen):
+        """`min_revision` is the newest revision that was known to be committed when the read began."""
+        if revision < min_revision:
+            return (
+                f"a consistent read of {selection} was at {revision}, after {min_revision} had been committed"
+            )
         state = self._at(selection.plural, revision)
         expected = {name: stored.revision for name, stored in state.items() if selection.matches(stored)}
         if wrong := expected.items() ^ seen.items():

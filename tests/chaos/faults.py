@@ -32,7 +32,7 @@ async def _disrupt_process(plane, name, how, rng):
         with plane.frozen(name):
             await asyncio.sleep(seconds)
     else:
-        await plane.stop(name, gently=how == "terminate")
+        await plane.stop(name, gracefully=how == "terminate")
         await asyncio.sleep(seconds / 4)
         await plane.restart(name)
     return name

@@ -1,7 +1,8 @@
 """A member that records its work and injects faults on command: `member.py IDENTITY FOLDER async|threaded`.
 
 Each slice has a busy key and a quiet key. The busy key is reconciled back to back, so that any overlap shows
-in the records. The quiet key is reconciled only when it changes, so that a lost event is never made up for.
+in the records. The quiet key is reconciled only when it changes, so that no later run can hide a lost event.
+Handlers also append to the ledger, a file that stands for an external store with fencing token checks.
 Commands arrive as lines on standard input.
 """
 

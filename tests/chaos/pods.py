@@ -49,7 +49,7 @@ class Pod:
             await asyncio.sleep(0.1)
 
     async def wait_for_first_reconcile(self):
-        """A fault would test little in a process that is still starting."""
+        """Wait for the first record, because a fault would test little while the process is starting."""
         await self.sleep_while_running(_START_SECONDS, until=lambda: self.replica.records.path.stat().st_size)
 
     async def cache(self):

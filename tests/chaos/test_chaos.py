@@ -19,5 +19,5 @@ async def test_no_key_is_shared_or_forgotten_under_faults(new_sandbox):
     assert run.violations == []
     assert run.counts["faults"] == sum(map(len, lanes))
     assert run.counts["handoffs"] >= SLICES // 4
-    for evidence in ("gated writes", "watch events", "watch resumptions", "consistent reads"):
-        assert run.counts[evidence] > 0, evidence
+    for counter in ("gated writes", "watch events", "watch resumptions", "consistent reads"):
+        assert run.counts[counter] > 0, counter

@@ -127,7 +127,7 @@ def continue_token(data):
     """Input that looks like JSON is encoded here, as coverage cannot guide the fuzzer through base64."""
     token = Continuation.decode(_base64(data) if data.startswith(b"{") else _text(data))
     assert token.revision > 0 or token.revision == LATEST
-    assert not {"", ".", ".."} & set(token.start.split("/")), "it could leave its collection's keys"
+    assert not {"", ".", ".."} & set(token.start.split("/")), "the token points outside its collection"
     token.start.encode()
     assert Continuation.decode(token.encode()) == token
 
@@ -167,7 +167,9 @@ def _patch(patch, apply):
     finally:
         assert _same([live, patch], [_LIVE, sent]), "an argument was changed"
     ring = _typed(result)
-    assert msgspec.json.decode(msgspec.json.encode(ring), type=Ring) == ring, "it could not be read back"
+    assert msgspec.json.decode(msgspec.json.encode(ring), type=Ring) == ring, (
+        "the result cannot be decoded again"
+    )
 
 
 def _typed(document):
@@ -205,7 +207,7 @@ def json_patch(data):
 def merge_patch(data):
     def apply(live, patch):
         patched = patches.merge_patch(live, patch)
-        assert _same(patches.merge_patch(patched, patch), patched), "it is not idempotent"
+        assert _same(patches.merge_patch(patched, patch), patched), "the patch is not idempotent"
         return _tracked(live, patched)
 
     _patch(decode_json(data).value, apply)
@@ -245,7 +247,7 @@ def watch_lines(data):
     """The first bytes say how the rest is cut into chunks, which must make no difference to the lines."""
     sizes, stream, limit = itertools.cycle([size + 1 for size in data[:4]] or [1]), data[4:], 64
     *whole, rest = stream.split(b"\n")
-    due = [line for line in whole if line.strip()]
+    expected = [line for line in whole if line.strip()]
     splitter, lines, start = LineSplitter(limit), [], 0
     try:
         while start < len(stream):
@@ -254,12 +256,12 @@ def watch_lines(data):
             start = end
     except Unreachable:
         assert max(map(len, [*whole, rest])) > limit
-        assert lines == due[: len(lines)]
+        assert lines == expected[: len(lines)]
         return
-    assert (lines, len(rest) <= limit) == (due, True)
+    assert (lines, len(rest) <= limit) == (expected, True)
     try:
         splitter.finish()
     except Unreachable:
         assert rest.strip()
     else:
-        assert not rest.strip(), "a stream that was cut in mid-line passed for whole"
+        assert not rest.strip(), "a stream that ended in the middle of a line was accepted"

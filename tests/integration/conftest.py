@@ -14,9 +14,7 @@ from vnodeslice import Controller, Member
 
 
 class RingEnv:
-    """A test environment: a new namespace, in which a test creates the ring `web` and runs members."""
-
-    # The members run in the test's own process. `base` is the namespace's path in our API group.
+    """A new namespace, in which a test creates the ring `web` and runs members in its own process."""
 
     def __init__(self, sandbox, api, namespace, stack):
         self.api = api

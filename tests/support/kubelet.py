@@ -122,7 +122,7 @@ class Kubelet:
                 for index in batch:
                     self._start(workload, index)
                 for index in batch:
-                    self._await_ready(workload, index)
+                    self._wait_until_ready(workload, index)
             self._rolled_out[kind] = template
         if workload["status"].get("observedGeneration") != workload["metadata"]["generation"]:
             self._api.merge(f"{self._path(kind)}/status", rolled_out(workload))
@@ -162,7 +162,7 @@ class Kubelet:
         with (self.directory / f"{name}.log").open("ab") as log:
             self.pods[workload["kind"], index] = subprocess.Popen(command, stdout=log, stderr=log)
 
-    def _await_ready(self, workload, index):
+    def _wait_until_ready(self, workload, index):
         container = shipped.container(workload)
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
         log = self.directory / f"{workload['metadata']['name']}-{index}.log"

@@ -70,7 +70,7 @@ class Link:
 
     @contextlib.contextmanager
     def fault(self, how, directions=BOTH, only=None):
-        """Cut, stall or drop the traffic, as `how` says, for the length of the block.
+        """Cut, stall or drop the traffic, as `how` says, while the block runs.
 
         With `only`, the fault hits just those open connections for which `only()` is true, and no new ones.
         """

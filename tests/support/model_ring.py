@@ -49,7 +49,7 @@ class ModelRing:
         self.grants = 0
         self.doubt_until = 0.0
         self._uids = (f"uid-{n}" for n in itertools.count())
-        self.make_ring(**spec)
+        self.create_ring(**spec)
 
     @property
     def as_of(self):
@@ -92,10 +92,10 @@ class ModelRing:
     def commit(self, *writes):
         """Commit the writes, and return whether each was accepted."""
         accepted = [self.etcd.commit(write) is not None for write in writes]
-        self._follow()
+        self._sync_cache()
         return accepted
 
-    def make_ring(self, **spec):
+    def create_ring(self, **spec):
         self._create(RINGS, Ring(metadata=ObjectMeta(name="web", namespace="ns"), spec=RingSpec(**spec)))
 
     def set_spec(self, entry, **changes):
@@ -114,7 +114,7 @@ class ModelRing:
 
     def expire(self, name):
         self.etcd.delete(f"members/ns/{name}")
-        self._follow()
+        self._sync_cache()
 
     def plan(self):
         return plan(self.view, self.now, self.as_of, lambda: next(self._uids), self.doubt_until)
@@ -181,7 +181,7 @@ class ModelRing:
             self.step()
         return self.grants - before
 
-    # The two methods that a strategy's admission needs of a Store.
+    # A strategy's admission calls these two methods of a Store.
 
     async def get(self, kind, namespace, name):
         return self.cache[kind].get(namespace, name)
@@ -192,7 +192,7 @@ class ModelRing:
     def _create(self, strategy, obj):
         self.commit(create_write(strategy, obj, next(self._uids), self))
 
-    def _follow(self):
+    def _sync_cache(self):
         for record in self.etcd.after(self.cache.revision):
             old = self.cache[SLICES.stored].items.get(record.key)
             self.cache.apply([record], record.revision, self.now)

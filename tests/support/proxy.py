@@ -33,7 +33,7 @@ def error_event(code, reason):
     return fault
 
 
-async def half_a_line(request):
+async def truncated_line(request):
     return web.Response(text='{"type":"ADDED","object":{"metadata":{"na')
 
 

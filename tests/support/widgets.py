@@ -45,7 +45,7 @@ def etcd_options(sandbox, prefix=None, addresses=None):
 
 
 @contextlib.asynccontextmanager
-async def following(store):
+async def reflecting(store):
     """Run the store's reflector, without its status poller, whose requests could hide a fault."""
     task = asyncio.create_task(store._reflector.run())
     try:
@@ -83,7 +83,7 @@ async def names(batches):
     return [entry.obj.metadata.name async for batch in batches for entry in batch]
 
 
-def taken(watcher):
+def take_events(watcher):
     """Take a watcher's backlog, as tuples of the event type, the name and the resourceVersion."""
     shown = [(change, event.shown(change).obj.metadata) for change, event in watcher.take_all()]
     return [(change, meta.name, int(meta.resource_version)) for change, meta in shown]

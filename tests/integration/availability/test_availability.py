@@ -43,7 +43,7 @@ def stored(sandbox, etcd, prefix):
     }
 
 
-def test_any_replica_serves_anything(sandbox, namespace):
+def test_every_replica_serves_every_request(sandbox, namespace):
     path = f"{API}/namespaces/{namespace}"
     with Api(sandbox, "server-0") as one, Api(sandbox, "server-1") as other:
         ring = one.create(f"{path}/rings", {"metadata": {"name": "r"}, "spec": {"slices": 3}})
@@ -138,7 +138,7 @@ def test_planning_continues_while_events_cannot_be_stored(sandbox, api, namespac
         os.kill(pid, signal.SIGCONT)
 
 
-def test_a_lease_that_ends_early_after_an_election_in_etcd_is_waited_out(sandbox, api, namespace):
+def test_the_planner_waits_a_full_lease_if_one_is_revoked_after_an_etcd_election(sandbox, api, namespace):
     path, lease = f"{API}/namespaces/{namespace}", 4
 
     def in_doubt():
@@ -189,7 +189,7 @@ def test_metrics_show_the_ring_the_cache_and_every_etcd_member(sandbox, controll
     assert scrape.sum("vnodeslice_etcd_request_duration_seconds_count", operation="range") > 0
 
 
-def test_killing_the_planning_replica_costs_no_lease_and_moves_no_slice(sandbox, controllers):
+def test_killing_the_planning_replica_expires_no_lease_and_moves_no_slice(sandbox, controllers):
     planner, other = planner_and_other(sandbox)
     sandbox.stop(planner, grace_seconds=0)
     wait_for(lambda: is_planner(sandbox, other), "the other replica to plan")
@@ -197,7 +197,7 @@ def test_killing_the_planning_replica_costs_no_lease_and_moves_no_slice(sandbox,
     sandbox.restart(planner)
 
 
-def test_restarting_all_in_turn_is_graceful_and_hands_the_planner_over_at_once(sandbox, controllers):
+def test_a_rolling_restart_is_graceful_and_releases_the_planner_election_at_once(sandbox, controllers):
     for _ in REPLICAS:
         planner, other = planner_and_other(sandbox)
         election_key, logged = (

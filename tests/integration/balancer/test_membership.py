@@ -49,9 +49,7 @@ def test_tables_show_the_state_of_rings_members_and_slices(ring, sandbox, namesp
     assert header("vns", "-o", "wide")[7:9] == ["START", "END"]
 
 
-def test_the_registration_watch_shows_joining_leaving_and_expiry_and_an_update_keeps_the_lease(
-    api, namespace
-):
+def test_a_watch_on_members_shows_joining_leaving_and_expiry_and_an_update_keeps_the_lease(api, namespace):
     ring = RingClient(api, namespace, leaseDurationSeconds=3)
     ring.wait_for(4, "status.phase=Pending")
     with api.watch(f"{ring.base}/members", fieldSelector="spec.ring=web") as events:
@@ -98,7 +96,7 @@ def test_a_member_that_does_not_drain_is_evicted_and_its_lease_runs_out(api, nam
     )
 
 
-def test_stopped_releases_everything_at_once(ring):
+def test_a_stopped_heartbeat_releases_all_slices_at_once(ring):
     a = ring.join("a")
     ring.wait_for(4, "status.owner.name=a")
     assert ring.heartbeat(a, stopped=True).status_code == 201
@@ -137,7 +135,7 @@ def test_joining_needs_the_same_ring_and_one_that_is_not_being_deleted(ring):
     ring.api.merge(f"{ring.base}/rings/web", {"metadata": {"finalizers": None}})
     ring.wait_for(4, "status.phase=Draining")
     assert ring.heartbeat(a, released=reports(owned)).json()["status"]["phase"] == "Leaving"
-    wait_for(lambda: ring.api.get(f"{ring.base}/rings/web").status_code == 404, "the ring to go")
+    wait_for(lambda: ring.api.get(f"{ring.base}/rings/web").status_code == 404, "the ring to be deleted")
     assert ring.slices("") == []
 
 

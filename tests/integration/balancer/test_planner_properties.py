@@ -11,7 +11,9 @@ from tests.support.model_ring import balanced, load_ring, run_with_load
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 weights = st.sampled_from([0, 1, 50, 100, 100, 100, 250])
 changes = st.lists(
-    st.tuples(st.sampled_from(["join", "join", "leave", "expire", "reweigh"]), st.integers(0, 99), weights),
+    st.tuples(
+        st.sampled_from(["join", "join", "leave", "expire", "change weight"]), st.integers(0, 99), weights
+    ),
     min_size=1,
     max_size=12,
 )
@@ -21,7 +23,7 @@ def change(model, number, what, pick, weight):
     names = [member.obj.metadata.name for member in model.view.members.values()]
     if what == "join" or not names:
         model.join(f"m{number}", weight=weight)
-    elif what == "reweigh":
+    elif what == "change weight":
         model.set_spec(model.member(names[pick % len(names)]), weight=weight)
     else:
         getattr(model, what)(names[pick % len(names)])
@@ -35,7 +37,7 @@ def exact_shares(model):
 
 
 def fewest_grants(counts, wanted, slices):
-    """The number of slices, less the most that could stay with their owners."""
+    """Return the number of slices minus the most that could stay with their owners."""
     spare = slices - sum(map(math.floor, wanted.values()))
     can_keep_extra = sum(
         counts.get(name, 0) > share and share.denominator > 1 for name, share in wanted.items()
@@ -53,7 +55,7 @@ def assert_even(model, wanted):
 
 @seeded
 @given(st.integers(1, 70), changes)
-def test_each_change_ends_even_after_the_fewest_moves(slices, history):
+def test_after_each_change_the_ring_is_balanced_with_the_fewest_moves(slices, history):
     model = balanced(slices=slices)
     for number, step in enumerate(history):
         before = model.counts()
@@ -68,7 +70,7 @@ def test_each_change_ends_even_after_the_fewest_moves(slices, history):
 
 @seeded
 @given(st.integers(1, 40), changes, st.data())
-def test_changes_in_the_middle_of_moves_still_end_even(slices, history, data):
+def test_the_ring_ends_balanced_despite_changes_in_the_middle_of_moves(slices, history, data):
     model = balanced(slices=slices)
     for number, step in enumerate(history):
         change(model, number, *step)

@@ -67,7 +67,7 @@ def operator(sandbox, api, namespace, tmp_path):
         yield Operator(sandbox, api, fleet, tmp_path)
 
 
-def test_the_page_from_top_to_bottom(operator):
+def test_every_command_of_the_steering_guide_works_in_order(operator):
     weights(operator)
     pins(operator)
     pausing(operator)

@@ -18,7 +18,7 @@ def secret(name, **fields):
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, **fields}
 
 
-async def in_a_request(env, body, **options):
+async def run_in_handler(env, body, **options):
     """Run `body` once as the handler of the ConfigMap `a`, and return or raise its outcome."""
     outcome = asyncio.get_running_loop().create_future()
 
@@ -60,7 +60,7 @@ async def test_no_exception_stops_the_controller(env, caplog):
     assert "must return None or a Requeue" in caplog.text
     assert "ValueError: x\\ny" in caplog.text
     env.api.merge(f"{env.config_maps}/permanent", {"data": {"image": "other"}})
-    await wait_for_async(lambda: calls["permanent"] == 2, "a change to wake it")
+    await wait_for_async(lambda: calls["permanent"] == 2, "a change to trigger another reconcile")
 
 
 async def test_a_plain_function_runs_on_a_thread_and_writes_through_the_gate(env):
@@ -109,7 +109,7 @@ async def test_each_kind_of_write(env, proxy):
             )
         return request, made, request.model(V1ConfigMap)
 
-    request, made, model = await in_a_request(env, body, kubeconfig=proxy.kubeconfig)
+    request, made, model = await run_in_handler(env, body, kubeconfig=proxy.kubeconfig)
     stored = env.read("a")
     assert model.data == stored["data"] == {"merge": "1", "json": "2", "strategic": "3", "apply": "4"}
     assert "ownerReferences" not in stored["metadata"]
@@ -126,10 +126,10 @@ async def test_each_kind_of_write(env, proxy):
         await request.patch({"data": {"late": "yes"}})
 
 
-@pytest.mark.parametrize("change", ["changed", "remade"])
+@pytest.mark.parametrize("change", ["changed", "recreated"])
 async def test_a_write_based_on_an_old_object_is_a_conflict(env, change):
     async def body(request):
-        if change == "remade":
+        if change == "recreated":
             env.api.delete(f"{env.config_maps}/a")
             env.create("a")
         env.api.merge(f"{env.config_maps}/a", {"data": {"by": "another"}})
@@ -144,11 +144,11 @@ async def test_a_write_based_on_an_old_object_is_a_conflict(env, change):
         await request.patch({"data": {"blind": "yes"}}, precondition=False)
         return codes
 
-    assert await in_a_request(env, body) == [409] * 4
+    assert await run_in_handler(env, body) == [409] * 4
     assert env.read("a")["data"] == {"by": "another", "blind": "yes"}
 
 
-async def test_a_conflict_requeues_quietly(env, caplog):
+async def test_a_conflict_is_retried_without_a_warning(env, caplog):
     calls = []
 
     async def reconcile(request):
@@ -168,7 +168,7 @@ async def test_a_conflict_requeues_quietly(env, caplog):
 
 
 @pytest.mark.parametrize("shard_by", ["Name", "Namespace", "UID"])
-async def test_children_wake_their_parent_and_come_from_the_cache(env, shard_by):
+async def test_a_change_to_a_child_enqueues_its_parent_and_children_come_from_the_cache(env, shard_by):
     seen = {}
 
     async def reconcile(request):
@@ -182,7 +182,7 @@ async def test_children_wake_their_parent_and_come_from_the_cache(env, shard_by)
 
     env.create_ring(shardBy=shard_by)
     env.create("a", "b")
-    env.api.create(env.secrets, secret("nobodys"))
+    env.api.create(env.secrets, secret("unowned"))
     controller = await env.start(reconcile, owns=["v1/secrets"])
     await wait_for_async(
         lambda: [seen.get(name, [0])[0] for name in "ab"] == [["a-child"], ["b-child"]], "children"
@@ -219,7 +219,7 @@ async def test_selectors_keys_predicates_and_enqueueing(env):
         ],
         predicate=lambda old, new: not (old and new) or old["data"] != new["data"],
     )
-    await wait_for_async(lambda: len(calls) == 2, "the first sweep")
+    await wait_for_async(lambda: len(calls) == 2, "the first reconcile of each object")
     env.api.merge(f"{env.config_maps}/a", {"metadata": {"annotations": {"filtered": "out"}}})
     env.api.merge(f"{env.config_maps}/b", {"data": {"n": "1"}})
     await wait_for_async(lambda: len(calls["b"]) == 2, "the later change")
@@ -257,7 +257,7 @@ async def test_controllers_share_a_member_and_its_informers(env, proxy):
         )
 
     serving = asyncio.gather(controller("first").serve(), controller("resyncing", resync=0.05).serve())
-    await wait_for_async(lambda: calls["first"] and calls["resyncing"] > 3, "both")
+    await wait_for_async(lambda: calls["first"] and calls["resyncing"] > 3, "both controllers to reconcile")
     controller("late")
     await wait_for_async(lambda: calls["late"], "a controller made while the member runs")
     assert calls["first"] == 1
@@ -265,7 +265,7 @@ async def test_controllers_share_a_member_and_its_informers(env, proxy):
     serving.cancel()
     with pytest.raises(asyncio.CancelledError):
         await serving
-    await wait_for_async(lambda: not env.api.read(f"{env.base}/members")["items"], "the member to go")
+    await wait_for_async(lambda: not env.api.read(f"{env.base}/members")["items"], "the Member's deletion")
 
 
 async def test_the_health_port(env):
@@ -280,14 +280,14 @@ async def test_the_health_port(env):
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
 
         async def get(path, expected, **params):
-            async def vslice():
+            async def matching_body():
                 try:
                     async with session.get(path, params=params) as reply:
                         return expected in (text := f"{reply.status} {await reply.text()}") and text[4:]
                 except aiohttp.ClientConnectorError:
                     return None
 
-            return await wait_for_async(vslice, f"{expected!r} on {path}")
+            return await wait_for_async(matching_body, f"{expected!r} on {path}")
 
         await get("/readyz", "503 Waiting for the Ring")
         await get("/livez", "200 ok")

@@ -1,4 +1,4 @@
-"""Kubeconfigs as people really save them, each tried on a real kube-apiserver."""
+"""Kubeconfigs in many encodings and with each kind of credential, on a real kube-apiserver."""
 
 import base64
 import json
@@ -125,15 +125,15 @@ def plugin(folder, code):
 
 
 async def test_an_exec_plugin_runs_again_when_its_credentials_are_refused_or_expire(sandbox, tmp_path, token):
-    def give(**status):
+    def plugin_returning(**status):
         answer = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status}
         return plugin(tmp_path, f"print({json.dumps(answer)!r})")
 
-    credentials = load(tmp_path, kubeconfig(sandbox, give(token="revoked")))
-    give(token=token("first"), expirationTimestamp="2020-01-01T00:00:00Z")
+    credentials = load(tmp_path, kubeconfig(sandbox, plugin_returning(token="revoked")))
+    plugin_returning(token=token("first"), expirationTimestamp="2020-01-01T00:00:00Z")
     assert await whoami(credentials) == "first"
     admin = sandbox.pki.admin
-    give(clientCertificateData=admin.certificate.read_text(), clientKeyData=admin.key.read_text())
+    plugin_returning(clientCertificateData=admin.certificate.read_text(), clientKeyData=admin.key.read_text())
 
     async def rotated():
         return await whoami(credentials) != "first"
@@ -141,7 +141,7 @@ async def test_an_exec_plugin_runs_again_when_its_credentials_are_refused_or_exp
     await wait_for_async(rotated, "the certificate", interval=0.2)
 
 
-def test_concurrent_loads_do_not_take_each_others_files(sandbox, tmp_path):
+def test_concurrent_loads_do_not_share_temporary_files(sandbox, tmp_path):
     data = base64.b64encode(sandbox.pki.cluster_ca.certificate.read_bytes()).decode()
     load(tmp_path, kubeconfig(sandbox, {"token": "t"}, **{"certificate-authority-data": data}))
     with ThreadPoolExecutor(8) as pool:
@@ -154,7 +154,7 @@ async def test_impersonation_is_not_dropped(sandbox, tmp_path):
     assert await whoami(load(tmp_path, kubeconfig(sandbox, {**user, "as": "someone"}))) == "someone"
 
 
-def test_what_is_wrong_with_a_kubeconfig_is_named(sandbox, tmp_path):
+def test_the_error_for_an_invalid_kubeconfig_gives_the_cause(sandbox, tmp_path):
     pki = sandbox.pki
     mismatched = {"client-certificate": str(pki.admin.certificate), "client-key": str(pki.serving.key)}
     for config, message in [

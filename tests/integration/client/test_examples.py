@@ -1,4 +1,4 @@
-"""The examples, run as processes. The tests of the docs run minimal.py."""
+"""Runs the examples as processes. minimal.py is run by tests/integration/docs instead."""
 
 import contextlib
 import runpy

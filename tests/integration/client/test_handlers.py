@@ -14,7 +14,7 @@ class Falsy(Exception):
 
 class Unprintable(Exception):
     def __str__(self):
-        raise RuntimeError("no words")
+        raise RuntimeError("cannot be printed")
 
     __repr__ = __str__
 
@@ -23,9 +23,14 @@ def config_map(name, **fields):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, **fields}
 
 
-async def test_no_odd_exception_leaves_its_key_held(env, caplog):
+async def test_a_key_is_retried_after_any_unusual_exception(env, caplog):
     calls = Counter()
-    errors = {"stop": StopIteration(), "falsy": Falsy(), "mute": Unprintable(), "base": BaseException()}
+    errors = {
+        "stop": StopIteration(),
+        "falsy": Falsy(),
+        "unprintable": Unprintable(),
+        "base": BaseException(),
+    }
 
     def reconcile(request):
         calls[request.name] += 1
@@ -48,7 +53,7 @@ async def test_applying_to_its_own_object_does_not_recreate_it_after_deletion(en
     async def reconcile(request):
         if request.object is not None and not outcome.done():
             env.api.delete(f"{env.config_maps}/a")
-            await wait_for_async(lambda: request.cached("v1/configmaps", "a") is None, "the cache to know")
+            await wait_for_async(lambda: request.cached("v1/configmaps", "a") is None, "the cached delete")
             applying = request.apply(config_map("a", data={"by": "me"}))
             outcome.set_result((await asyncio.gather(applying, return_exceptions=True))[0])
 
@@ -61,7 +66,7 @@ async def test_applying_to_its_own_object_does_not_recreate_it_after_deletion(en
     assert not env.api.read(env.config_maps)["items"]
 
 
-async def test_a_bare_name_is_held_where_its_cluster_scoped_object_is_placed(env):
+async def test_a_key_without_a_slash_has_the_same_owner_as_its_cluster_scoped_object(env):
     env.create_ring(slices=64)
     members = [env.member() for _ in range(2)]
     informers = [member.informer("v1/namespaces") for member in members]
@@ -75,7 +80,7 @@ async def test_a_bare_name_is_held_where_its_cluster_scoped_object_is_placed(env
     assert [bool(informer.get("default")) for informer in informers] == [m.owns("default") for m in members]
 
 
-async def test_a_singleton_need_not_take_its_hold(env):
+async def test_a_singleton_may_take_no_argument(env):
     ran = []
     env.create_ring(slices=1)
     controller = env.controller(print)

@@ -1,4 +1,4 @@
-"""Slices moving between real members, and a member losing touch with the API."""
+"""Slices moving between real members, and members that cannot reach the API."""
 
 import asyncio
 import threading
@@ -19,7 +19,7 @@ async def idle(request):
     return None
 
 
-async def owning(member, key):
+async def wait_until_owned(member, key):
     await wait_for_async(lambda: member.owns(key), f"{key} to be owned")
 
 
@@ -32,7 +32,7 @@ async def test_a_successor_with_a_dead_watch_still_sees_its_predecessors_writes(
     env.create_ring(slices=1)
     (key,) = env.create("a", data={"by": "nobody"})
     first = await env.join(env.member())
-    await owning(first, key)
+    await wait_until_owned(first, key)
     proxy.inject("configmaps", silence, is_watch)
     await env.start(successor, kubeconfig=proxy.kubeconfig)
     async with first.hold(key) as held:
@@ -46,13 +46,13 @@ async def test_a_successor_with_a_dead_watch_still_sees_its_predecessors_writes(
     assert token > held.token
 
 
-async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(env, proxy):
+async def test_a_rebalance_takes_one_list_and_each_member_caches_only_its_own_objects(env, proxy):
     env.create_ring(slices=16)
     keys = env.create(*NAMES)
     first, second = env.member(), env.member(kubeconfig=proxy.kubeconfig)
     informers = [member.informer("v1/configmaps") for member in (first, second)]
     await env.join(first)
-    await wait_for_async(lambda: len(informers[0].list()) == len(keys), "the first to hold all")
+    await wait_for_async(lambda: len(informers[0].list()) == len(keys), "the first member to cache all")
     refused = set()
 
     async def sample():
@@ -60,7 +60,7 @@ async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(env
             refused.update(key for key in keys if not first.owns(key))
             await asyncio.sleep(0.002)
 
-    # Hold the newcomer's watch of its slices back until the whole plan is made, however busy the machine.
+    # Delay the new member's slice watch until all its moves are planned, so that load cannot split them.
     async def after_the_plan(request):
         await wait_for_async(lambda: sum("target" in status for status in env.slices()) == 8, "the plan")
         return await proxy.forward(request)
@@ -69,7 +69,9 @@ async def test_a_rebalance_costs_one_list_and_leaves_each_cache_with_its_own(env
     sampling = asyncio.create_task(sample())
     await env.join(second)
     await env.settled(first, second)
-    await wait_for_async(lambda: all(first.owns(key) != second.owns(key) for key in keys), "all to open")
+    await wait_for_async(
+        lambda: all(first.owns(key) != second.owns(key) for key in keys), "all slices to open"
+    )
     sampling.cancel()
     assert refused == {key for key in keys if second.owns(key)}
     for member, informer in zip((first, second), informers, strict=True):
@@ -85,7 +87,7 @@ async def test_a_delete_during_a_move_reaches_the_successor(env):
     env.create_ring(slices=1)
     (key,) = env.create("a")
     first = await env.join(env.member())
-    await owning(first, key)
+    await wait_until_owned(first, key)
     await env.start(lambda request: deleted.append(request.object is None))
     async with first.hold(key):
         first.leave()
@@ -97,14 +99,14 @@ async def test_a_delete_during_a_move_reaches_the_successor(env):
 async def test_the_drain_timeout_cancels_a_hold_but_its_thread_keeps_the_slice(env):
     env.create_ring(slices=1, drainTimeoutSeconds=1)
     member = await env.join(env.member())
-    await owning(member, "any/key")
+    await wait_until_owned(member, "any/key")
     phases = []
 
     def blocking(held):
         member.leave()
         with pytest.raises(NotOwned):
             held.sleep(30)
-        time.sleep(0.3)  # room for a wrong release to land
+        time.sleep(0.3)  # This gives a premature release time to reach the server.
         phases.append(env.slices()[0]["phase"])
 
     with pytest.raises(NotOwned, match="time to drain"):
@@ -118,7 +120,7 @@ async def test_a_write_of_unknown_outcome_delays_the_release_by_its_timeout(env,
     env.create_ring(slices=1, leaseDurationSeconds=5)
     (key,) = env.create("a")
     member = await env.join(env.member(kubeconfig=proxy.kubeconfig))
-    await owning(member, key)
+    await wait_until_owned(member, key)
     proxy.inject("configmaps", answer(504, "Timeout"))
     began = time.monotonic()
     async with member.hold(key) as held:
@@ -132,7 +134,7 @@ async def test_a_write_of_unknown_outcome_delays_the_release_by_its_timeout(env,
 
 
 async def test_work_pauses_while_heartbeats_go_unanswered_and_resumes_under_the_same_name(env, proxy, caplog):
-    async def lose_the_answer(request):
+    async def drop_the_response(request):
         await proxy.forward(request)
         return web.Response(status=503)
 
@@ -150,7 +152,7 @@ async def test_work_pauses_while_heartbeats_go_unanswered_and_resumes_under_the_
     (key,) = env.create("a")
     member = (await env.start(reconcile, kubeconfig=proxy.kubeconfig)).member
     await wait_for_async(lambda: runs, "work")
-    name, rule = member.name, proxy.inject("heartbeats", lose_the_answer)
+    name, rule = member.name, proxy.inject("heartbeats", drop_the_response)
     await wait_for_async(lambda: "Work is paused" in caplog.text, "the pause")
     assert (runs, member.owns(key)) == (["began", "cancelled"], False)
     rule["times"] = 0
@@ -171,28 +173,28 @@ async def test_an_expired_member_registers_again_with_its_cache_and_a_greater_to
     cached = next(iter(member.informer("v1/configmaps")._shared.store.cache.entries.values()))
     await wait_for_async(lambda: member.name != name, "a new registration")
     rule["times"] = 0
-    await wait_for_async(lambda: len(tokens) == 2, "work under it")
+    await wait_for_async(lambda: len(tokens) == 2, "work under the new registration")
     assert tokens[1] > tokens[0]
     assert member.informer("v1/configmaps")._shared.store.cache.entries[cached.key] is cached
 
 
-async def test_a_registration_whose_answer_is_lost_is_not_made_twice(env, proxy):
-    async def lose_the_answer(request):
+async def test_a_member_is_not_created_twice_if_the_response_is_lost(env, proxy):
+    async def drop_the_response(request):
         await proxy.forward(request)
         return web.Response(status=504)
 
     env.create_ring()
-    proxy.inject("members", lose_the_answer, lambda request: request.method == "POST", times=1)
+    proxy.inject("members", drop_the_response, lambda request: request.method == "POST", times=1)
     member = await env.join(env.member(kubeconfig=proxy.kubeconfig, identity="Pod_One.example"))
-    await owning(member, "any/key")
+    await wait_until_owned(member, "any/key")
     (stored,) = env.api.read(f"{env.base}/members")["items"]
     assert (stored["metadata"]["name"], stored["spec"]["identity"]) == (member.name, "Pod_One.example")
 
 
-async def test_a_blocked_event_loop_does_not_cost_the_lease(env):
+async def test_the_lease_is_renewed_while_the_event_loop_is_blocked(env):
     env.create_ring(leaseDurationSeconds=3)
     member = await env.join(env.member())
-    await owning(member, "any/key")
+    await wait_until_owned(member, "any/key")
     async with member.hold("any/key") as held:
         threading.Event().wait(4)
         held.check()
@@ -215,10 +217,10 @@ async def test_a_member_that_cannot_watch_its_slices_gives_the_lease_up_until_it
     await wait_for_async(lambda: env.slices() and env.slices()[0].get("lastIdentity"), "the failover")
     assert "the watch on this member's slices has failed" in caplog.text
     refusal["times"] = 0
-    await owning(member, "any/key")
+    await wait_until_owned(member, "any/key")
 
 
-async def test_a_member_that_cannot_list_says_so_and_releases_its_slices(env, proxy, caplog):
+async def test_a_member_that_cannot_list_logs_why_and_releases_its_slices(env, proxy, caplog):
     env.create_ring(slices=1, warmTimeoutSeconds=1)
     proxy.inject("configmaps", answer(403, "Forbidden"), lambda request: request.query.get("limit") != "1")
     await env.start(idle, kubeconfig=proxy.kubeconfig)
@@ -231,7 +233,7 @@ async def test_deleting_its_member_or_ring_ends_a_controller(env, what):
     env.create_ring()
     controller = env.controller(idle)
     serving = asyncio.create_task(controller.serve())
-    await owning(controller.member, "any/key")
+    await wait_until_owned(controller.member, "any/key")
     env.api.delete(f"{env.base}/{what}/{controller.member.name if what == 'members' else 'web'}")
     await asyncio.wait_for(serving, 30)
     assert not env.api.read(f"{env.base}/members")["items"]
@@ -298,7 +300,7 @@ logging.getLogger().addHandler(Remote())
 """
 
 
-async def test_a_log_that_hangs_in_the_same_outage_does_not_hold_up_the_exit(env, proxy, python):
+async def test_a_log_handler_that_hangs_does_not_delay_the_exit(env, proxy, python):
     env.create_ring(slices=1, leaseDurationSeconds=5)
     env.create("a")
     process = python(proxy.kubeconfig, "-c", HANGING_LOG + STUCK, env.namespace)
@@ -317,12 +319,14 @@ async def test_sigterm_waits_for_a_handler_and_a_second_one_cancels_it(env, sand
     await wait_for_async(lambda: env.slices()[0]["phase"] == "Draining", "the slice to drain")
     assert process.poll() is None
     process.terminate()
-    assert process.wait(15) == 0  # by itself it would be cancelled after 20 s
+    assert process.wait(15) == 0  # Without the second signal, the handler would run for 20 s.
     assert not env.api.read(f"{env.base}/members")["items"]
 
 
 @pytest.mark.parametrize("watch_namespace", ["given", None])
-async def test_a_probe_by_name_is_as_new_as_any_write_and_needs_no_such_object(env, proxy, watch_namespace):
+async def test_the_freshness_probe_returns_a_resource_version_as_new_as_any_write(
+    env, proxy, watch_namespace
+):
     env.create_ring(slices=1)
     member = env.member(kubeconfig=proxy.kubeconfig, watch_namespace=watch_namespace and env.namespace)
     shared = member.informer("v1/configmaps")._shared

@@ -55,11 +55,11 @@ async def test_ranges_change_under_writes_without_a_gap(env, api, proxy, monkeyp
         await env.settled(*informers)
         return member
 
-    async def all_go_on():
+    async def wait_for_more_writes():
         before = dict(acknowledged)
         await wait_for_async(lambda: all(acknowledged[n] > before[n] + 1 for n in names), "all to be written")
 
-    def asked_for():
+    def watched_ranges():
         """Return the ranges that the open watches ask for."""
         selectors = (request.query["shardSelector"] for request in proxy.watches(f"{elsewhere}/{plural}"))
         return sorted(parse_shards(selector).bounds for selector in selectors)
@@ -76,9 +76,9 @@ async def test_ranges_change_under_writes_without_a_gap(env, api, proxy, monkeyp
     await first.wait()
     del informers[first]
     await env.settled(*informers)
-    await wait_for_async(lambda: asked_for() == sorted(map(owned, informers)), "the watches to narrow")
+    await wait_for_async(lambda: watched_ranges() == sorted(map(owned, informers)), "the watches to narrow")
     foreign.clear()
-    await all_go_on()
+    await wait_for_more_writes()
     assert bool(foreign) != filters
     writing = False
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support import wait_for_async
-from tests.support.proxy import answer, error_event, half_a_line, is_list, is_watch, silence
+from tests.support.proxy import answer, error_event, is_list, is_watch, silence, truncated_line
 from vnodeslice import Resource
 
 
@@ -34,7 +34,7 @@ FAULTS = {
     "410 in the stream": error_event(410, "Expired"),
     "429": answer(429),
     "plain 503": answer(503),
-    "half a line": half_a_line,
+    "truncated line": truncated_line,
     "silence": silence,
 }
 
@@ -59,7 +59,7 @@ async def test_after_a_fault_the_cache_equals_the_server_and_deletes_are_reporte
     assert sorted(events) == [("added", "added"), ("deleted", "deleted"), ("modified", "changed")]
 
 
-async def test_a_list_waits_out_retry_after_and_starts_again_after_an_expired_token(env, proxy):
+async def test_a_list_honours_retry_after_and_starts_again_after_an_expired_token(env, proxy):
     times = []
 
     async def throttle(request):
@@ -98,7 +98,7 @@ async def test_objects_of_one_and_a_half_megabytes(env, proxy):
     ] * 2
 
 
-async def test_an_informer_made_later_is_waited_for_and_gives_models(env):
+async def test_work_waits_for_an_informer_added_later_which_can_return_models(env):
     from kubernetes.client import V1Namespace
 
     env.create_ring()

@@ -29,7 +29,7 @@ async def test_a_slice_waits_for_every_thread_that_its_work_began(env, kind, end
         may_end.wait(30)
 
     async def work(held):
-        if not began.is_set():  # `gather` returns as soon as one of the two has raised
+        if not began.is_set():  # `gather` returns as soon as either thread raises.
             await asyncio.gather(held.to_thread(quick, held), held.to_thread(slow, held))
 
     async def holding():
@@ -49,8 +49,8 @@ async def test_a_slice_waits_for_every_thread_that_its_work_began(env, kind, end
     try:
         await wait_for_async((told_to_stop if ending == "fails" else began).is_set, "the threads")
         member._manager.driver.leave(at_once=True)
-        await wait_for_async(told_to_stop.is_set, "the slow thread to be told")
-        await asyncio.sleep(0.3)  # room for a wrong release to land
+        await wait_for_async(told_to_stop.is_set, "the slow thread to get NotOwned")
+        await asyncio.sleep(0.3)  # This gives a premature release time to reach the server.
         assert env.slices()[0]["phase"] != "Pending"
     finally:
         may_end.set()
@@ -61,7 +61,7 @@ async def test_a_slice_waits_for_every_thread_that_its_work_began(env, kind, end
             await block
 
 
-async def test_a_delete_whose_connection_breaks_stays_of_unknown_outcome(env, proxy):
+async def test_a_delete_whose_connection_breaks_is_not_retried_and_delays_the_release(env, proxy):
     async def cut(request):
         request.transport.abort()
         raise asyncio.CancelledError
@@ -71,7 +71,8 @@ async def test_a_delete_whose_connection_breaks_stays_of_unknown_outcome(env, pr
     member = await env.join(env.member(kubeconfig=proxy.kubeconfig))
     await wait_for_async(lambda: member.owns(key), "the slice")
     proxy.inject("configmaps", cut, times=1)
-    proxy.inject("configmaps", answer(429, "TooManyRequests"))  # which would say nothing of the first
+    # A retry would get this 429, which does not tell whether the first attempt took effect.
+    proxy.inject("configmaps", answer(429, "TooManyRequests"))
     began = time.monotonic()
     async with member.hold(key) as held:
         with pytest.raises(Unreachable):

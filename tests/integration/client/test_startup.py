@@ -16,7 +16,7 @@ vnodeslice.Controller(ring="web", namespace=sys.argv[1], resource="v1/configmaps
 """
 
 
-async def test_no_apiservice(env, proxy):
+async def test_a_missing_apiservice_is_reported(env, proxy):
     proxy.inject("loadbalance.k8s.io", answer(404))
     with pytest.raises(ConfigurationError, match=r"no APIService.*vnodeslice install"):
         await env.start(print, kubeconfig=proxy.kubeconfig)
@@ -32,7 +32,7 @@ async def test_an_unavailable_server_is_waited_for(env, proxy, caplog):
 @pytest.mark.parametrize(
     ("refused", "code"), [("loadbalance.k8s.io", 403), ("loadbalance.k8s.io", 404), ("configmaps", 403)]
 )
-async def test_the_refusals_of_a_kube_apiserver_that_is_starting_are_not_believed(env, proxy, refused, code):
+async def test_a_403_or_404_is_retried_while_kube_apiserver_is_not_ready(env, proxy, refused, code):
     env.create_ring()
     proxy.inject("readyz", answer(403), times=1)
     unready = proxy.inject("readyz", answer(500), times=1)
@@ -41,7 +41,7 @@ async def test_the_refusals_of_a_kube_apiserver_that_is_starting_are_not_believe
     assert rule["hits"]
 
 
-def test_no_ring_is_waited_for_with_a_command_that_makes_it(sandbox, namespace, python):
+def test_a_missing_ring_is_waited_for_and_the_logged_command_creates_it(sandbox, namespace, python):
     process = python(sandbox.kubeconfig, "-c", PROGRAM, namespace)
     wait_for(lambda: f"Waiting for the Ring {namespace}/web" in process.output(), "the message", timeout=60)
     command = process.output().split("create it: ")[1].splitlines()[0]
@@ -53,7 +53,7 @@ def test_no_ring_is_waited_for_with_a_command_that_makes_it(sandbox, namespace, 
     assert "Traceback" not in process.output()
 
 
-def test_too_little_rbac(sandbox, namespace, python):
+def test_missing_rbac_permissions_are_reported(sandbox, namespace, python):
     process = python(sandbox.service_account_kubeconfig(namespace, "app"), "-c", PROGRAM, namespace)
     assert process.wait(60) == 1
     (line,) = process.output().splitlines()
@@ -62,7 +62,7 @@ def test_too_little_rbac(sandbox, namespace, python):
     assert "--clusterrole vnodeslice-member" in line
 
 
-async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(env, sandbox):
+async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_create_rings(env, sandbox):
     kubeconfig = sandbox.service_account_kubeconfig(env.namespace, "app")
     sandbox.grant_member(env.namespace, "app")
     with pytest.raises(ConfigurationError, match="verb create on rings"):
@@ -90,20 +90,20 @@ async def test_the_member_role_is_enough_to_join_but_not_to_watch_or_make_rings(
         ({"context": "other"}, "no context 'other'"),
     ],
 )
-async def test_what_the_cluster_refuses_is_named(env, options, message):
+async def test_the_error_for_an_option_that_the_cluster_rejects_gives_the_cause(env, options, message):
     env.create_ring(slices=1, shardBy="UID")
     with pytest.raises(ConfigurationError, match=message):
         await env.controller(print, **options).serve()
 
 
-async def test_a_health_port_that_is_taken_is_named(env):
+async def test_a_health_port_that_is_in_use_is_reported(env):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         member = env.member(health_port=taken.getsockname()[1], health_host="127.0.0.1")
         with pytest.raises(ConfigurationError, match="cannot listen on health_port"):
             await env.join(member)
 
 
-async def test_a_bad_informer_made_later_ends_the_member(env):
+async def test_an_invalid_informer_added_later_stops_the_member(env):
     env.create_ring(slices=1)
     with pytest.raises(ConfigurationError, match="v1/podz"):
         async with env.member() as member:

@@ -59,7 +59,7 @@ class ComparedApi:
         self.api.create(collection, {"apiVersion": f"{self.group}/v1", "kind": "Ring", **content})
 
     def _version(self):
-        """Write, and return that version. On etcd 3.4, a CRD's cache may never reach a list's version."""
+        """Return the resourceVersion of a new write. On etcd 3.4, a CRD's cache may never reach a list's."""
         tick = {"metadata": {"labels": {"tick": secrets.token_hex(8)}}}
         return self.api.merge(self._clock, tick)["metadata"]["resourceVersion"]
 
@@ -90,10 +90,10 @@ class ComparedApi:
             wait_for(lambda: HANDOVER not in self.api.get(self.path).text, "the handover", interval=0.01)
         if reply.ok and step.method == "DELETE":
             self._collect_garbage()
-        return [self._answer(step, page) for page in pages]
+        return [self._normalize_response(step, page) for page in pages]
 
     def _collect_garbage(self):
-        """Remove the finalizers of propagation, as kube-controller-manager would."""
+        """Remove the orphan and foregroundDeletion finalizers, as kube-controller-manager would."""
         for ring in self.api.read(self.path)["items"]:
             finalizers = ring["metadata"].get("finalizers", [])
             if (rest := [name for name in finalizers if "/" in name]) != finalizers:
@@ -120,7 +120,7 @@ class ComparedApi:
         path = f"{self.path}/{step.name}" if step.name else self.path
         return self.api.request(step.method, path, params=params, headers=step.headers, data=body)
 
-    def _answer(self, step, reply):
+    def _normalize_response(self, step, reply):
         body = self.normalize(decoded(reply))
         if (
             step.method == "DELETE"
@@ -199,7 +199,7 @@ def _normalize_object(body):
 
 
 def _normalize_entry(entry):
-    """A CRD lets managers own the deletion fields, and dates an apply whose only change is then undone."""
+    """A CRD lets managers own the deletion fields, and timestamps an apply whose only change is undone."""
     fields = dict(entry["fieldsV1"])
     owned = fields.pop("f:metadata", {})
     fields["f:metadata"] = {step: owned[step] for step in owned if not step.startswith("f:deletion")}
@@ -220,7 +220,7 @@ def _normalize_status(body):
     causes = {(cause.get("field"), cause.get("reason")) for cause in details.get("causes", [])}
     normalized = {key: body.get(key) for key in ("status", "code", "reason")}
     causes = {cause for cause in causes if cause[0] != "<nil>"}
-    # We report what breaks the schema, and only then what else is wrong. A CRD reports both at once.
+    # Our server reports other errors only if there is no schema error. A CRD reports both at once.
     schema_causes = {
         cause for cause in causes if re.fullmatch(r"spec\.(?!slices|shardBy)\w+", cause[0] or "")
     }

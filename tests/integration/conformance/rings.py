@@ -50,8 +50,8 @@ class Rings:
 
         return wait_for(released, f"the handover of {name}")
 
-    def await_gone(self, name):
-        wait_for(lambda: self.api.get(self.at(name)).status_code == 404, f"{name} to go")
+    def wait_until_deleted(self, name):
+        wait_for(lambda: self.api.get(self.at(name)).status_code == 404, f"{name} to be deleted")
 
     def names(self):
         return [item["metadata"]["name"] for item in self.api.read(self.path)["items"]]

@@ -52,11 +52,11 @@ def test_a_rings_dependents_follow_the_propagation_policy(api, rings, namespace,
     wait_for(lambda: api.get(f"{config_maps}/stray").status_code == 404, "the collector", timeout=90)
 
     assert api.delete(rings.at("owner"), json={"propagationPolicy": policy}).ok
-    rings.await_gone("owner")
+    rings.wait_until_deleted("owner")
     if policy == "Orphan":
         assert "ownerReferences" not in api.read(f"{config_maps}/dependent")["metadata"]
     else:
-        wait_for(lambda: api.get(f"{config_maps}/dependent").status_code == 404, "the dependent to go")
+        wait_for(lambda: api.get(f"{config_maps}/dependent").status_code == 404, "the dependent's deletion")
 
 
 async def test_a_namespace_with_live_members_can_be_deleted(sandbox, api, rings, namespace, monkeypatch):
@@ -77,6 +77,6 @@ async def test_a_namespace_with_live_members_can_be_deleted(sandbox, api, rings,
             members.create_task(controller.serve())
         await wait_for_async(lambda: owners() == {"a", "b"}, "both members to own slices", interval=0.2)
         assert api.delete(f"/api/v1/namespaces/{namespace}").ok
-    wait_for(lambda: api.get(f"/api/v1/namespaces/{namespace}").status_code == 404, "the namespace to go", 90)
+    wait_for(lambda: api.get(f"/api/v1/namespaces/{namespace}").status_code == 404, "its deletion", 90)
     for plural in ("rings", "members", "virtualnodeslices"):
         assert api.read(f"{rings.base}/{plural}")["items"] == []

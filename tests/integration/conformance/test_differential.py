@@ -27,7 +27,7 @@ def crd(sandbox):
             path = "/apis/{}/v1/namespaces/{namespace}/rings/{name}".format(CRD_GROUP, **ring["metadata"])
             api.merge(path, {"metadata": {"finalizers": None}})
         assert api.delete(f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/rings.{CRD_GROUP}").ok
-        wait_for(lambda: CRD_GROUP not in api.get("/apis").text, "the CRD to go", timeout=120)
+        wait_for(lambda: CRD_GROUP not in api.get("/apis").text, "the CRD to be deleted", timeout=120)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,8 +1,8 @@
-"""The generic registry on a real etcd, with a kind that brings only its type and an empty strategy."""
+"""The generic registry on a real etcd, with a kind that has only a type and an empty strategy."""
 
 import pytest
 
-from tests.support.widgets import WIDGETS, connect, following, loaded
+from tests.support.widgets import WIDGETS, connect, loaded, reflecting
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.openapi import openapi_v3
 from vnodeslice_server.registry import registry as registry_module
@@ -25,7 +25,7 @@ async def widgets(sandbox):
         return "Active"
 
     etcd = connect(sandbox)
-    async with following(await loaded(etcd)) as store:
+    async with reflecting(await loaded(etcd)) as store:
         yield Registry(WidgetStrategy(), store, active)
     await etcd.close()
 
@@ -34,7 +34,7 @@ async def create(widgets, **metadata):
     return (await widgets.create("ns", {"metadata": metadata}, CALLER, FieldCheck())).obj
 
 
-async def test_it_gets_the_whole_life_cycle(widgets):
+async def test_a_new_kind_supports_create_patch_delete_and_openapi(widgets):
     await create(widgets, name="a")
     patched = await widgets.patch("ns", "a", lambda old: {**old, "colour": "red"}, CALLER, FieldCheck())
     assert (patched.obj.colour, patched.obj.metadata.generation) == ("red", 2)

@@ -119,14 +119,14 @@ def test_deletion_propagation(api, rings, had, options, code, expected):
 
 def test_delete_collection_takes_selectors_and_one_page(api, rings):
     for name in "abcd":
-        api.create(rings.path, ring(name, labels={"doomed": str(name != "b").lower()}))
+        api.create(rings.path, ring(name, labels={"selected": str(name != "b").lower()}))
 
     def delete(**params):
         return [item["metadata"]["name"] for item in api.delete(rings.path, params=params).json()["items"]]
 
     assert delete(dryRun="All") == ["a", "b", "c", "d"]
-    assert delete(labelSelector="doomed=true", limit=2) == ["a", "c"]
-    wait_for(lambda: rings.names() == ["b", "d"], "the deleted rings to go")
+    assert delete(labelSelector="selected=true", limit=2) == ["a", "c"]
+    wait_for(lambda: rings.names() == ["b", "d"], "the deleted rings to be removed")
 
 
 def test_a_replica_checks_preconditions_against_what_the_other_just_wrote(sandbox, api, rings):
@@ -142,7 +142,7 @@ def test_a_replica_checks_preconditions_against_what_the_other_just_wrote(sandbo
             assert first.delete(rings.at("web"), params=stale["preconditions"]).status_code == 409
 
 
-def test_racing_patches_and_applies_all_land(sandbox, api, rings):
+def test_concurrent_patches_and_applies_all_take_effect(sandbox, api, rings):
     def write(number):
         with Api(sandbox, f"server-{number % 2}") as replica:
             config = ring("web", labels={f"applied-{number}": ""})
@@ -155,7 +155,7 @@ def test_racing_patches_and_applies_all_land(sandbox, api, rings):
     assert len(api.read(rings.at("web"))["metadata"]["labels"]) == 16
 
 
-def test_no_write_changes_what_belongs_to_the_server(api, rings):
+def test_no_write_changes_a_field_that_the_server_owns(api, rings):
     rings.create("web", LONG_LEASE)
     rings.join("web", "m")
     member, vslice = f"{rings.base}/members/m", f"{rings.base}/virtualnodeslices/web-00000"

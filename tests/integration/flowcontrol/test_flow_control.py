@@ -127,7 +127,7 @@ def test_heartbeats_are_served_while_the_level_of_other_requests_is_full(sandbox
         assert account.request("GET", "/rings?timeout=1s").status_code == 429
         reply = proxied.post(f"{account.path}/heartbeats", json=heartbeat)
         assert reply.status_code == 201
-        assert reply.headers[LEVEL_UID].split(", ") == [shipped, shipped]  # kube-apiserver's, and ours
+        assert reply.headers[LEVEL_UID].split(", ") == [shipped, shipped]  # Each of the two servers adds one.
         assert account.request("POST", "/heartbeats", json=heartbeat).status_code == 201
 
 

@@ -38,7 +38,7 @@ def flags(command):
     return dict(flag.split("=", 1) for flag in command if flag.startswith("--"))
 
 
-def follow(heading, sandbox, directory, **variables):
+def run_steps(heading, sandbox, directory, **variables):
     """Run the steps under a heading, and return what they printed."""
     path = f"{sandbox.directory / 'bin'}{os.pathsep}{os.environ['PATH']}"
     result = subprocess.run(
@@ -69,7 +69,7 @@ def start_empty(directory, name):
 
 
 def _set_up(sandbox):
-    """Define for a sandbox's processes the shell names that "Set up the shell" defines for pods."""
+    """Return a sandbox's version of the shell functions that "Set up the shell" defines for pods."""
     members, servers = named(sandbox, "etcd-"), named(sandbox, "server-")
 
     def by_member(function, flag):

@@ -90,7 +90,8 @@ def test_owners_keep_working_while_etcd_is_full_and_the_runbook_recovers_it(sand
         assert "out of space (NOSPACE)" in refusal.json()["message"]
     assert "deletionTimestamp" not in api.read(f"{OURS}/rings/{RING}")["metadata"]
 
-    for server in ("server-0", "server-1"):  # one is the planner, and no new one can be elected
+    # One of the two replicas is the planner, and no new planner can be elected while etcd is full.
+    for server in ("server-0", "server-1"):
         sandbox.restart(server)
         with Api(sandbox, server) as direct:
             assert direct.get("/readyz").text == "ok"
@@ -104,22 +105,24 @@ def test_owners_keep_working_while_etcd_is_full_and_the_runbook_recovers_it(sand
         "failed"
     ]
 
-    def at_work_beyond_a_lease():
+    def keys_reconciled_a_lease_later():
         return {
             work.key for work in fleet.history() if work.finished and work.start > full_at + LEASE_SECONDS
         }
 
-    wait_for(lambda: at_work_beyond_a_lease() == set(fleet.keys), "work on every key", interval=0.5)
+    wait_for(lambda: keys_reconciled_a_lease_later() == set(fleet.keys), "work on every key", interval=0.5)
     wait_for(
         lambda: "NOSPACE" in (fleet.directory / "late.log").read_text(),
         "the new replica to log why it cannot join",
     )
     assert (registrations(api), epochs(fleet)) == (members, tokens)
-    assert sandbox.log("server-1").read_text().rpartition("serving on")[2].count("NOSPACE") <= 2, "a flood"
+    assert sandbox.log("server-1").read_text().rpartition("serving on")[2].count("NOSPACE") <= 2, (
+        "the error floods the log"
+    )
 
     with api.watch(f"{OURS}/rings", fieldSelector=f"metadata.name={RING}", timeoutSeconds=100) as events:
         assert next(events)["type"] == "ADDED"
-        runbook.follow("etcd is out of space", sandbox, tmp_path)
+        runbook.run_steps("etcd is out of space", sandbox, tmp_path)
         assert any(event["object"]["status"]["members"] == 3 for event in events)
     fleet.settle()
     assert not fleet.verdict().findings
@@ -130,7 +133,7 @@ def test_owners_keep_working_while_etcd_is_full_and_the_runbook_recovers_it(sand
 def test_a_restore_reuses_no_token_and_running_controllers_recover(sandbox, fleet, api, tmp_path):
     first = f"{OURS}/virtualnodeslices/{RING}-00000"
     api.merge(first, {"spec": {"pinnedTo": "absent"}})
-    runbook.follow("Back up", sandbox, tmp_path)
+    runbook.run_steps("Back up", sandbox, tmp_path)
     backed_up = json.loads(
         sandbox.etcdctl("etcd-0", "snapshot", "status", str(tmp_path / "backup.db"), "-wjson").stdout
     )
@@ -143,7 +146,7 @@ def test_a_restore_reuses_no_token_and_running_controllers_recover(sandbox, flee
     members, highest = registrations(api), max(work.token for work in fleet.history())
     assert highest > backed_up["revision"] + 1, "a plain restore would issue this token again"
 
-    runbook.follow("Restore", sandbox, tmp_path, LONGEST_LEASE=LEASE_SECONDS)
+    runbook.run_steps("Restore", sandbox, tmp_path, LONGEST_LEASE=LEASE_SECONDS)
     wait_for(
         lambda: min(epochs(fleet)) > highest, "every slice to be granted again", timeout=60, interval=0.3
     )
@@ -166,12 +169,13 @@ def test_a_lost_etcd_member_is_replaced_and_no_slice_moves(sandbox, fleet, api, 
         return answer["Status"]["leader"] == answer["Status"]["header"]["member_id"]
 
     before, members, tokens = ids(), registrations(api), epochs(fleet)
-    lost = next(name for name in before if not is_leader(name))  # an election could outlast this short lease
+    # Lose a follower, because an etcd election could take longer than this ring's short lease.
+    lost = next(name for name in before if not is_leader(name))
     sandbox.stop(lost, grace_seconds=0)
     for wrong, refusal in (("etcd-9", "LOST must be one of"), (min(before.keys() - {lost}), "unhealthy")):
         with pytest.raises(AssertionError, match=refusal):
-            runbook.follow("Replace a lost etcd member", sandbox, tmp_path, LOST=wrong)
-    runbook.follow("Replace a lost etcd member", sandbox, tmp_path, LOST=lost)
+            runbook.run_steps("Replace a lost etcd member", sandbox, tmp_path, LOST=wrong)
+    runbook.run_steps("Replace a lost etcd member", sandbox, tmp_path, LOST=lost)
 
     after = ids()
     assert after.keys() == before.keys()

@@ -34,7 +34,7 @@ def contents(sandbox):
 
 def restore(sandbox, snapshot, prepared):
     report = json.loads(call("prepare-restore", snapshot, prepared, "-o", "json"))
-    etcdctl(sandbox, "snapshot", "status", prepared)  # this command verifies every page
+    etcdctl(sandbox, "snapshot", "status", prepared)  # This command verifies every page.
     sandbox.stop("etcd-0", grace_seconds=0)
     own = flags(command_line(sandbox, "etcd-0"))
     for folder in ("--data-dir", "--wal-dir"):
@@ -55,7 +55,7 @@ def empty(sandbox, tmp_path_factory):
 async def test_a_restore_keeps_unleased_keys_and_exceeds_every_earlier_revision(sandbox, empty, tmp_path):
     etcd = connect(sandbox, "/t")
     try:
-        for number in range(400):  # enough for two levels of branches
+        for number in range(400):  # This many keys need two levels of branch pages in bbolt.
             written = await etcd.commit(GuardedWrite(f"{number}", b"x" * (number * 30), 0))
             if number % 4 == 0:
                 await etcd.commit(GuardedWrite(f"{number}", None if number % 8 else b"changed", written))
@@ -100,7 +100,7 @@ def test_a_clock_behind_the_snapshot_is_refused_unless_a_revision_is_given(empty
     assert prepare(ahead, now_microseconds=0, above=2**61).revision == 2**61 + 1
 
 
-def signed(data):
+def with_checksum(data):
     return bytes(data) + hashlib.sha256(data).digest()
 
 
@@ -110,10 +110,10 @@ def signed(data):
         (lambda data: b"", "truncated"),
         (lambda data: data[:-32], "not made by `etcdctl snapshot save`"),
         (lambda data: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:], "checksum does not match"),
-        (lambda data: signed(bytes(8192)), "not an etcd snapshot"),
-        (lambda data: signed(data[:512]), "beyond the end"),
-        (lambda data: signed(bolt.encode({b"other": {}})), "lacks etcd's buckets"),
-        (lambda data: signed(bolt.encode({b"key": {b"1": b"\xff"}})), "not an etcd snapshot"),
+        (lambda data: with_checksum(bytes(8192)), "not an etcd snapshot"),
+        (lambda data: with_checksum(data[:512]), "beyond the end"),
+        (lambda data: with_checksum(bolt.encode({b"other": {}})), "lacks etcd's buckets"),
+        (lambda data: with_checksum(bolt.encode({b"key": {b"1": b"\xff"}})), "not an etcd snapshot"),
     ],
 )
 def test_a_corrupt_snapshot_is_rejected_and_nothing_is_written(empty, tmp_path, damage, cause):

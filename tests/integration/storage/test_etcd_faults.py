@@ -13,13 +13,13 @@ from tests.support.links import BOTH, DOWN, HOST, UP, Link
 from tests.support.widgets import (
     WIDGETS,
     connect,
-    following,
     loaded,
     names,
     put,
+    reflecting,
     remove,
     select,
-    taken,
+    take_events,
     widget,
 )
 from vnodeslice_server.storage import etcd as etcd_module
@@ -41,7 +41,7 @@ async def etcd(sandbox):
     await etcd.close()
 
 
-async def until_it_answers(etcd):
+async def wait_for_etcd(etcd):
     async def answers():
         try:
             return await etcd.revision()
@@ -51,22 +51,22 @@ async def until_it_answers(etcd):
     await wait_for_async(answers, "etcd")
 
 
-async def reach(store, revision):
+async def wait_for_revision(store, revision):
     assert await store.wait_until(lambda: store.cache.revision >= revision, 60)
 
 
 async def test_a_watch_continues_across_a_restart_without_gap_or_repeat(sandbox, etcd, monkeypatch):
     monkeypatch.setattr(reflector, "_OUT_OF_SYNC_SECONDS", 120)
-    async with following(await loaded(etcd)) as store:
+    async with reflecting(await loaded(etcd)) as store:
         with store.subscribe(select(), LATEST, with_state=False) as subscription:
             before = await put(etcd, "a")
             lease = await etcd.grant(60)
             assert await etcd.renew(lease.id)
             await asyncio.to_thread(sandbox.restart, "etcd-0")
-            await until_it_answers(etcd)
+            await wait_for_etcd(etcd)
             after = await remove(etcd, "a")
-            await reach(store, after)
-            assert taken(subscription.watcher) == [("ADDED", "a", before), ("DELETED", "a", after)]
+            await wait_for_revision(store, after)
+            assert take_events(subscription.watcher) == [("ADDED", "a", before), ("DELETED", "a", after)]
             assert await etcd.renew(lease.id)
 
 
@@ -76,8 +76,8 @@ async def test_a_delete_at_the_compaction_revision_is_not_lost(sandbox, etcd):
     with store.subscribe(select(), LATEST, with_state=False) as subscription:
         revision = await remove(etcd, "a")
         sandbox.etcdctl("etcd-0", "compact", "--physical", str(revision))
-        async with following(store):
-            await reach(store, revision)
+        async with reflecting(store):
+            await wait_for_revision(store, revision)
         assert list(store.cache[WIDGETS]) == []
         assert subscription.watcher.closed, "the watcher missed an event, so it must be closed"
 
@@ -91,9 +91,9 @@ async def test_a_compaction_behind_the_cache_disturbs_no_watch_and_expires_only_
     start = store.cache.revision
     with store.subscribe(select(), LATEST, with_state=False) as subscription:
         sandbox.etcdctl("etcd-0", "compact", "--physical", str(start))
-        async with following(store):
+        async with reflecting(store):
             revision = await put(etcd, "c")
-            await reach(store, revision)
+            await wait_for_revision(store, revision)
             sandbox.etcdctl("etcd-0", "compact", "--physical", str(revision))
             assert await names((await store.list(select(), Version(Match.EXACT, start))).batches) == [
                 "a",
@@ -101,14 +101,14 @@ async def test_a_compaction_behind_the_cache_disturbs_no_watch_and_expires_only_
             ]
             with pytest.raises(TooOld):
                 await store.list(select(), Version(Match.EXACT, old))
-        assert taken(subscription.watcher) == [("ADDED", "c", revision)]
+        assert take_events(subscription.watcher) == [("ADDED", "c", revision)]
 
 
 async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_ones(sandbox, etcd, monkeypatch):
     monkeypatch.setattr(reflector, "_OUT_OF_SYNC_SECONDS", 2)
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 0.5)
     pid = sandbox.process("etcd-0").pid
-    async with following(await loaded(etcd)) as store:
+    async with reflecting(await loaded(etcd)) as store:
         with store.subscribe(select(), LATEST, with_state=False) as subscription:
             os.kill(pid, signal.SIGSTOP)
             try:
@@ -120,21 +120,21 @@ async def test_a_replica_that_has_lost_etcd_ends_its_watches_and_refuses_new_one
             finally:
                 os.kill(pid, signal.SIGCONT)
         await wait_for_async(lambda: store.in_sync, "the cache to be in sync again")
-        await reach(store, await put(etcd, "a"))
+        await wait_for_revision(store, await put(etcd, "a"))
 
 
-async def test_the_watch_leaves_a_silent_member_as_soon_as_the_calls_do(sandbox, monkeypatch):
+async def test_the_watch_fails_over_from_a_silent_etcd_member_together_with_other_calls(sandbox, monkeypatch):
     monkeypatch.setattr(etcd_module, "_READ_SECONDS", 1)
     monkeypatch.setattr(reflector, "_PROBE_SECONDS", 600)  # The probe would notice too, but seconds later.
     port = sandbox.process("etcd-0").port
     async with Link(port, silence_seconds=600) as link:
         linked = connect(sandbox, addresses=[f"{HOST}:{link.port}", f"{HOST}:{port}"])
         try:
-            async with following(await loaded(linked)) as store:
-                await reach(store, await put(linked, "before"))
+            async with reflecting(await loaded(linked)) as store:
+                await wait_for_revision(store, await put(linked, "before"))
                 with link.fault("drop", BOTH):
-                    await until_it_answers(linked)
-                    await reach(store, await put(linked, "after"))
+                    await wait_for_etcd(linked)
+                    await wait_for_revision(store, await put(linked, "after"))
         finally:
             await linked.close()
 
@@ -146,13 +146,13 @@ async def test_a_connection_whose_packets_are_dropped_is_replaced(sandbox, etcd,
     async with Link(sandbox.process("etcd-0").port, silence_seconds=600) as link:
         linked = connect(sandbox, addresses=[f"{HOST}:{link.port}"])
         try:
-            async with following(await loaded(linked)) as store:
+            async with reflecting(await loaded(linked)) as store:
                 lease = await linked.grant(600)
                 with link.fault("drop", directions), pytest.raises(Unavailable):
                     await linked.revision()
-                await until_it_answers(linked)
+                await wait_for_etcd(linked)
                 assert await linked.renew(lease.id)
-                await reach(store, await put(etcd, "a"))
+                await wait_for_revision(store, await put(etcd, "a"))
         finally:
             await linked.close()
 
@@ -186,12 +186,12 @@ async def test_a_write_of_unknown_outcome_is_not_retried(sandbox, monkeypatch):
 async def test_a_wiped_etcd_is_noticed_and_listed_again(sandbox, etcd):
     for number in range(10):
         await put(etcd, f"old{number}")
-    async with following(await loaded(etcd)) as store:
+    async with reflecting(await loaded(etcd)) as store:
         await asyncio.to_thread(sandbox.stop, "etcd-0")
         for folder in (sandbox.directory / "data").glob("etcd-0*"):
             shutil.rmtree(folder)
         await asyncio.to_thread(sandbox.restart, "etcd-0")
-        await until_it_answers(etcd)
+        await wait_for_etcd(etcd)
         await put(etcd, "new")
         assert await names((await store.list(select())).batches) == ["new"]
         await wait_for_async(

@@ -8,13 +8,13 @@ import pytest
 from tests.support.widgets import (
     WIDGETS,
     connect,
-    following,
     loaded,
     names,
     put,
+    reflecting,
     remove,
     select,
-    taken,
+    take_events,
     widget,
 )
 from vnodeslice_server.storage import etcd as etcd_module
@@ -33,7 +33,7 @@ async def etcd(sandbox):
 
 @pytest.fixture
 async def store(etcd):
-    async with following(await loaded(etcd)) as store:
+    async with reflecting(await loaded(etcd)) as store:
         yield store
 
 
@@ -45,7 +45,7 @@ async def reader(request, etcd, monkeypatch):
         monkeypatch.setattr(reflector, "CATCH_UP_SECONDS", 0)
         yield store
     else:
-        async with following(store):
+        async with reflecting(store):
             yield store
 
 
@@ -141,17 +141,17 @@ class TestWrites:
         leases = [await etcd.grant(seconds) for seconds in (600, 700, 800)] * 2_000
         assert await asyncio.gather(*(etcd.renew(each.id) for each in leases)) == [e.seconds for e in leases]
 
-    async def test_renewals_do_not_take_a_turn_of_the_loop_each(self, etcd, monkeypatch):
-        """On a loaded replica each turn of the event loop is long, so renewals must share turns."""
+    async def test_concurrent_renewals_share_iterations_of_the_event_loop(self, etcd, monkeypatch):
+        """On a loaded replica each iteration is long, so one iteration per renewal would be too slow."""
         monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
-        lease, turns = await etcd.grant(600), 0
+        lease, iterations = await etcd.grant(600), 0
         await etcd.renew(lease.id)
         work = asyncio.gather(*(etcd.renew(lease.id) for _ in range(300)))
         while not work.done():
             time.sleep(0.01)
             await asyncio.sleep(0)
-            turns += 1
-        assert work.result() == [600] * 300 and turns < 150
+            iterations += 1
+        assert work.result() == [600] * 300 and iterations < 150
 
 
 class TestReads:
@@ -237,10 +237,10 @@ class TestReads:
         revision = await put(etcd, "a")
         assert await store.get(WIDGETS, "ns", "a", Version(Match.ANY)) is None
         reading = asyncio.create_task(store.get(WIDGETS, "ns", "a", Version(Match.NOT_OLDER, revision)))
-        async with following(store):
+        async with reflecting(store):
             assert (await reading).revision == revision
 
-    async def test_pages_and_past_states_cost_etcd_nothing(self, etcd, store, requests_to):
+    async def test_pages_and_past_revisions_are_served_from_the_cache(self, etcd, store, requests_to):
         revisions = [await put(etcd, name) for name in "abcd"]
         sent = requests_to(etcd)
         assert len(await pages(store, select(), 1)) == 4
@@ -269,7 +269,7 @@ class TestWatches:
             added, removed = await put(etcd, "b"), await remove(etcd, "a")
             await store.sync()
             assert await names(subscription.state) == ["a"]
-            assert taken(subscription.watcher) == [("ADDED", "b", added), ("DELETED", "a", removed)]
+            assert take_events(subscription.watcher) == [("ADDED", "b", added), ("DELETED", "a", removed)]
         assert len(store.cache[WIDGETS].watchers) == 0
 
     async def test_from_a_past_revision(self, etcd, store):
@@ -284,7 +284,7 @@ class TestWatches:
         with pytest.raises(TooOld), store.subscribe(select(), Version(Match.EXACT, first), with_state=False):
             pass
 
-    async def test_another_prefix_moves_the_revision_and_nothing_else(self, sandbox, store):
+    async def test_a_write_under_another_prefix_advances_only_the_revision(self, sandbox, store):
         other = connect(sandbox)
         revision = await put(other, "a")
         await other.close()
@@ -295,7 +295,7 @@ class TestWatches:
         store = await loaded(etcd)
         for number in range(6):
             revision = await put(etcd, f"w{number}", "x" * 1_000_000)
-        async with following(store):
+        async with reflecting(store):
             assert await store.wait_until(lambda: store.cache.revision >= revision, 30)
 
 

@@ -208,7 +208,7 @@ def test_install_upgrade_rotate_and_uninstall(vnodeslice, sandbox, api, tmp_path
     def certificates():
         return {(c["source"], c["sha256"]) for c in vnodeslice("certs", "inspect")["certificates"]}
 
-    def await_serving():
+    def wait_for_serving_certificate():
         stored = {sha for source, sha in certificates() if source == "secret/vnodeslice-serving/tls.crt"}
         wait_for(lambda: served_certificates(kubelet) == stored, "both replicas to serve the new certificate")
 
@@ -229,10 +229,10 @@ def test_install_upgrade_rotate_and_uninstall(vnodeslice, sandbox, api, tmp_path
             vnodeslice(*install)
             assert certificates() == first
             vnodeslice("certs", "rotate", "serving")
-            await_serving()
+            wait_for_serving_certificate()
             for step in ("trust", "switch", "retire"):
                 assert vnodeslice("certs", "rotate", "serving", "--ca", "--settle-seconds", 0)["done"] == step
-                await_serving()
+                wait_for_serving_certificate()
         assert heartbeats.failures == []
         assert kubelet.pods == pods, "nothing needed a restart"
         assert not {c for c in first if "etcd" not in c[0]} & certificates()

@@ -49,14 +49,14 @@ def command(sandbox, namespace):
 @pytest.fixture
 def why(command):
     async def until(expected, key, *options):
-        async def said():
+        async def matching_output():
             text = await command("why", "web", key, *options)
             seen[:] = [text]
             return expected in text.splitlines()[-1] and text
 
         seen = []
         try:
-            return await wait_for_async(said, repr(expected), interval=0.1)
+            return await wait_for_async(matching_output, repr(expected), interval=0.1)
         finally:
             print(*seen, file=sys.stderr)
 

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from tests.support.widgets import WIDGETS, select, taken, widget
+from tests.support.widgets import WIDGETS, select, take_events, widget
 from vnodeslice_server.storage import collection, watchers
 from vnodeslice_server.storage.cache import WatchCache
 from vnodeslice_server.storage.entries import Selection
@@ -74,7 +74,7 @@ def test_selector_transitions(driver, selector):
         obj.metadata.labels["colour"] = colour
         driver.write("widgets/ns/a", msgspec.json.encode(obj))
     driver.remove("a")
-    assert taken(watcher) == [
+    assert take_events(watcher) == [
         ("ADDED", "a", 12),
         ("MODIFIED", "a", 13),
         ("DELETED", "a", 14),
@@ -102,7 +102,9 @@ def test_watches_of_a_namespace_of_a_name_and_of_the_cluster(driver):
     )
     for key in ("ns/a", "ns2/a", "ns/b"):
         driver.put(key)
-    assert [[revision for _, _, revision in taken(watcher)] for watcher in (everything, here, named)] == [
+    assert [
+        [revision for _, _, revision in take_events(watcher)] for watcher in (everything, here, named)
+    ] == [
         [11, 12, 13],
         [11, 13],
         [11, 12],
@@ -113,14 +115,14 @@ def test_a_watcher_that_starts_ahead_of_the_cache_gets_no_older_events(driver):
     watcher = driver.watch(after=12)
     for name in "abc":
         driver.put(name)
-    assert taken(watcher) == [("ADDED", "c", 13)]
+    assert take_events(watcher) == [("ADDED", "c", 13)]
 
 
 def test_an_event_is_matched_once_for_each_distinct_selector(driver, matches):
     same = [driver.watch(labels=text) for text in ("a=1,b=2", "b=2, a==1") * 50]
     driver.put("w", a="1", b="2")
     assert len(matches) == 1
-    assert all(taken(watcher) == [("ADDED", "w", 11)] for watcher in same)
+    assert all(take_events(watcher) == [("ADDED", "w", 11)] for watcher in same)
 
 
 def test_an_event_is_not_matched_against_other_values_of_an_indexed_field(driver, matches):
@@ -135,8 +137,8 @@ def test_a_slow_watcher_is_closed_and_emptied_and_delays_no_other(driver, monkey
     slow.on_close = lambda: closings.append(driver.cache.revision)
     for number in range(20):
         revision = driver.put(f"w{number}")
-        assert taken(quick) == [("ADDED", f"w{number}", revision)]
-    assert (closings, taken(slow)) == ([15], [])
+        assert take_events(quick) == [("ADDED", f"w{number}", revision)]
+    assert (closings, take_events(slow)) == ([15], [])
 
 
 def test_large_objects_fill_a_backlog_and_the_history_sooner(driver):
@@ -173,7 +175,7 @@ def test_every_past_state_can_be_rebuilt(driver):
     assert driver.widgets.snapshot(9) is None
 
 
-def test_an_old_state_is_left_to_etcd_unless_a_paginated_list_is_reading_it(driver, monkeypatch):
+def test_an_old_state_is_read_from_etcd_unless_a_paginated_list_is_reading_it(driver, monkeypatch):
     monkeypatch.setattr(collection, "MAX_UNDONE_EVENTS", 3)
     kept = driver.put("a", "red")
     driver.widgets.keep_snapshot(kept, driver.widgets.snapshot(kept))
@@ -199,6 +201,6 @@ def test_an_unreadable_value_is_logged_and_counts_as_absent(driver, caplog):
     watcher = driver.watch()
     driver.write("widgets/ns/a", b"\xff{")
     driver.write("gadgets/ns/a", b"{}")
-    assert taken(watcher) == [("DELETED", "a", 12)]
+    assert take_events(watcher) == [("DELETED", "a", 12)]
     assert "widgets/ns/a" in caplog.text
     assert driver.cache.revision == 13

@@ -67,7 +67,7 @@ class TestMoves:
         model.settle()
         assert model.owners() == [name.replace("b", "b2") for name in before]
 
-    def test_the_last_member_drains_to_nobody_and_is_removed(self):
+    def test_the_last_member_drains_without_a_target_and_is_removed(self):
         model = balanced("a", slices=3)
         model.leave("a")
         model.step()
@@ -265,7 +265,7 @@ class TestDeletion:
         model.settle()
         assert not model.etcd.keys
         assert not model.views.rings
-        model.make_ring(slices=3)
+        model.create_ring(slices=3)
         model.join("c")
         model.settle()
         assert min(status.epoch for status in model.statuses()) > highest
@@ -279,7 +279,7 @@ class TestDeletion:
         assert model.ring.obj.metadata.finalizers == ["example.com/mine"]
 
 
-def test_a_large_ring_is_made_and_granted_in_bounded_plans():
+def test_a_large_ring_is_created_and_granted_in_bounded_plans():
     model = ModelRing(slices=3000, settle_seconds=0)
     model.join("a", "b", "c")
     assert len(model.plan().writes) == 1024
