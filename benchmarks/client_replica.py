@@ -46,7 +46,7 @@ async def main(ring: str, mode: str) -> None:
             tracemalloc.start()
         while command := (await asyncio.to_thread(sys.stdin.readline)).strip():
             answer: dict[str, object] = {"name": member.name, "port": port, **progress}
-            if command == "sweep":
+            if command == "enqueue-all":
                 controller.enqueue_all()
             elif command == "spans":
                 answer["spans"] = [[*key, *times] for key, times in spans.items()]

@@ -175,10 +175,11 @@ class Bench:
         rates = []
         for size in (1, 5):
             async with self.ring("io", size) as replicas:
-                await asyncio.sleep(0.5)  # This lets the last handlers of the first sweep finish.
+                await asyncio.sleep(0.5)  # This lets the last handlers of the initial pass finish.
                 began = time.monotonic()
                 before = sum(
-                    state["done"] for state in await asyncio.gather(*(ask(r, "sweep") for r in replicas))
+                    state["done"]
+                    for state in await asyncio.gather(*(ask(r, "enqueue-all") for r in replicas))
                 )
                 goal = before + self.objects
                 states = await until(
@@ -192,8 +193,8 @@ class Bench:
 
 def settled(states: list[dict[str, Any]], shares: list[float]) -> bool:
     even = all(abs(state["open"] - share) < 1 for state, share in zip(states, shares, strict=True))
-    swept = all(state["queued"] <= (HOT_KEYS if state["done"] else 0) for state in states)
-    return even and swept and sum(state["open"] for state in states) == SLICES
+    queues_drained = all(state["queued"] <= (HOT_KEYS if state["done"] else 0) for state in states)
+    return even and queues_drained and sum(state["open"] for state in states) == SLICES
 
 
 async def until(replicas: list[Replica], condition: Callable[[Any], bool]) -> list[dict[str, Any]]:

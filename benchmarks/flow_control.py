@@ -1,7 +1,7 @@
 """Measures heartbeats and another user's requests while one user floods a replica with big lists.
 
-The flood goes straight to the replica, so that only our own flow control stands in its way. Heartbeats and
-the bystander go through kube-apiserver, on a schedule, so that a stall counts as latency.
+The flood goes straight to the replica, so that only our own flow control limits it. Heartbeats and the
+other user (the bystander) go through kube-apiserver on a fixed schedule, so that a stall counts as latency.
 """
 
 import argparse
@@ -30,7 +30,7 @@ NAMESPACE = "default"
 LEASE_SECONDS = 10
 HEARTBEAT_SECONDS = 1.0
 BYSTANDER_SECONDS = 0.2
-# The start of the flood is reported apart: its TLS handshakes come before flow control can queue them.
+# The start of the flood is reported separately: its TLS handshakes come before flow control can queue them.
 ONSET_SECONDS = 5.0
 RINGS, MEMBERS, SLICES, HEARTBEATS = (
     resource_path(plural, NAMESPACE) for plural in ("rings", "members", "virtualnodeslices", "heartbeats")
@@ -88,7 +88,7 @@ async def call(session: aiohttp.ClientSession, path: str, body: Any = None) -> A
 def flood(caller: Caller, lists: int, received: ctypes.c_longlong, barrier: Barrier) -> None:
     """Keep this many lists in flight until the process is killed, ignoring Retry-After."""
 
-    async def list_for_ever(session: aiohttp.ClientSession) -> None:
+    async def list_forever(session: aiohttp.ClientSession) -> None:
         while True:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with session.get(SLICES) as reply:
@@ -98,14 +98,14 @@ def flood(caller: Caller, lists: int, received: ctypes.c_longlong, barrier: Barr
 
     async def run() -> None:
         async with caller.session() as session:
-            await asyncio.gather(*(list_for_ever(session) for _ in range(lists)))
+            await asyncio.gather(*(list_forever(session) for _ in range(lists)))
 
     barrier.wait()  # The parent waits here until this process has started.
     barrier.wait()  # This process waits here until the members have registered.
     asyncio.run(run())
 
 
-async def make_rings(admin: Caller, slices: int) -> None:
+async def create_rings(admin: Caller, slices: int) -> None:
     async with admin.session() as session:
         for name, size in (("small", 1), ("big", slices)):
             spec = {"slices": size, "leaseDurationSeconds": LEASE_SECONDS}
@@ -172,9 +172,9 @@ def run(flag: str, phases: dict[str, int], options: argparse.Namespace) -> bool:
         ):
             callers[name] = Caller(*route, sandbox.service_account_kubeconfig(NAMESPACE, name))
             sandbox.grant_member(NAMESPACE, name)
-        asyncio.run(make_rings(callers["admin"], options.slices))
-        held = [asyncio.run(measure(title, callers, lists, options)) for title, lists in phases.items()]
-        return all(held)
+        asyncio.run(create_rings(callers["admin"], options.slices))
+        passed = [asyncio.run(measure(title, callers, lists, options)) for title, lists in phases.items()]
+        return all(passed)
 
 
 def main() -> None:
@@ -188,9 +188,9 @@ def main() -> None:
         parser.error(f"--seconds must be above {2 * ONSET_SECONDS:g}")
     print("| | heartbeat median | p99 | worst at onset | leases lost | bystander p99 | failures | flood |")
     print("|---|---|---|---|---|---|---|---|")
-    held = run("--flow-control", {"no flood": 0, "flood, flow control on": options.lists}, options)
+    passed = run("--flow-control", {"no flood": 0, "flood, flow control on": options.lists}, options)
     run("--no-flow-control", {"flood, flow control off": options.lists}, options)
-    if not held:
+    if not passed:
         sys.exit("with flow control on, a lease was lost or the bystander was refused")
 
 

@@ -33,7 +33,7 @@ def measure(members: int, slices: int) -> list[float]:
     model.step()
     model.join(names[most])
     gc.collect()
-    gc.disable()  # A large server replica runs without automatic garbage collection too.
+    gc.disable()  # A large server replica runs no automatic full collection either.
     filling = [round_seconds(model) for _ in range(TRIALS)]
     model.join(*names[most + 1 :])
     model.settle()

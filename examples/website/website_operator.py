@@ -13,14 +13,14 @@ from vnodeslice import Controller, Held, Request, Resource
 
 WEBSITES = "example.com/v1/websites"
 FINALIZER = "example.com/record"
-SETTINGS = "website-settings"  # a ConfigMap that all Websites share
+SETTINGS = "website-settings"  # All Websites share this ConfigMap.
 DEFAULT_IMAGE = "nginx:1.29"
 
 
 class Operator:
     def __init__(self, namespace: str, records: Path) -> None:
         self.namespace = namespace
-        self.records = records  # a folder that stands in for DNS, which Kubernetes cannot garbage-collect
+        self.records = records  # This folder stands in for DNS, which Kubernetes cannot garbage-collect.
 
     async def reconcile(self, request: Request) -> None:
         website = request.object
@@ -32,7 +32,7 @@ class Operator:
             record.unlink(missing_ok=True)
             await request.remove_finalizer(FINALIZER)
             return
-        await request.add_finalizer(FINALIZER)  # before creating the record that it protects
+        await request.add_finalizer(FINALIZER)  # Add it before creating the record that it protects.
         request.check()
         record.write_text(f"{request.name}.{request.namespace}.svc\n")
 
@@ -50,7 +50,7 @@ class Operator:
             message=f"{ready} of {wanted} replicas are ready",
         )
 
-    async def take_census(self, held: Held) -> None:
+    async def count_records(self, held: Held) -> None:
         """Runs on one replica only, so it can maintain a total that belongs to no single key."""
         while True:
             count = sum(1 for _ in self.records.iterdir())
@@ -112,7 +112,7 @@ def main() -> None:
     )
     shared = Resource("v1/configmaps", field_selector=f"metadata.name={SETTINGS}")
     controller.member.informer(shared, sharded=False).on_event(lambda _: controller.enqueue_all())
-    controller.singleton("census", operator.take_census)
+    controller.singleton("census", operator.count_records)
     controller.run()
 
 

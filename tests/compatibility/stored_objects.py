@@ -1,4 +1,4 @@
-"""Fills a namespace with objects in every state, and with every field set, by playing members over HTTP."""
+"""Fills a namespace with objects in every state, and with every field set, by acting as members over HTTP."""
 
 import json
 

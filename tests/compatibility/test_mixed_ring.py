@@ -24,7 +24,7 @@ def test_no_key_is_shared_or_forgotten_as_slices_move_between_versions(sandbox, 
         verdict, history = fleet.verdict(), fleet.history()
 
     assert verdict.findings == []
-    # Every key went from the release to the current code and back, so the checker had handoffs to judge.
+    # Every key went from the release to the current code and back, so the checker had handoffs to check.
     assert {(move.after.key, move.before.member, move.after.member) for move in verdict.handoffs} == {
         (key, *members)
         for key in fleet.keys

@@ -130,7 +130,7 @@ def test_a_changed_metric_is_reported():
     ]
 
 
-def test_stored_objects_open_whole(upgrade):
+def test_stored_objects_are_read_back_unchanged(upgrade):
     before, after = upgrade.before, upgrade.after
     assert base64.b64decode(before.etcd["/vnodeslice/format"]["value"]) == b"1"
     assert len(before.etcd) == 1 + sum(map(len, before.objects.values())) == 1 + 4 + 5 + 14
@@ -154,7 +154,7 @@ def comparable(objects):
 
 
 def test_the_stored_objects_use_every_field(upgrade):
-    """This keeps the test above honest: a field that nothing stores could be lost without notice."""
+    """A field that no stored object sets could be lost in an upgrade without any test failing."""
     schemas = upgrade.before.routes[f"/openapi/v3{API}"]["components"]["schemas"]
     text = json.dumps(upgrade.before.objects)
     stored_types = ("RingSpec", "RingStatus", "MemberSpec", "MemberStatus", "MemberLoad", "SliceLoad")

@@ -52,7 +52,7 @@ def test_the_reference_has_every_public_name():
 
 
 @pytest.mark.parametrize("name", SECTIONS)
-def test_the_reference_has_a_classs_names_and_parameters_and_no_others(name):
+def test_the_reference_has_exactly_the_names_and_parameters_of_each_class(name):
     kind = PUBLIC[name]
     arguments, names = documented(SECTIONS[name], "Argument"), documented(SECTIONS[name], "Name")
     if arguments:

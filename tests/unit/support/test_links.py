@@ -52,7 +52,7 @@ async def test_a_connection_that_lost_bytes_stays_silent(linked):
     arrival.cancel()
 
 
-async def test_a_cut_ends_both_ends(linked):
+async def test_a_cut_closes_both_ends(linked):
     link, client, server, _ = linked
     with link.fault("cut", BOTH):
         assert await client[0].read() == await server[0].read() == b""

@@ -9,7 +9,7 @@ from vnodeslice_server.flowcontrol.shuffle_sharding import deal, flow_hash
 
 
 @given(st.integers(0, 2**64 - 1), st.integers(1, 512), st.integers(1, 8))
-def test_a_hand_holds_no_card_twice(entropy, queues, size):
+def test_a_hand_holds_no_queue_twice(entropy, queues, size):
     size = min(size, queues)
     hand = deal(entropy, queues, size)
     assert len(set(hand)) == size

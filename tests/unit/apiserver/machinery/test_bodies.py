@@ -10,17 +10,17 @@ from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
-either = pytest.mark.parametrize("decode", [decode_json, decode_yaml])
+json_and_yaml = pytest.mark.parametrize("decode", [decode_json, decode_yaml])
 
 
-def refusal(decode, data):
+def error_code(decode, data):
     with pytest.raises(StatusError) as raised:
         decode(data)
     assert raised.value.message.isprintable()
     return raised.value.code
 
 
-@either
+@json_and_yaml
 def test_duplicate_keys_are_reported_and_the_last_counts(decode):
     decoded = decode(b'{"a": 1, "b": [{}, {"c": 1, "c": 2, "c": 3}], "a": 2}')
     assert decoded.value == {"a": 2, "b": [{}, {"c": 3}]}
@@ -31,7 +31,7 @@ def test_duplicate_yaml_keys_are_reported():
     assert decode_yaml(b"a:\n  b: 1\n  b: 2\n").duplicates == ["a.b"]
 
 
-@either
+@json_and_yaml
 @pytest.mark.parametrize(
     "data",
     [
@@ -46,10 +46,10 @@ def test_duplicate_yaml_keys_are_reported():
     ids=lambda data: repr(data[:20]),
 )
 def test_malformed_bodies_are_bad_requests(decode, data):
-    assert refusal(decode, data) == 400
+    assert error_code(decode, data) == 400
 
 
-@either
+@json_and_yaml
 def test_surrogate_pairs_and_a_byte_order_mark_are_read(decode):
     assert decode(b'\xef\xbb\xbf{"a": "\\ud83d\\ude00"}').value == {"a": "\U0001f600"}
 
@@ -60,7 +60,7 @@ def test_depth_is_limited(decode, prefix):
         return prefix + b"[" * depth + b"]" * depth
 
     assert json.dumps(decode(nested(MAX_DEPTH)).value).count("[") == MAX_DEPTH
-    assert [refusal(decode, nested(depth)) for depth in (MAX_DEPTH + 1, 5000, 1_000_000)] == [400] * 3
+    assert [error_code(decode, nested(depth)) for depth in (MAX_DEPTH + 1, 5000, 1_000_000)] == [400] * 3
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def test_the_number_of_values_is_limited(decode, prefix, limit, item):
         return prefix + b"[" + b", ".join([item] * length) + b"]"
 
     assert len(decode(array(limit - 1)).value) == limit - 1
-    assert refusal(decode, array(limit)) == 413
+    assert error_code(decode, array(limit)) == 413
 
 
-@either
+@json_and_yaml
 def test_size_is_limited(decode):
     assert len(decode(b'"' + b"," * (MAX_BODY_BYTES - 2) + b'"').value) == MAX_BODY_BYTES - 2
-    assert refusal(decode, b" " * (MAX_BODY_BYTES + 1)) == 413
+    assert error_code(decode, b" " * (MAX_BODY_BYTES + 1)) == 413
 
 
 @pytest.mark.parametrize(
@@ -114,14 +114,14 @@ def test_yaml_is_read_as_kubernetes_reads_it(text, value):
     ],
 )
 def test_yaml_that_json_cannot_hold_is_refused(text):
-    assert refusal(decode_yaml, text.encode()) == 400
+    assert error_code(decode_yaml, text.encode()) == 400
 
 
 def test_aliases_are_charged_as_if_written_out():
     wide = "a0: &a0 x\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12))
     long = f"a: &a {'x' * 1_000_000}\nb: [*a, *a, *a]"
     deep = "a0: &a0 x\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, MAX_DEPTH + 1))
-    assert [refusal(decode_yaml, text.encode()) for text in (wide, long, deep)] == [413, 400, 400]
+    assert [error_code(decode_yaml, text.encode()) for text in (wide, long, deep)] == [413, 400, 400]
 
 
 texts = st.text(max_size=5) | st.sampled_from(

@@ -50,7 +50,7 @@ def test_a_create_owns_all_but_identity_and_status():
     ]
 
 
-def test_an_update_takes_what_it_changes_and_frees_what_it_removes():
+def test_an_update_owns_the_fields_that_it_changes_and_releases_those_that_it_removes():
     live = apply(None, ring({"slices": 4, "paused": True, "settleSeconds": 1}), "a")
     updated = update(live, ring({"slices": 4, "paused": False}), "b")
     assert owners(updated) == {"a": {"f:spec": {"f:slices": {}}}, "b": {"f:spec": {"f:paused": {}}}}
@@ -109,14 +109,14 @@ def test_a_conflict_names_each_field_and_force_takes_them():
     assert owners(forced) == {"a": {"f:spec": {}}, "c": {"f:spec": {"f:slices": {}, "f:paused": {}}}}
 
 
-def test_a_shared_field_goes_with_its_last_owner():
+def test_a_shared_field_is_removed_with_its_last_owner():
     live = apply(apply(None, ring(labels={"x": "1"}), "a"), ring(labels={"x": "1"}), "b")
     live = apply(live, ring(), "a")
     assert live["metadata"]["labels"] == {"x": "1"}
     assert apply(live, ring(), "b") == ring()
 
 
-def test_what_the_server_set_survives_an_applier_that_withdraws():
+def test_fields_that_the_server_set_stay_when_an_applier_removes_its_own():
     live = apply(None, ring({"paused": True}, labels={"mine": ""}), "a")
     live = merge_patch(live, {"metadata": {"labels": {"servers": ""}}, "spec": {"slices": 4}})
     assert apply(live, ring(), "a") == ring({"slices": 4}, labels={"servers": ""})
@@ -164,7 +164,7 @@ configs = st.builds(
 )
 
 
-def facts(document):
+def field_values(document):
     metadata = document["metadata"]
     return {
         *document.get("spec", {}).items(),
@@ -183,19 +183,19 @@ def test_an_object_is_the_union_of_its_appliers_intents(steps):
         others = set().union(*(intent for name, intent in intents.items() if name != manager))
         contradicts = any(
             mine[0] != "finalizer" and mine[:-1] == theirs[:-1] and mine != theirs
-            for mine in facts(config)
+            for mine in field_values(config)
             for theirs in others
         )
         try:
             applied = apply(live, config, manager)
         except StatusError as error:
             assert (error.code, contradicts) == (409, True)
-            assert facts(apply(live, config, manager, force=True)) >= facts(config)
+            assert field_values(apply(live, config, manager, force=True)) >= field_values(config)
             continue
         assert not contradicts
         assert (live, config) == untouched
-        live, intents[manager] = applied, facts(config)
-        assert facts(live) == others | facts(config)
+        live, intents[manager] = applied, field_values(config)
+        assert field_values(live) == others | field_values(config)
         assert apply(live, config, manager, now=LATE) == live
 
 

@@ -14,14 +14,14 @@ RESOURCES = [
     ResourceInfo(GROUP, "v1", "heartbeats", Heartbeat, ("create",)),
 ]
 BASE = f"/apis/{GROUP}/v1"
-either = pytest.mark.parametrize("generate", [openapi_v2, openapi_v3])
+v2_and_v3 = pytest.mark.parametrize("generate", [openapi_v2, openapi_v3])
 
 
 def schemas(document):
     return document.get("definitions") or document["components"]["schemas"]
 
 
-@either
+@v2_and_v3
 def test_paths_follow_the_verbs(generate):
     methods = {path: set(item) - {"parameters"} for path, item in generate(RESOURCES)["paths"].items()}
     assert methods == {
@@ -32,7 +32,7 @@ def test_paths_follow_the_verbs(generate):
     }
 
 
-@either
+@v2_and_v3
 def test_references_and_definitions_match_and_identifiers_are_unique(generate):
     document = generate(RESOURCES)
     text = json.dumps(document)

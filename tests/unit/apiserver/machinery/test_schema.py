@@ -112,17 +112,17 @@ def documents(schema):
 @pytest.mark.parametrize("kind", [Ring, Member, VirtualNodeSlice, Heartbeat])
 def test_a_document_without_errors_converts_and_encodes(kind):
     schema = schema_of(kind)
-    verdicts = set()
+    outcomes = set()
 
     @settings(derandomize=True, deadline=None, database=None, max_examples=100)
     @given(documents(schema).filter(lambda document: isinstance(document, dict)))
     def check(document):
         pruned, _ = prune(schema, document)
         valid = not validate(schema, pruned)
-        verdicts.add(valid)
+        outcomes.add(valid)
         if valid:
             converted = msgspec.convert(pruned, kind)
             assert msgspec.json.decode(msgspec.json.encode(converted), type=kind) == converted
 
     check()
-    assert verdicts == {True, False}
+    assert outcomes == {True, False}

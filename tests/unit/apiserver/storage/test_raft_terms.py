@@ -19,7 +19,7 @@ def test_expiries_are_in_doubt_until_after_all_members_agree_and_again_after_eac
     ("members", "terms"),
     [([1, 2, 3], {1: 7, 2: 7}), ([1, 2, 3], {1: 7, 2: 7, 3: 6}), ([], {}), ([1], {2: 7})],
 )
-def test_a_member_that_is_silent_or_behind_may_believe_that_it_leads(members, terms):
+def test_expiries_stay_in_doubt_while_an_etcd_member_is_silent_or_in_an_old_term(members, terms):
     tracker = RaftTermTracker()
     tracker.record_poll(members, terms, 100)
     assert (tracker.agreed, tracker.doubt_until) == (False, math.inf)

@@ -9,8 +9,8 @@ from vnodeslice_server.storage.store import Store
 from vnodeslice_server.storage.tasks import first_of, for_each
 
 
-@pytest.mark.parametrize("loop_turns", range(8))
-async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment(loop_turns):
+@pytest.mark.parametrize("loop_iterations", range(8))
+async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment(loop_iterations):
     """If the cancellation were lost, a deposed planner whose writes were failing would never step down."""
     attempts, give_up_at = 0, 100
 
@@ -24,7 +24,7 @@ async def test_a_loop_that_retries_failed_commits_can_be_cancelled_at_any_moment
                 await Store(SimpleNamespace(commit=commit), []).commit_all([1, 2])
 
     task = asyncio.create_task(retry())
-    for _ in range(loop_turns):
+    for _ in range(loop_iterations):
         await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])

@@ -228,7 +228,7 @@ def test_at_the_limit_unauthenticated_connections_are_dropped_and_authenticated_
     server.wait_until_open(0)
 
 
-def test_a_reset_behind_unread_data_is_noticed(server):
+def test_a_connection_reset_is_noticed_despite_unread_data(server):
     sock, held = server.connect().sock, threading.Event()
     wait_for(lambda: server.listener._limits._deadlines["slow-headers"], "the handshake to end")
     server.loop.call_soon_threadsafe(lambda: held.set() or server.entered.wait(30))

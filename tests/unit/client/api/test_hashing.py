@@ -22,7 +22,7 @@ def test_a_cluster_scoped_key_starts_with_a_slash():
 
 
 @given(sizes, st.data())
-def test_ranges_tile_the_space_evenly(slices, data):
+def test_ranges_divide_the_hash_space_evenly_without_gaps(slices, data):
     index = data.draw(st.integers(0, slices - 1))
     start, end = slice_range(index, slices)
     assert end - start in (SPACE // slices, SPACE // slices + 1)
@@ -31,13 +31,13 @@ def test_ranges_tile_the_space_evenly(slices, data):
 
 
 @given(sizes, st.integers(0, SPACE - 1))
-def test_a_hash_lies_in_the_slice_that_division_names(slices, value):
+def test_the_slice_of_a_hash_can_be_computed_by_division(slices, value):
     start, end = slice_range(value * slices // SPACE, slices)
     assert start <= value < end
 
 
 @given(st.integers(0, SPACE))
-def test_bounds_survive_the_wire(bound):
+def test_bounds_round_trip_through_their_text_form(bound):
     text = format_bound(bound)
     assert parse_bound(text) == bound
     assert len(text) == (19 if bound == SPACE else 18)

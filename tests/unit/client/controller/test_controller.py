@@ -41,7 +41,7 @@ from vnodeslice import Controller, Member, Requeue, Resource
         ({"member": Member("web")}, "ring= belongs to the shared Member"),
     ],
 )
-def test_a_wrong_argument_is_named(options, message):
+def test_the_error_names_the_invalid_argument(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Controller(**{"ring": "web", "resource": "v1/configmaps", "reconcile": print, **options})
 
@@ -61,7 +61,7 @@ def test_a_requeue_takes_seconds():
         Requeue(after="60s")
 
 
-def test_importing_leaves_the_slow_packages_for_later():
+def test_importing_the_library_does_not_import_slow_packages():
     slow = {"kubernetes", "prometheus_client", "aiohttp.web"}
     code = f"import sys, vnodeslice; print(*{slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"\n"

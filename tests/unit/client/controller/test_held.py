@@ -13,7 +13,7 @@ def config_map(name, **fields):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, **fields}
 
 
-def test_long_lived_work_remembers_only_so_many_of_its_writes():
+def test_long_lived_work_remembers_a_bounded_number_of_its_writes():
     request = FakeRequest(config_map("a"))
     first = request.create(config_map("b"), owned=False)
     for count in range(2 * MAX_OWN_VERSIONS):
@@ -45,7 +45,7 @@ async def test_a_thread_that_raises_stop_iteration_ends():
         await asyncio.wait_for(FakeRequest(key="a/b").to_thread(next, iter([])), 30)
 
 
-def test_a_charge_must_be_a_cost():
+def test_a_charge_must_be_finite_and_not_negative():
     request = FakeRequest(key="ns/gone")
     request.charge(1)
     request.charge(0.5)

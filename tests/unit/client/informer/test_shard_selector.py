@@ -20,7 +20,7 @@ def test_neighbours_are_merged_and_too_many_ranges_lose_their_narrowest_gaps():
     assert sum(end - start for start, end in ranges) < 0.7 * SPACE
 
 
-def test_the_watch_is_widened_from_where_it_was_before_the_list_begins():
+def test_the_watch_is_widened_at_its_last_resource_version_before_the_list_begins():
     store = InformerStore(server_filters=True)
     store.keep(A, 0)
     run_list(store, 1, 10)

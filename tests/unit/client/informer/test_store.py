@@ -26,7 +26,7 @@ def record_changes(store):
     return changes
 
 
-def test_one_list_serves_a_burst_and_keeps_nothing_foreign():
+def test_one_list_serves_a_burst_of_slices_and_caches_no_other_objects():
     store = InformerStore()
     for now, span in ((0, A), (0.1, B)):
         store.keep(span, now)
@@ -41,7 +41,7 @@ def test_one_list_serves_a_burst_and_keeps_nothing_foreign():
     assert [store.is_warm(span) for span in (A, B, C)] == [True, True, False]
 
 
-def test_only_a_list_begun_after_the_grant_is_a_proof():
+def test_only_a_list_begun_after_the_grant_proves_freshness():
     store = InformerStore()
     store.keep(A, 0)
     store.keep(B, 0)
@@ -94,7 +94,7 @@ def test_one_event_may_pass_several_probes():
         ({"x": 8}, [("y", 19, False)], False),
     ],
 )
-def test_the_proof_by_a_metadata_list(listed, watched, agrees):
+def test_a_metadata_list_proves_freshness_only_if_it_agrees_with_the_cache(listed, watched, agrees):
     store = warm(entry("x", 8))
     store.require_fresh(A, 2)
     probe = store.begin_probe()
@@ -114,7 +114,7 @@ def test_the_proof_by_a_metadata_list(listed, watched, agrees):
 
 
 def test_a_relist_reports_the_deletes_that_it_finds():
-    store = warm(entry("gone", 1), entry("same", 2), entry("remade", 3))
+    store = warm(entry("gone", 1), entry("same", 2), entry("recreated", 3))
     store.require_fresh(A, 2)
     store.finish_probe(store.begin_probe(), 10, 2)
     store.open(A)
@@ -122,12 +122,12 @@ def test_a_relist_reports_the_deletes_that_it_finds():
     changes.clear()
     store.gap()
     assert not store.is_warm(A)
-    run_list(store, 3, 30, entry("same", 2), entry("remade", 25, uid="new"))
-    assert changes == [("deleted", "gone"), ("deleted", "remade"), ("put", "remade")]
+    run_list(store, 3, 30, entry("same", 2), entry("recreated", 25, uid="new"))
+    assert changes == [("deleted", "gone"), ("deleted", "recreated"), ("put", "recreated")]
     assert store.position == 30
 
 
-def test_what_changed_before_the_opening_is_reported_first_deletes_included():
+def test_changes_and_deletes_from_before_a_slice_opens_are_reported_first():
     store = warm(entry("quiet", 1), entry("busy", 2), entry("gone", 3))
     changes = record_changes(store)
     store.apply(entry("busy", 11), deleted=False)
@@ -159,7 +159,7 @@ def test_a_fresh_range_is_never_behind_its_grant_whatever_the_interleaving(seeds
 def interleave(rng):
     """Objects change, vanish and move between ranges, while a lagging watch races lists and probes."""
     keys = "abcde"
-    states = [{}, {}]  # by version: key -> (version, range)
+    states = [{}, {}]  # For each version, this maps each key to its (version, range).
     events = [None, None]
     store, granted, kept, reads, proofs = InformerStore(), {}, set(), {}, set()
 

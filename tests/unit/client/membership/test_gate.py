@@ -11,7 +11,7 @@ from vnodeslice._membership.heartbeats import Reports
 def test_only_keys_of_owned_slices_are_admitted():
     member = joined(owning=[0])
     member.observe(vslice(1, "Warming", owner="other", target="me"), 0)
-    member.observe(vslice(2, owner="an earlier me"), 0)
+    member.observe(vslice(2, owner="old uid"), 0)
     member.advance(0)
     assert member.gate.hold(A.end - 1, 1).ownership.epoch == 5
     for point in (B.start, B.end):
@@ -19,7 +19,7 @@ def test_only_keys_of_owned_slices_are_admitted():
             member.gate.hold(point, 1)
 
 
-def test_a_release_waits_for_running_work_and_repeats_until_it_shows():
+def test_a_release_waits_for_running_work_and_is_repeated_until_the_watch_confirms_it():
     member = joined(owning=[0, 1])
     hold = member.gate.hold(A.start, 1)
     member.observe(vslice(0, "Draining"), 2)
@@ -45,7 +45,7 @@ def test_the_drain_timeout_cancels_work_but_the_release_still_waits_for_its_end(
     member.advance(1)
     assert member.wake_at(1) == 4
     with pytest.raises(NotOwned):
-        member.gate.check(hold, 4)  # even before anything has advanced
+        member.gate.check(hold, 4)  # The check fails even before the next call to `advance`.
     member.advance(4)
     member.advance(50)
     assert (cancelled, released(member)) == ([True], [])
@@ -110,7 +110,7 @@ def test_a_write_times_out_before_the_deadline_and_the_drain_timeout(
 
 
 @pytest.mark.parametrize(("known", "release_at"), [(True, 2), (False, 12), (None, 21)])
-def test_a_write_of_unknown_outcome_holds_back_released_and_stopped(known, release_at):
+def test_a_write_of_unknown_outcome_delays_the_released_and_stopped_reports(known, release_at):
     member = joined(owning=[0])
     hold = member.gate.hold(A.start, 0)
     write = member.gate.begin_write(hold, 1)

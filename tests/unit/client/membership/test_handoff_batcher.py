@@ -34,7 +34,7 @@ def test_warm_slices_are_requested_in_batches_that_one_slow_slice_does_not_block
 
 
 @pytest.mark.parametrize(("warm_timeout", "limit"), [(120, MAX_BATCHING_SECONDS), (4, 1)])
-def test_no_more_are_requested_while_some_wait_at_the_barrier_but_not_for_long(warm_timeout, limit):
+def test_slices_at_the_barrier_delay_the_next_batch_for_a_limited_time(warm_timeout, limit):
     batcher, requested = batcher_of(128, warm_timeout=warm_timeout)
     assert (requested(0), requested(0.1, Progress.AT_BARRIER), requested(limit - 0.01)) == (4, 4, 4)
     assert batcher.wake_at == limit

@@ -10,12 +10,12 @@ from vnodeslice._membership.heartbeats import MAX_REPORTS, HeartbeatScheduler, R
 
 def test_the_deadline_counts_from_the_sending_of_a_heartbeat():
     scheduler = HeartbeatScheduler(ME, lease(10), Random(0))
-    scheduler.finish(scheduler.begin(2), RENEWED, 0)  # however late the answer comes
+    scheduler.finish(scheduler.begin(2), RENEWED, 0)  # The time of the response does not matter.
     assert scheduler.lease.deadline == 11
     assert 4.2 < scheduler.due_at() <= 4.5
 
 
-def test_reports_go_at_once_in_batches_and_never_cost_the_lease():
+def test_reports_are_sent_at_once_in_batches_and_left_out_after_a_failed_heartbeat():
     scheduler = HeartbeatScheduler(ME, lease(10), Random(0))
     scheduler.finish(scheduler.begin(0), RENEWED, 0)
     reports = tuple(Report(slice=f"s{index}", epoch=1) for index in range(MAX_REPORTS + 1))
@@ -33,7 +33,7 @@ def test_reports_go_at_once_in_batches_and_never_cost_the_lease():
     assert scheduler.due_at() > 3
 
 
-def test_a_report_is_sent_at_once_and_once_and_cannot_cost_the_lease():
+def test_a_load_report_is_sent_at_once_and_never_retried():
     scheduler, load = HeartbeatScheduler(ME, lease(10), Random(0)), LoadReport()
     scheduler.finish(scheduler.begin(0), RENEWED, 0)
     scheduler.set_reports(Reports(load=load))

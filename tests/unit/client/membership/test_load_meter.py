@@ -50,7 +50,7 @@ def test_work_that_outlasts_a_report_counts_in_each(member):
     assert costs(report(member, 160))["s0"] == 0.25
 
 
-def test_a_charge_replaces_the_time_but_the_worker_was_busy_all_the_same(member):
+def test_a_charge_replaces_the_measured_cost_but_not_the_busy_time(member):
     work(member, A, 100, 110, 30, 10)
     work(member, B, 100, 110, 0)
     load = report(member)
@@ -82,7 +82,7 @@ def test_objects_are_counted(member):
     assert [(each.slice, each.objects) for each in report(member).slices] == [("s0", 2), ("s1", 1)]
 
 
-def test_nothing_is_reported_unasked_or_over_a_moment():
+def test_load_is_reported_only_when_requested_and_after_a_full_interval():
     member = joined(owning=[0])
     member.advance(500)
     assert member.reports().load is None
@@ -93,7 +93,7 @@ def test_nothing_is_reported_unasked_or_over_a_moment():
     assert member.reports().load is None
 
 
-def test_only_the_costliest_are_listed():
+def test_only_the_most_expensive_slices_are_listed():
     meter = LoadMeter()
     meter.schedule(0, 0)
     for number in range(600):
@@ -106,7 +106,7 @@ def test_only_the_costliest_are_listed():
     assert (load.cost, load.objects) == (sum(range(600)), 1200)
 
 
-def test_a_report_with_the_same_figures_as_the_last_is_still_news(member):
+def test_a_report_with_the_same_figures_as_the_last_is_still_sent(member):
     """Otherwise the planner's mean would never come down to the cost of a member that has gone idle."""
     first = report(member, 120), member.reports()
     second = report(member, 140), member.reports()

@@ -7,7 +7,7 @@ from vnodeslice._api.kinds import Report
 from vnodeslice._informer.store import InformerStore
 
 
-def test_a_replay_of_an_older_epoch_disturbs_nothing():
+def test_a_replayed_event_of_an_older_epoch_is_ignored():
     member = joined(owning=[0])
     member.observe(vslice(0, "Draining", epoch=3), 1)
     member.forget(vslice(0, epoch=3), 1)
@@ -24,7 +24,7 @@ def test_a_slice_first_seen_draining_is_released_unopened():
     assert member.gate.refusal(A.start, 2)
 
 
-def test_a_leaving_member_works_on_while_own_versions_warm_but_not_for_long():
+def test_a_leaving_member_keeps_working_for_a_limited_time_while_its_targets_warm():
     member = joined(owning=[0])
     member.leave(0)
     member.observe(vslice(0, "Warming", target="other"), 0)
@@ -47,7 +47,7 @@ def with_store(**spec):
     return member, store
 
 
-def test_a_target_is_ready_once_warm_and_opens_only_behind_the_barrier():
+def test_a_target_is_ready_once_warm_and_opens_only_after_the_barrier():
     member, store = with_store()
     member.observe(vslice(0, "Warming", owner="other", target="me"), 0)
     assert member.reports().ready == ()
@@ -95,7 +95,7 @@ def test_a_slice_that_cannot_be_opened_within_the_warm_timeout_is_released():
     assert released(member) == [("s0", 5)]
 
 
-@pytest.mark.parametrize("ring_uid", ["ring", "remade"])
+@pytest.mark.parametrize("ring_uid", ["ring", "recreated"])
 def test_a_lost_registration_stops_work_and_keeps_its_caches_for_the_same_ring(ring_uid):
     member, store = with_store(owning=[0])
     run_list(store, 1, 10, entry("x", 8))
@@ -104,14 +104,14 @@ def test_a_lost_registration_stops_work_and_keeps_its_caches_for_the_same_ring(r
     member.lose(2)
     assert hold.revoked_because
     with pytest.raises(RuntimeError):
-        member.register("me again", lease(), 2)
+        member.register("new uid", lease(), 2)
     member.gate.end(hold, 0)
     member.advance(2)
     member.set_ring(ring(ring_uid))
-    member.register("me again", lease(), 3)
+    member.register("new uid", lease(), 3)
     assert list(store.cache.entries) == (["x"] if ring_uid == "ring" else [])
     assert store.cache.get("x") is None
-    member.observe(vslice(0, epoch=2, owner="me again"), 4)  # epochs start again after a wipe
+    member.observe(vslice(0, epoch=2, owner="new uid"), 4)  # Epochs restart if etcd is wiped.
     member.advance(4)
     assert "barrier" in member.gate.refusal(A.start, 4)
 
@@ -121,7 +121,7 @@ def test_retained_caches_are_dropped_after_the_warm_timeout():
     run_list(store, 1, 10, entry("x", 8))
     member.lose(2)
     member.advance(2)
-    member.register("me again", lease(), 3)
+    member.register("new uid", lease(), 3)
     member.advance(10)
     assert not store.cache.entries
 

@@ -169,7 +169,7 @@ def test_an_expired_member_cancels_its_work_and_joins_again_only_after_that_has_
     assert create_request(machine, 6).member.metadata.name != member.metadata.name
 
 
-def test_a_410_that_overtakes_the_deletion_of_the_member_does_not_lead_to_a_new_registration():
+def test_a_leaving_member_does_not_register_again_if_a_410_arrives_before_the_watch_event():
     machine, member = active()
     machine.heartbeat_answered(Gone("me"), 1)
     step(machine, 1)
@@ -180,7 +180,7 @@ def test_a_410_that_overtakes_the_deletion_of_the_member_does_not_lead_to_a_new_
 
 def test_an_answer_for_an_earlier_registration_is_ignored():
     machine, _ = active()
-    machine.heartbeat_answered(Gone("an earlier me"), 1)
+    machine.heartbeat_answered(Gone("old uid"), 1)
     assert machine.state is State.ACTIVE
 
 

@@ -61,22 +61,22 @@ def test_retry_after_is_honoured():
     ("after", "exists", "least", "most"),
     [(None, True, 90, 110), (5, True, 5, 5), (500, True, 90, 110), (None, False, math.inf, math.inf)],
 )
-def test_the_sooner_of_requeue_and_resync_counts(after, exists, least, most):
+def test_a_key_runs_at_the_earlier_of_its_requeue_and_its_resync(after, exists, least, most):
     _, queue = queue_of(resync=100)
     queue.add("a", A.start)
     queue.done(queue.take(0)[0], 0, exists=exists, after=after)
     assert least <= queue.wake_at() <= most
 
 
-def test_changes_overtake_a_sweep_but_do_not_starve_it():
+def test_changed_keys_run_before_low_priority_keys_but_do_not_starve_them():
     _, queue = queue_of()
-    queue.add("swept", A.start, low_priority=True)
+    queue.add("unchanged", A.start, low_priority=True)
     for index in range(20):
         queue.add(f"changed-{index}", A.start)
-    assert run_all(queue, 0).index("swept") == 7
+    assert run_all(queue, 0).index("unchanged") == 7
 
 
-def test_a_closing_slice_takes_its_keys_and_timers_along_but_first_handles_its_deletes():
+def test_a_closing_slice_drops_its_keys_and_timers_but_first_reconciles_its_deletes():
     member, queue = queue_of()
     for key in ("timer", "retry", "failed delete", "running"):
         queue.add(key, A.start, deleted=key == "failed delete")
@@ -109,7 +109,7 @@ def test_queued_deletes_do_not_run_once_ownership_is_lost():
     assert "s0" not in member.gate.owned
 
 
-def test_nothing_is_taken_or_forgotten_while_the_lease_is_in_doubt():
+def test_keys_stay_queued_and_do_not_run_until_an_overdue_lease_is_renewed():
     member, queue = queue_of(10)
     queue.add("interrupted", A.start)
     queue.add("waiting", A.start)

@@ -80,7 +80,9 @@ def test_a_miss_fails_the_run_except_after_the_first_step_of_a_raised_phase():
 def test_a_regression_is_relative_to_the_median_of_earlier_runs(seconds, regressed):
     runs = [run(day, phase(each)) for day, each in enumerate(seconds, 1)]
     assert [each.value for each in trends.regressions(runs)] == regressed
-    assert html_report.render(runs).count('class="regressed"') == 1 + len(regressed)  # and the legend's
+    assert html_report.render(runs).count('class="regressed"') == 1 + len(
+        regressed
+    )  # The legend has one too.
 
 
 def test_runs_of_another_machine_or_state_are_not_compared():

@@ -3,7 +3,7 @@ from vnodeslice._api.kinds import Report
 from vnodeslice_server.balancer.heartbeat import handoff_reports
 
 
-def test_only_the_right_member_and_epoch_count():
+def test_a_report_from_another_member_or_epoch_is_ignored():
     model, index = warming()
     vslice = model.vslice(index)
     other_epoch = Report(slice=vslice.obj.metadata.name, epoch=vslice.obj.status.epoch - 1)
@@ -11,7 +11,7 @@ def test_only_the_right_member_and_epoch_count():
     assert model.report("b", ready=[other_epoch, Report(slice="none", epoch=1)], released=[vslice]) == []
 
 
-def test_repeats_change_nothing():
+def test_a_repeated_report_changes_nothing():
     model, index = warming()
     vslice = model.vslice(index)
     assert model.report("b", ready=[vslice, vslice]) == [True]

@@ -50,7 +50,7 @@ def test_only_slices_that_the_member_owns_in_the_reported_epoch_count():
 
 
 @pytest.mark.parametrize("figure", [-1, float("inf"), float("nan"), 1e13])
-def test_a_report_with_a_bad_figure_is_ignored(figure):
+def test_a_report_with_an_invalid_number_is_ignored(figure):
     model = load_ring(1, 1)
     good = model.load_report("m0", [1.0])
     for bad, field in (
@@ -62,7 +62,7 @@ def test_a_report_with_a_bad_figure_is_ignored(figure):
         assert model.report_load("m0", bad) == []
 
 
-def test_slices_beyond_the_listed_ones_share_the_rest():
+def test_slices_that_a_report_does_not_list_share_its_remaining_cost():
     model = load_ring(1, MAX_LISTED_SLICES + 10)
     whole = model.load_report("m0", [2.0] * MAX_LISTED_SLICES + [0.5] * 10)
     assert "more than 512" in problem_with(whole)

@@ -118,7 +118,7 @@ def test_an_idle_ring_is_balanced_by_its_objects():
     assert max(loads(model, objects).values()) <= 1.08 * sum(objects) / 4
 
 
-def test_pins_pause_and_the_cap_hold():
+def test_pins_pausing_and_the_slice_limit_are_respected():
     model = load_ring(max_slices_per_member=18)
     costs = heavier(model, "m0", 5)
     pinned = [index for index, owner in enumerate(model.owners()) if owner == "m0"][:12]

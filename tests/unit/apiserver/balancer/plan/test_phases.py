@@ -35,7 +35,7 @@ def test_a_new_member_with_the_same_name_neither_keeps_nor_releases_the_old_one_
     assert model.vslice(0).obj.status.epoch > old.obj.status.epoch
 
 
-def test_no_slice_is_made_for_a_ring_that_is_being_deleted():
+def test_no_slice_is_created_for_a_ring_that_is_being_deleted():
     model = ModelRing(slices=1)
     stale = model.plan().writes
     model.delete_ring()

@@ -14,7 +14,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=150)
         max_size=9,
     ),
 )
-def test_shares_keep_their_bounds_and_leave_nothing_that_fits(extra, rows):
+def test_shares_stay_within_their_bounds_and_assign_every_slice_that_fits(extra, rows):
     demands = [Demand(weight, held, minimum, minimum + room) for weight, held, minimum, room in rows]
     total = extra + sum(demand.minimum for demand in demands)
     result = shares(total, demands)
