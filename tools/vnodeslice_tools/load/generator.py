@@ -1,6 +1,7 @@
-"""A generator process. It carries out the commands on its standard input, and exits when that is closed."""
+"""A generator process, and the commands that WorkerPool calls in it. It exits when its parent does."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import logging
@@ -10,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
+from multiprocessing import connection
 from typing import Any
 
 import msgspec
@@ -23,10 +25,9 @@ from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice_server.transport import python_gc
-from vnodeslice_tools.load import messages
+from vnodeslice_tools.load.generator_setup import OBJECT_LABEL, Setup, canary_name, ring_name
 from vnodeslice_tools.load.http_client import HttpClient, allow_many_files, keep_buffers_off_the_heap
-from vnodeslice_tools.load.member import OBJECT_LABEL, LoadMember, MemberContext
-from vnodeslice_tools.load.messages import Reply, Setup, canary_name, ring_name
+from vnodeslice_tools.load.member import LoadMember, MemberContext
 from vnodeslice_tools.load.observations import LatencyRecorder
 from vnodeslice_tools.load.recorded_requests import (
     RNG,
@@ -49,7 +50,7 @@ _MAX_REQUESTS_IN_FLIGHT = 256
 """This limit is for each kind of request. Further requests wait, and the wait counts as latency."""
 
 
-class _Generator:
+class _BaseGenerator:
     """What the process that runs members and the process that sends other traffic have in common."""
 
     def __init__(self, setup: Setup) -> None:
@@ -79,6 +80,14 @@ class _Generator:
         self.ring_watches.append(CollectionWatch(transport, target, on_change, timing=_WATCH_TIMING))
         self.ring_watches[-1].start()
 
+    async def create(self, plural: str, path: str, item: object) -> bytes:
+        """Create an object as the administrator, outside the measurement."""
+        answer = await request_until_answered(
+            self.cluster, LatencyRecorder(), f"create {plural}", "POST", path, msgspec.json.encode(item)
+        )
+        self.done += 1
+        return answer
+
     def heap_size(self) -> int:
         """Estimate how much the process holds, for the garbage collector. A task is a member or a request."""
         return _OBJECTS_PER_TASK * (len(self._tasks) + len(self.ring_watches))
@@ -88,7 +97,7 @@ class _Generator:
             self.error = str(error) or repr(error)
 
 
-class _MemberGenerator(_Generator):
+class _MemberGenerator(_BaseGenerator):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._connection = Connection(self.cluster_credentials)
@@ -109,13 +118,9 @@ class _MemberGenerator(_Generator):
         if not (account := self.setup.login.account):
             return
         path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
-        body = msgspec.json.encode({"spec": {"expirationSeconds": _TOKEN_SECONDS}})
         for _ in range(state.rings * state.members - self.state.rings * self.state.members)[self.share]:
-            answer = await request_until_answered(
-                self.cluster, LatencyRecorder(), "create tokens", 0, "POST", path, body
-            )
+            answer = await self.create("tokens", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
             self._clients.append(self.client.with_token(msgspec.json.decode(answer)["status"]["token"]))
-            self.done += 1
 
     async def ramp_up(self, state: DesiredState, start: float) -> None:
         old, self.state, self._context.with_informers = self.state, state, bool(state.objects)
@@ -140,10 +145,10 @@ class _MemberGenerator(_Generator):
         self.spawn(self._replace(start, seconds, self.state.churn, crash=False), awaited=True)
         self.spawn(self._replace(start, seconds, self.state.crashes, crash=True), awaited=True)
 
-    def status(self) -> tuple[int, int]:
-        """Return a positive number if some member has not settled, and the number of open slices."""
-        unsettled = len(self._context.starting) or any(not member.settled for member in self._members)
-        return int(unsettled), sum(member.open_slices for member in self._members)
+    def open_slices_if_settled(self) -> int | None:
+        if self._context.starting or not all(member.settled for member in self._members):
+            return None
+        return sum(member.open_slices for member in self._members)
 
     def check_leases(self) -> None:
         for member in self._members:
@@ -193,7 +198,7 @@ class _MemberGenerator(_Generator):
             member.check_started()
 
 
-class _TrafficGenerator(_Generator):
+class _TrafficGenerator(_BaseGenerator):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._config_maps = f"/api/v1/namespaces/{setup.namespace}/configmaps"
@@ -204,11 +209,8 @@ class _TrafficGenerator(_Generator):
         async def create() -> None:
             for number in numbers:
                 metadata = {"name": f"{label}-{number}", "labels": {OBJECT_LABEL: label}}
-                body = msgspec.json.encode({"metadata": metadata, "data": {"pad": "x" * state.object_size}})
-                await request_until_answered(
-                    self.cluster, LatencyRecorder(), "create configmaps", 0, "POST", self._config_maps, body
-                )
-                self.done += 1
+                data = {"pad": "x" * state.object_size}
+                await self.create("configmaps", self._config_maps, {"metadata": metadata, "data": data})
 
         await asyncio.gather(*(create() for _ in range(_CONCURRENT_CREATES)))
 
@@ -226,71 +228,78 @@ class _TrafficGenerator(_Generator):
         canary = resource_path("rings", namespace, canary_name(label))
         slices = f"{resource_path('virtualnodeslices', namespace)}?fieldSelector=spec.ring%3D"
 
-        def send(client: HttpClient, what: str, rate: float, path: Callable[[int], str]) -> None:
-            self.spawn(self._send_at_rate(client, what, start, rate, seconds, path), awaited=True)
+        def send_at_rate(client: HttpClient, what: str, rate: float, path: Callable[[int], str]) -> None:
+            in_flight = asyncio.Semaphore(_MAX_REQUESTS_IN_FLIGHT)
 
-        send(self.client, "get rings", state.gets, lambda _: canary)
-        send(self.client, "patch rings", state.writes, lambda _: canary)
-        send(
-            self.client,
-            "list virtualnodeslices",
-            state.lists,
-            lambda n: slices + ring_name(label, n % state.rings),
-        )
-        send(
-            self.cluster,
-            "patch configmaps",
-            state.changes,
-            lambda n: f"{self._config_maps}/{label}-{n % state.objects}",
-        )
+            async def send_all() -> None:
+                async for number, due in schedule(start, rate, round(rate * seconds), self.share):
+                    self.spawn(self._send(client, what, path(number), due, in_flight))
 
-    def status(self) -> tuple[int, int]:
-        return sum(not watch.connected for watch in self.ring_watches), 0
+            self.spawn(send_all(), awaited=True)
 
-    async def _send_at_rate(
-        self,
-        client: HttpClient,
-        what: str,
-        start: float,
-        rate: float,
-        seconds: float,
-        path: Callable[[int], str],
+        def slices_of_ring(number: int) -> str:
+            return slices + ring_name(label, number % state.rings)
+
+        def config_map(number: int) -> str:
+            return f"{self._config_maps}/{label}-{number % state.objects}"
+
+        send_at_rate(self.client, "get rings", state.gets, lambda _: canary)
+        send_at_rate(self.client, "patch rings", state.writes, lambda _: canary)
+        send_at_rate(self.client, "list virtualnodeslices", state.lists, slices_of_ring)
+        send_at_rate(self.cluster, "patch configmaps", state.changes, config_map)
+
+    def open_slices_if_settled(self) -> int | None:
+        return 0 if all(watch.connected for watch in self.ring_watches) else None
+
+    async def _send(
+        self, client: HttpClient, what: str, path: str, due: float, in_flight: asyncio.Semaphore
     ) -> None:
-        in_flight = asyncio.Semaphore(_MAX_REQUESTS_IN_FLIGHT)
-
-        async def send(number: int, due: float) -> None:
-            waiting = self.recorder.begin(what, due)
-            async with in_flight:
-                self.recorder.forget(waiting)
-                method, body = ("PATCH", timestamp_patch(due)) if what.startswith("patch ") else ("GET", None)
-                await request_until_answered(client, self.recorder, what, due, method, path(number), body)
-
-        async for number, due in schedule(start, rate, round(rate * seconds), self.share):
-            self.spawn(send(number, due))
+        method, body = ("PATCH", timestamp_patch(due)) if what.startswith("patch ") else ("GET", None)
+        measurement = self.recorder.begin(what, due)
+        async with in_flight:
+            await request_until_answered(client, self.recorder, what, method, path, body)
+        self.recorder.end(measurement, time.monotonic())
 
 
-def _carry_out(generator: _MemberGenerator | _TrafficGenerator, command: messages.Command) -> Reply:
-    recorder = generator.recorder
-    reply = Reply(error=recorder.refusal or generator.error)
-    match command:
-        case messages.Prepare(state):
-            generator.done = 0
-            generator.spawn(generator.prepare(state), awaited=True)
-        case messages.RampUp(state, start):
-            generator.done = 0
-            generator.spawn(generator.ramp_up(state, start), awaited=True)
-        case messages.HoldLoad(start, seconds):
-            generator.hold(start, seconds)
-        case messages.Poll(due_before):
-            reply.done, reply.leases_lost = generator.done, len(recorder.lost)
-            reply.busy = len(generator.awaited_tasks) or recorder.unfinished(due_before)
-            if due_before and not reply.busy:  # The status is expensive, because it looks at every member.
-                reply.busy, reply.open_slices = generator.status()
-        case messages.Collect():
-            if isinstance(generator, _MemberGenerator):
-                generator.check_leases()
-            reply.observations = recorder.take(time.monotonic())
-    return reply
+Generator = _MemberGenerator | _TrafficGenerator
+
+
+def prepare(generator: Generator, state: DesiredState) -> None:
+    """Start creating the objects and tokens that a state needs."""
+    generator.done = 0
+    generator.spawn(generator.prepare(state), awaited=True)
+
+
+def ramp_up(generator: Generator, state: DesiredState, start: float) -> None:
+    generator.done = 0
+    generator.spawn(generator.ramp_up(state, start), awaited=True)
+
+
+def hold(generator: Generator, start: float, seconds: float) -> None:
+    generator.hold(start, seconds)
+
+
+def created(generator: Generator) -> int:
+    """Return how many objects, tokens, members or watchers the last `prepare` or `ramp_up` has created."""
+    return generator.done
+
+
+def has_lost_leases(generator: Generator) -> bool:
+    return bool(generator.recorder.lost)
+
+
+def open_slices_if_settled(generator: Generator, due_before: float) -> int | None:
+    """Return None while a request that was due before this time, a member or a watch is still under way."""
+    if generator.awaited_tasks or generator.recorder.unfinished(due_before):
+        return None
+    return generator.open_slices_if_settled()
+
+
+def collect(generator: Generator) -> bytes:
+    """Return the Observations as JSON, because pickling that many would stall the members."""
+    if isinstance(generator, _MemberGenerator):
+        generator.check_leases()
+    return msgspec.json.encode(generator.recorder.take(time.monotonic()))
 
 
 def _log_unless_connection_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -299,28 +308,27 @@ def _log_unless_connection_error(loop: asyncio.AbstractEventLoop, context: dict[
         loop.default_exception_handler(context)
 
 
-async def _main() -> None:
+async def _serve(parent: "connection.Connection[Any, Any]") -> None:
+    """Receive a Setup, and then answer each command with its result and the first error so far."""
     asyncio.get_running_loop().set_exception_handler(_log_unless_connection_error)
-    lines, generator = asyncio.StreamReader(), None
-    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
-    while line := await lines.readline():
-        command: messages.Command = msgspec.json.decode(line, type=messages.Command)
-        if isinstance(command, Setup):
-            generator = _MemberGenerator(command) if command.members else _TrafficGenerator(command)
-            if isinstance(generator, _MemberGenerator):
-                await generator.start()
-            # A full collection over thousands of connections would stall them all, and count as latency.
-            gc.freeze()
-            generator.spawn(python_gc.collect(generator.heap_size))
-        reply = _carry_out(generator, command) if generator else Reply(error="no setup")
-        sys.stdout.buffer.write(msgspec.json.encode(reply) + b"\n")
-        sys.stdout.buffer.flush()
-    os._exit(0)  # Shutting thousands of members down one by one would only take time.
+    with contextlib.suppress(EOFError, ConnectionError):
+        setup: Setup = parent.recv()
+        generator = _MemberGenerator(setup) if setup.members else _TrafficGenerator(setup)
+        if isinstance(generator, _MemberGenerator):
+            await generator.start()
+        # A full collection over thousands of connections would stall them all, and count as latency.
+        gc.freeze()
+        generator.spawn(python_gc.collect(generator.heap_size))
+        while True:
+            command, arguments = await asyncio.to_thread(parent.recv)
+            parent.send((command(generator, *arguments), generator.recorder.refusal or generator.error))
+    # Shutting thousands of members down one by one would only take time.
+    os._exit(0)
 
 
-if __name__ == "__main__":
+def main() -> None:
     # The recorder counts the failures that the client library would warn of.
     logging.getLogger("vnodeslice").setLevel(logging.ERROR)
     allow_many_files()
     keep_buffers_off_the_heap()
-    uvloop.run(_main())
+    uvloop.run(_serve(connection.Connection(sys.stdin.fileno())))

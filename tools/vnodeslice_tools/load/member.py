@@ -20,11 +20,11 @@ from vnodeslice._membership.heartbeat_sender import HeartbeatSender
 from vnodeslice._membership.ring_client import RingClient
 from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
 from vnodeslice._membership.ticker import Ticker
+from vnodeslice_tools.load.generator_setup import OBJECT_LABEL
 from vnodeslice_tools.load.http_client import HttpClient
 from vnodeslice_tools.load.observations import STARTUP, LatencyRecorder, SliceEvent
 from vnodeslice_tools.load.recorded_requests import RNG, RecordingTransport, record_watch_delay
 
-OBJECT_LABEL = "vnodeslice-load"
 _TICK_SECONDS = 30.0
 """A real member ticks twice a second in case its machine was suspended. Thousands here cannot afford that."""
 
@@ -76,7 +76,7 @@ class LoadMember:
 
     @property
     def settled(self) -> bool:
-        """Whether all of the member's slices are open and staying, and both its watches are connected."""
+        """Whether all of the member's slices are open and not moving, and both its watches are connected."""
         observed = self._machine.slices.observed.values()
         stable = len(observed) == self.open_slices and all(each.phase == "Active" for each in observed)
         return self.active and stable and all(watch.connected for watch in self._driver.watches)
@@ -110,7 +110,7 @@ class LoadMember:
         self._driver.leave()
 
     def crash(self) -> None:
-        """Fall silent, as after kill -9."""
+        """Stop sending requests without leaving the ring, as after kill -9."""
         self.check_lease()
         gate = self._machine.gate
         expires_at = _to_monotonic(gate.lease.sent_at + gate.lease.duration)

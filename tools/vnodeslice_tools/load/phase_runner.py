@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice_tools.cluster import ClusterError
 from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.load import generator
+from vnodeslice_tools.load.generator_setup import OBJECT_LABEL, canary_name, ring_name
 from vnodeslice_tools.load.indicators import PauseTracker, evaluate
-from vnodeslice_tools.load.member import OBJECT_LABEL
-from vnodeslice_tools.load.messages import Collect, HoldLoad, Poll, Prepare, RampUp, canary_name, ring_name
-from vnodeslice_tools.load.observations import SliceEvent
+from vnodeslice_tools.load.observations import Observations, SliceEvent
 from vnodeslice_tools.load.profiles import profiled
 from vnodeslice_tools.load.results import PhaseResult, ProcessUsage
 from vnodeslice_tools.load.scenario import DesiredState, Phase, title
@@ -127,30 +128,27 @@ class PhaseRunner:
             done = number * state.slices
             for count in _until_done(lambda: created(name), state.slices, f"the slices of {name}"):  # noqa: B023
                 self._show("creating slices", done + count, state.rings * state.slices)
-        self._workers.broadcast(Prepare(state))
+        self._workers.broadcast(generator.prepare, state)
         wanted = state.objects - old.objects
         if self._target.members.account:
             wanted += state.rings * state.members - old.rings * old.members
-        for count in _until_done(
-            lambda: sum(each.done for each in self._workers.broadcast(Poll(0))), wanted, "objects and tokens"
-        ):
+        for count in _until_done(self._created, wanted, "objects and tokens"):
             self._show("creating objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
 
     def _ramp_up(self, state: DesiredState, timeout: float, *, until_loss: bool) -> None:
         old, self._state = self._state, state
         joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
-        self._workers.broadcast(RampUp(state, time.monotonic() + _START_DELAY_SECONDS))
+        self._workers.broadcast(generator.ramp_up, state, time.monotonic() + _START_DELAY_SECONDS)
         done, progress_at = 0, time.monotonic()
         timeout = max(timeout, 2 / state.join_rate) if state.join_rate else timeout
         while done < joins + watchers and time.monotonic() < progress_at + timeout:
             self._show("joining", done, joins + watchers)
             time.sleep(_POLL_SECONDS)
             self._sample()
-            replies = self._workers.broadcast(Poll(0))
-            if until_loss and any(each.leases_lost for each in replies):
+            if until_loss and any(self._workers.broadcast(generator.has_lost_leases)):
                 break
-            if done != (done := sum(each.done for each in replies)):
+            if done != (done := self._created()):
                 progress_at = time.monotonic()
         self._settle("starting up", timeout)
 
@@ -169,7 +167,7 @@ class PhaseRunner:
 
     def _hold(self, phase: Phase) -> None:
         start = time.monotonic() + _START_DELAY_SECONDS
-        self._workers.broadcast(HoldLoad(start, phase.hold))
+        self._workers.broadcast(generator.hold, start, phase.hold)
         if phase.restart and (sandbox := self._target.sandbox):
             scrapes = self._target.scrape()
             name = next((name for name in scrapes if "\nvnodeslice_planner 1" in scrapes[name]), "server-0")
@@ -177,7 +175,7 @@ class PhaseRunner:
             sandbox.stop(name, grace_seconds=30 if phase.restart == "graceful" else 0)
             sandbox.restart(name, wait=False)
         for now in self._polls(start + phase.hold):
-            self._workers.broadcast(Poll(0))
+            self._created()  # This raises any error that a generator has met.
             self._show("holding", now - start, phase.hold)
 
     def _settle(self, what: str, seconds: float) -> bool:
@@ -185,9 +183,8 @@ class PhaseRunner:
         state, since = self._state, time.monotonic()
         wanted = state.rings * state.slices if state.members else 0
         for _ in self._polls(since + seconds):
-            replies = self._workers.broadcast(Poll(since))
-            opened = sum(each.open_slices for each in replies)
-            if opened == wanted and not any(each.busy for each in replies):
+            opened = self._workers.broadcast(generator.open_slices_if_settled, since)
+            if None not in opened and sum(filter(None, opened)) == wanted:
                 return True
             self._show(what, time.monotonic() - since, seconds)
         return False
@@ -197,13 +194,17 @@ class PhaseRunner:
         failures: Counter[str] = Counter()
         events: list[SliceEvent] = []
         lost = 0
-        for seen in filter(None, (reply.observations for reply in self._workers.broadcast(Collect()))):
+        for encoded in self._workers.broadcast(generator.collect):
+            seen = msgspec.json.decode(encoded, type=Observations)
             for name, samples in seen.durations.items():
                 durations[name] += samples
             failures.update(seen.failures)
             events += seen.slice_events
             lost += seen.leases_lost
         return {**durations, **self._pauses.pauses(events, time.monotonic())}, dict(failures), lost
+
+    def _created(self) -> int:
+        return sum(self._workers.broadcast(generator.created))
 
     def _polls(self, until: float) -> Iterator[float]:
         while (now := time.monotonic()) < until:

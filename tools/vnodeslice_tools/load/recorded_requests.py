@@ -12,6 +12,7 @@ from vnodeslice._informer.cache import Change
 from vnodeslice._kube.backoff import backoff
 from vnodeslice._kube.connection import LineStream
 from vnodeslice._kube.errors import ApiError, Unreachable
+from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.http_client import HttpClient
 from vnodeslice_tools.load.observations import WATCH, LatencyRecorder
 
@@ -20,10 +21,6 @@ _REQUEST_SECONDS = 65.0
 _TIMESTAMP = re.compile(rb'"load-due":"([0-9.]+)"')
 _ANSWERS = {"create members": 409, "delete members": 404, "create heartbeats": 410}
 """For these requests, this status code is a normal answer and not a failure."""
-
-
-class Refused(Exception):
-    """The server gave an answer that a retry would not change, such as a lack of RBAC. It ends the run."""
 
 
 def timestamp_patch(due: float) -> bytes:
@@ -45,32 +42,21 @@ async def schedule(start: float, rate: float, count: int, share: slice) -> Async
 
 
 async def request_until_answered(
-    client: HttpClient,
-    recorder: LatencyRecorder,
-    what: str,
-    due: float,
-    method: str,
-    path: str,
-    body: bytes | None = None,
+    client: HttpClient, recorder: LatencyRecorder, what: str, method: str, path: str, body: bytes | None
 ) -> bytes:
     """Retry a request until it succeeds. A create of something that exists counts as a success."""
-    token, failures, answer = recorder.begin(what, due), 0, None
-    try:
-        while answer is None:
-            try:
-                answer = await client.request(method, path, body=body, timeout=_REQUEST_SECONDS)
-            except (ApiError, Unreachable) as error:
-                if isinstance(error, ApiError) and error.reason == "AlreadyExists":
-                    break
-                _record_failure(recorder, what, error)
-                if recorder.refusal:
-                    raise Refused(recorder.refusal) from None
-                failures += 1
-                await asyncio.sleep(backoff(failures, RNG, first=0.1, most=3.0))
-        recorder.end(token, time.monotonic())
-        return answer or b""
-    finally:
-        recorder.forget(token)
+    failures = 0
+    while True:
+        try:
+            return await client.request(method, path, body=body, timeout=_REQUEST_SECONDS)
+        except (ApiError, Unreachable) as error:
+            if isinstance(error, ApiError) and error.reason == "AlreadyExists":
+                return b""
+            _record_failure(recorder, what, error)
+        if recorder.refusal:
+            raise ToolError(recorder.refusal)
+        failures += 1
+        await asyncio.sleep(backoff(failures, RNG, first=0.1, most=3.0))
 
 
 class RecordingTransport:

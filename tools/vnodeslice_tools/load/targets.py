@@ -12,8 +12,7 @@ from vnodeslice_certs import PairFiles, issue
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, ClusterError, wait_until
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.load.member import OBJECT_LABEL
-from vnodeslice_tools.load.messages import Login
+from vnodeslice_tools.load.generator_setup import OBJECT_LABEL, Login
 from vnodeslice_tools.load.scenario import Scenario
 from vnodeslice_tools.sandbox import Process, Sandbox, _folder, _https
 

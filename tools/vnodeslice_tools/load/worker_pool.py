@@ -2,25 +2,33 @@
 
 import contextlib
 import math
+import multiprocessing
 import resource
-import select
 import subprocess
 import sys
-from collections.abc import Iterable
-from typing import IO, Self, cast
-
-import msgspec
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Self, TypeVar, TypeVarTuple
 
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.load.messages import Command, Reply, Setup
+from vnodeslice_tools.load.generator import Generator
+from vnodeslice_tools.load.generator_setup import Setup
 from vnodeslice_tools.load.scenario import DesiredState
 from vnodeslice_tools.load.targets import Target
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 _REPLY_SECONDS = 120
 _CONNECTIONS_PER_PROCESS = 16_000
 _SPARE_FILES = 800
 _MEMBERS_WITH_INFORMERS_PER_PROCESS = 16
 _MAX_PROCESSES = 64
+
+
+class _Worker(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: "Connection[Any, Any]"
 
 
 class WorkerPool:
@@ -35,40 +43,38 @@ class WorkerPool:
         for state in states:
             members = state.rings * state.members
             per_process = _MEMBERS_WITH_INFORMERS_PER_PROCESS if state.objects else connections // 3
-            for role, count in (
-                ("members", members / per_process),
-                ("traffic", state.watchers / connections),
-            ):
-                self._counts[role] = max(self._counts[role], math.ceil(count))
+            needed = {"members": members / per_process, "traffic": state.watchers / connections}
+            self._counts = {role: max(count, math.ceil(needed[role])) for role, count in self._counts.items()}
         if (total := sum(self._counts.values())) > _MAX_PROCESSES:
             raise ToolError(
                 f"this scenario needs {total} generator processes, but the limit is {_MAX_PROCESSES}. "
                 f"One process holds {connections // 3} members (the limit on open files is {files}), or "
                 f"{_MEMBERS_WITH_INFORMERS_PER_PROCESS} members that watch objects"
             )
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._workers: dict[str, _Worker] = {}
 
     def __enter__(self) -> Self:
+        program = [sys.executable, "-c", "from vnodeslice_tools.load.generator import main; main()"]
         for role, count in self._counts.items():
             for index in range(count):
-                self._processes[f"{role}-{index}"] = subprocess.Popen(
-                    [sys.executable, "-m", "vnodeslice_tools.load.generator"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    process_group=0,  # Ctrl-C reaches only the parent, which then stops the workers
-                )
+                ours, theirs = multiprocessing.Pipe()
+                with theirs:
+                    # In its own process group, a worker does not get Ctrl-C. This process then stops it.
+                    process = subprocess.Popen(program, stdin=theirs.fileno(), process_group=0)
+                self._workers[f"{role}-{index}"] = _Worker(process, ours)
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._processes:
-            with contextlib.suppress(BrokenPipeError), self._processes.popitem()[1] as process:
+        while self._workers:
+            process, connection = self._workers.popitem()[1]
+            with connection, process:
                 process.kill()
 
     def pids(self) -> dict[str, int]:
-        return {f"generator {name}": process.pid for name, process in self._processes.items()}
+        return {f"generator {name}": worker.process.pid for name, worker in self._workers.items()}
 
     def set_up(self, target: Target) -> None:
-        for name in self._processes:
+        for name in self._workers:
             role, _, index = name.partition("-")
             setup = Setup(
                 members=role == "members",
@@ -80,26 +86,25 @@ class WorkerPool:
                 label=target.label,
             )
             self._send(name, setup)
-        self._read_replies()
 
-    def broadcast(self, command: Command) -> list[Reply]:
-        for name in self._processes:
-            self._send(name, command)
-        return self._read_replies()
+    def broadcast(
+        self, command: Callable[[Generator, *_Arguments], _Result], *arguments: *_Arguments
+    ) -> list[_Result]:
+        """Call a function of generator.py in every process, and return the results."""
+        for name in self._workers:
+            self._send(name, (command, arguments))
+        return [self._receive(name) for name in self._workers]
 
-    def _send(self, name: str, command: Command) -> None:
-        pipe = cast(IO[bytes], self._processes[name].stdin)
-        with contextlib.suppress(BrokenPipeError):  # _read_replies reports a worker that has exited
-            pipe.write(msgspec.json.encode(command) + b"\n")
-            pipe.flush()
+    def _send(self, name: str, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # _receive reports a worker that has exited
+            self._workers[name].connection.send(message)
 
-    def _read_replies(self) -> list[Reply]:
-        replies = []
-        for name, process in self._processes.items():
-            pipe = cast(IO[bytes], process.stdout)
-            if not select.select([pipe], [], [], _REPLY_SECONDS)[0] or not (line := pipe.readline()):
-                raise ToolError(f"the generator process {name} has exited or is not responding")
-            replies.append(msgspec.json.decode(line, type=Reply))
-            if replies[-1].error:
-                raise ToolError(f"cannot generate the load: {replies[-1].error}")
-        return replies
+    def _receive(self, name: str) -> Any:
+        connection = self._workers[name].connection
+        with contextlib.suppress(EOFError, OSError):
+            if connection.poll(_REPLY_SECONDS):
+                result, error = connection.recv()
+                if error:
+                    raise ToolError(f"cannot generate the load: {error}")
+                return result
+        raise ToolError(f"the generator process {name} has exited or is not responding")
