@@ -3,8 +3,9 @@
 import difflib
 import re
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast, get_args
+from typing import NamedTuple, NoReturn, cast, get_args
 
 import msgspec
 import yaml
@@ -22,8 +23,6 @@ from vnodeslice_tools.load.scenario import (
     Scenario,
 )
 from vnodeslice_tools.sandbox._launches import MAX_ETCD_MEMBERS, MAX_REPLICAS
-
-T = TypeVar("T")
 
 _BUILT_IN = Path(__file__).with_name("scenarios")
 _MAX_FILE_BYTES = 1 << 20
@@ -55,6 +54,8 @@ _STATE = {
     "changes": _NumberField(quantities.rate, 0, 10_000),
 }
 _HOLD = _NumberField(quantities.seconds, 0, 86_400)
+_REPLICAS = _NumberField(quantities.count, 1, MAX_REPLICAS)
+_ETCD_MEMBERS = _NumberField(quantities.count, 1, MAX_ETCD_MEMBERS)
 _LEASES_OBJECTIVE = _NumberField(quantities.count, 0, _MAX_MEMBERS)
 _LATENCY_OBJECTIVE = _NumberField(quantities.seconds, 1e-6, 3_600)
 _PHASE_KEYS = ("name", "hold", "restart", "raise", "against", "objectives", *_STATE)
@@ -76,7 +77,7 @@ def read_scenario(name: str) -> Scenario:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise ToolError(f"{path} is larger than 1 MiB, which is too large for a scenario")
-    return _ScenarioParser(path).scenario(data)
+    return _scenario(_compose(path, data))
 
 
 def only(scenario: Scenario, names: Collection[str]) -> Scenario:
@@ -92,166 +93,161 @@ class _Decoder(yaml.reader.Reader):
         """Leave this check to the parser, whose error can be traced to a line."""
 
 
-class _ScenarioParser:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+@dataclass(frozen=True)
+class _Value:
+    """A node of a scenario file. Each method reads it as one type, or raises an error that locates it."""
 
-    def scenario(self, data: bytes) -> Scenario:
-        root = self._compose(data)
-        top = self._mapping(root, "the scenario", _TOP_KEYS)
-        listed = top.get("phases", root)
-        if not isinstance(listed, yaml.SequenceNode) or not listed.value:
-            self._fail(listed, "phases", "must be a list of at least one phase")
-        objectives = self._objectives(top.get("objectives"), "objectives", OBJECTIVES)
-        phases: list[Phase] = []
-        state: dict[str, float] = {}
-        for index, node in enumerate(listed.value):
-            steps = self._phase(node, index, state, objectives)
-            if any(phase.name == steps[0].name for phase in phases):
-                self._fail(node, f"phases[{index}].name", f"{steps[0].name!r} is an earlier phase's name")
-            phases += steps
+    file: Path
+    node: yaml.Node
+    field: str = ""
 
-        def number(key: str, default: int, maximum: int) -> int:
-            return (
-                int(self._number(top[key], key, _NumberField(quantities.count, 1, maximum)))
-                if key in top
-                else default
-            )
+    def child(self, key: str, node: yaml.Node) -> "_Value":
+        return _Value(self.file, node, f"{self.field}.{key}" if self.field else key)
 
-        route = self._choice(top["route"], "route", get_args(Route)) if "route" in top else "apiserver"
-        return Scenario(
-            name=self._name(top["name"], "name") if "name" in top else self._path.stem,
-            route=cast(Route, route),
-            replicas=number("replicas", 2, MAX_REPLICAS),
-            etcd_members=number("etcdMembers", 1, MAX_ETCD_MEMBERS),
-            phases=phases,
-        )
+    def fail(self, why: str) -> NoReturn:
+        line = self.node.start_mark.line + 1
+        raise ToolError(f"{self.file}:{line}: {self.field[:200] or 'the scenario'}: {why}")
 
-    def _compose(self, data: bytes) -> yaml.Node:
-        try:
-            text = _Decoder(data).buffer.removesuffix("\0")
-        except yaml.reader.ReaderError as error:
-            line = data.count(b"\n", 0, error.position) + 1
-            raise ToolError(f"{self._path}:{line}: this is not UTF-8; save the file as UTF-8") from None
-        # Editors leave trailing tabs, which PyYAML rejects, and no-break spaces, which it reads as text.
-        text = re.sub(r"(?<![ \t])[ \t]+(?=\r|\n|\Z)", "", text).replace("\u00a0", " ")
-        try:
-            documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-            raise ToolError(f"{self._path}:{line}: this is not YAML: {error.problem}{hint}") from None
-        except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
-            raise ToolError(f"{self._path}:{line}: this is not YAML: {error.reason}") from None
-        except RecursionError:
-            raise ToolError(f"{self._path}: the YAML is nested too deeply") from None
-        if not documents:
-            raise ToolError(f"{self._path}:1: phases: must be a list of at least one phase")
-        if len(documents) > 1:
-            self._fail(documents[1], "the scenario", "a file may hold only one")
-        return documents[0]
-
-    def _phase(self, node: yaml.Node, index: int, state: dict[str, float], base: Objectives) -> list[Phase]:
-        """Return the steps of a phase. `state` holds the inherited settings, and is updated in place."""
-        at = f"phases[{index}]"
-        given = self._mapping(node, at, _PHASE_KEYS)
-        state |= {key: self._number(given[key], f"{at}.{key}", _STATE[key]) for key in given if key in _STATE}
-        raised, values = self._raise(given["raise"], f"{at}.raise") if "raise" in given else ("", [])
-        if raised in given:
-            self._fail(given[raised], f"{at}.{raised}", "is also in `raise`; set it only once")
-        against = self._choice(given["against"], f"{at}.against", _STATE) if "against" in given else ""
-        if against and raised in ("", against):
-            self._fail(given["against"], f"{at}.against", "needs another field in `raise`")
-        restart = ""
-        if "restart" in given:
-            restart = self._choice(given["restart"], f"{at}.restart", get_args(Restart)[1:])
-        states = [
-            msgspec.convert(each, DesiredState) for each in [{**state, raised: v} for v in values] or [state]
-        ]
-        for each in states:
-            if problem := _conflict(each):
-                self._fail(given.get(problem[0], node), f"{at}.{problem[0]}", problem[1])
-        return [
-            Phase(
-                name=self._name(given["name"], f"{at}.name") if "name" in given else f"phase {index + 1}",
-                state=each,
-                hold=self._number(given["hold"], f"{at}.hold", _HOLD) if "hold" in given else 10,
-                objectives=self._objectives(given.get("objectives"), f"{at}.objectives", base),
-                restart=cast(Restart, restart),
-                raised=raised,
-                against=against,
-            )
-            for each in states
-        ]
-
-    def _raise(self, node: yaml.Node, at: str) -> tuple[str, list[float]]:
-        given = self._mapping(node, at, _STATE)
-        if len(given) != 1:
-            self._fail(node, at, "must name one field, as in {members: [100, 200, 400]}")
-        ((key, listed),) = given.items()
-        if not isinstance(listed, yaml.SequenceNode) or not listed.value:
-            self._fail(listed, f"{at}.{key}", "must be a list of values, such as [100, 200, 400]")
-        values = [self._number(item, f"{at}.{key}", _STATE[key]) for item in listed.value]
-        if values != sorted(set(values)):
-            self._fail(listed, f"{at}.{key}", "each value must be greater than the one before")
-        return key, values
-
-    def _objectives(self, node: yaml.Node | None, at: str, base: Objectives) -> Objectives:
-        result = dict(base)
-        for key, value in (self._mapping(node, at, OBJECTIVES) if node else {}).items():
-            if self._text(value, f"{at}.{key}").lower() == "any":
-                result[key] = None
-            else:
-                rule = _LEASES_OBJECTIVE if key == "leasesLost" else _LATENCY_OBJECTIVE
-                result[key] = self._number(value, f"{at}.{key}", rule)
-        return result
-
-    def _mapping(self, node: yaml.Node, at: str, known: Collection[str]) -> dict[str, yaml.Node]:
-        if not isinstance(node, yaml.MappingNode):
-            self._fail(node, at, f"must be a mapping, with fields among {', '.join(known)}")
-        result: dict[str, Any] = {}
-        for key_node, value in node.value:
-            key = self._text(key_node, at)
-            field = key if at == "the scenario" else f"{at}.{key}"
+    def mapping(self, known: Collection[str]) -> dict[str, "_Value"]:
+        if not isinstance(self.node, yaml.MappingNode):
+            self.fail(f"must be a mapping, with fields among {', '.join(known)}")
+        result = {}
+        for key_node, value_node in self.node.value:
+            key = _Value(self.file, key_node, self.field).text()
             if key not in known:
                 close = difflib.get_close_matches(key.lower(), known, 1)
                 hint = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(known)}"
-                self._fail(key_node, field[:200], f"there is no such field; {hint}")
+                self.child(key, key_node).fail(f"there is no such field; {hint}")
             if key in result:
-                self._fail(key_node, field, "is given twice")
-            result[key] = value
+                self.child(key, key_node).fail("is given twice")
+            result[key] = self.child(key, value_node)
         return result
 
-    def _number(self, node: yaml.Node, at: str, rule: _NumberField) -> float:
-        text = self._text(node, at)
+    def items(self, of_what: str) -> list["_Value"]:
+        if not isinstance(self.node, yaml.SequenceNode) or not self.node.value:
+            self.fail(f"must be a list of {of_what}")
+        return [_Value(self.file, node, self.field) for node in self.node.value]
+
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            self.fail("must be a single value, not a list or a mapping")
+        return str(self.node.value).strip()
+
+    def number(self, rule: _NumberField) -> float:
+        text = self.text()
         try:
             value = rule.read(text)
         except ValueError as error:
-            self._fail(node, at, f"{error}, not {text[:40]!r}")
+            self.fail(f"{error}, not {text[:40]!r}")
         if not rule.minimum <= value <= rule.maximum:
-            self._fail(node, at, f"must be from {rule.minimum:,} to {rule.maximum:,}, not {text!r}")
+            self.fail(f"must be from {rule.minimum:,} to {rule.maximum:,}, not {text!r}")
         return value
 
-    def _choice(self, node: yaml.Node, at: str, known: Collection[str]) -> str:
-        text = self._text(node, at)
+    def choice(self, known: Collection[str]) -> str:
+        text = self.text()
         if (match := next((each for each in known if each.lower() == text.lower()), None)) is None:
-            self._fail(node, at, f"must be one of {', '.join(known)}, not {text[:40]!r}")
+            self.fail(f"must be one of {', '.join(known)}, not {text[:40]!r}")
         return match
 
-    def _name(self, node: yaml.Node, at: str) -> str:
-        text = self._text(node, at)
+    def name(self) -> str:
+        text = self.text()
         if not 0 < len(text) <= _MAX_NAME_LENGTH or not text.isprintable():
-            self._fail(node, at, f"must be 1 to {_MAX_NAME_LENGTH} printable characters")
+            self.fail(f"must be 1 to {_MAX_NAME_LENGTH} printable characters")
         return text
 
-    def _text(self, node: yaml.Node, at: str) -> str:
-        if not isinstance(node, yaml.ScalarNode):
-            self._fail(node, at, "must be a single value, not a list or a mapping")
-        return str(node.value).strip()
 
-    def _fail(self, node: yaml.Node, at: str, why: str) -> NoReturn:
-        raise ToolError(f"{self._path}:{node.start_mark.line + 1}: {at}: {why}")
+def _compose(path: Path, data: bytes) -> _Value:
+    try:
+        text = _Decoder(data).buffer.removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ToolError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+    # Editors leave trailing tabs, which PyYAML rejects, and no-break spaces, which it reads as text.
+    text = re.sub(r"(?<![ \t])[ \t]+(?=\r|\n|\Z)", "", text).replace("\u00a0", " ")
+    try:
+        documents = [_Value(path, node) for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        raise ToolError(f"{path}:{line}: this is not YAML: {error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ToolError(f"{path}:{line}: this is not YAML: {error.reason}") from None
+    except RecursionError:
+        raise ToolError(f"{path}: the YAML is nested too deeply") from None
+    if not documents:
+        raise ToolError(f"{path}:1: phases: must be a list of at least one phase")
+    if len(documents) > 1:
+        documents[1].fail("a file may hold only one")
+    return documents[0]
+
+
+def _scenario(root: _Value) -> Scenario:
+    top = root.mapping(_TOP_KEYS)
+    listed = top.get("phases", root.child("phases", root.node)).items("at least one phase")
+    objectives = OBJECTIVES | _objectives(top.get("objectives"))
+    phases: list[Phase] = []
+    state: dict[str, float] = {}
+    for index, item in enumerate(listed):
+        value = root.child(f"phases[{index}]", item.node)
+        steps = _phase(value, f"phase {index + 1}", state, objectives)
+        if any(phase.name == steps[0].name for phase in phases):
+            value.child("name", value.node).fail(f"{steps[0].name!r} is an earlier phase's name")
+        phases += steps
+    return Scenario(
+        route=cast(Route, top["route"].choice(get_args(Route))) if "route" in top else "apiserver",
+        name=top["name"].name() if "name" in top else root.file.stem,
+        replicas=int(top["replicas"].number(_REPLICAS)) if "replicas" in top else 2,
+        etcd_members=int(top["etcdMembers"].number(_ETCD_MEMBERS)) if "etcdMembers" in top else 1,
+        phases=phases,
+    )
+
+
+def _phase(phase: _Value, default_name: str, state: dict[str, float], objectives: Objectives) -> list[Phase]:
+    """Return the steps of a phase. `state` holds the inherited settings, and is updated in place."""
+    given = phase.mapping(_PHASE_KEYS)
+    state |= {key: value.number(_STATE[key]) for key, value in given.items() if key in _STATE}
+    raised, values = _raise(given["raise"]) if "raise" in given else ("", [])
+    if raised in given:
+        given[raised].fail("is also in `raise`; set it only once")
+    against = given["against"].choice(_STATE) if "against" in given else ""
+    if against and raised in ("", against):
+        given["against"].fail("needs another field in `raise`")
+    restart = given["restart"].choice(get_args(Restart)[1:]) if "restart" in given else ""
+    states = msgspec.convert([state | {raised: value} for value in values] or [state], list[DesiredState])
+    for field, why in filter(None, map(_conflict, states)):
+        given.get(field, phase.child(field, phase.node)).fail(why)
+    return [
+        Phase(
+            name=given["name"].name() if "name" in given else default_name,
+            state=each,
+            hold=given["hold"].number(_HOLD) if "hold" in given else 10,
+            objectives=objectives | _objectives(given.get("objectives")),
+            restart=cast(Restart, restart),
+            raised=raised,
+            against=against,
+        )
+        for each in states
+    ]
+
+
+def _raise(value: _Value) -> tuple[str, list[float]]:
+    given = value.mapping(_STATE)
+    if len(given) != 1:
+        value.fail("must name one field, as in {members: [100, 200, 400]}")
+    ((key, listed),) = given.items()
+    values = [item.number(_STATE[key]) for item in listed.items("values, such as [100, 200, 400]")]
+    if values != sorted(set(values)):
+        listed.fail("each value must be greater than the one before")
+    return key, values
+
+
+def _objectives(given: _Value | None) -> Objectives:
+    result: Objectives = {}
+    for key, value in given.mapping(OBJECTIVES).items() if given else ():
+        rule = _LEASES_OBJECTIVE if key == "leasesLost" else _LATENCY_OBJECTIVE
+        result[key] = None if value.text().lower() == "any" else value.number(rule)
+    return result
 
 
 def _conflict(state: DesiredState) -> tuple[str, str] | None:
