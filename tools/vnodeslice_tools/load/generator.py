@@ -37,7 +37,7 @@ from vnodeslice_tools.load.recorded_requests import (
     schedule,
     timestamp_patch,
 )
-from vnodeslice_tools.load.scenario import DesiredState
+from vnodeslice_tools.load.scenario import EMPTY, DesiredState
 
 Job = Coroutine[Any, Any, object]
 
@@ -54,7 +54,7 @@ class _BaseGenerator:
     """What the process that runs members and the process that sends other traffic have in common."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.state = setup, DesiredState(rings=0, watchers=0)
+        self.setup, self.state = setup, EMPTY
         self.recorder = LatencyRecorder()
         self.cluster_credentials = Credentials.load(setup.cluster.kubeconfig, setup.cluster.context)
         self.cluster = HttpClient(self.cluster_credentials)
@@ -118,7 +118,7 @@ class _MemberGenerator(_BaseGenerator):
         if not (account := self.setup.login.account):
             return
         path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
-        for _ in range(state.rings * state.members - self.state.rings * self.state.members)[self.share]:
+        for _ in range(state.all_members - self.state.all_members)[self.share]:
             answer = await self.create("tokens", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
             self._clients.append(self.client.with_token(msgspec.json.decode(answer)["status"]["token"]))
 

@@ -24,7 +24,7 @@ from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
 
 _MAX_IDLE_CONNECTIONS = 64
 _CONNECTS_PER_ITERATION = 32
-"""With thousands at once, this process would be too slow to finish their handshakes, unlike real members."""
+"""This process could not finish thousands of TLS handshakes in time, although separate real members could."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LOOPBACK, _IP_BIND_ADDRESS_NO_PORT = "127.0.0.1", 24
 _BUFFER = memoryview(bytearray(1 << 20))
@@ -44,7 +44,8 @@ def keep_buffers_off_the_heap() -> None:
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 256 << 10)
-        mallopt(_M_TRIM_THRESHOLD, 4 << 20)  # Setting the first threshold also stops this one from adapting.
+        # Setting the first threshold also stops this one from adapting.
+        mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
 async def _connect_from_anywhere_on_loopback(port: int) -> socket.socket:
@@ -149,10 +150,9 @@ class HttpClient:
 
     async def _connect(self) -> "_Connection":
         access, host, failure = self._credentials.access(), self._url.hostname, OSError()
-        secure = self._url.scheme == "https"
-        tls: dict[str, Any] = (
-            {"ssl": access.tls, "server_hostname": access.server_name or host} if secure else {}
-        )
+        tls: dict[str, Any] = {}
+        if self._url.scheme == "https":
+            tls = {"ssl": access.tls, "server_hostname": access.server_name or host}
         for port in random.sample(self._ports, len(self._ports)):
             await self._connects.acquire()
             try:

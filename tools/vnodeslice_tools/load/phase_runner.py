@@ -4,12 +4,13 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from vnodeslice._api.kinds import API_VERSION, resource_path
+from vnodeslice._api.kinds import API_VERSION, resource_path, slice_name
 from vnodeslice_tools.cluster import ClusterError
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import generator
@@ -18,7 +19,7 @@ from vnodeslice_tools.load.indicators import PauseTracker, evaluate
 from vnodeslice_tools.load.observations import Observations, SliceEvent
 from vnodeslice_tools.load.profiles import profiled
 from vnodeslice_tools.load.results import PhaseResult, ProcessUsage
-from vnodeslice_tools.load.scenario import DesiredState, Phase, title
+from vnodeslice_tools.load.scenario import EMPTY, DesiredState, Phase, title
 from vnodeslice_tools.load.targets import Target
 from vnodeslice_tools.load.usage import MACHINE, UsageSample, UsageSampler
 from vnodeslice_tools.load.worker_pool import WorkerPool
@@ -39,7 +40,7 @@ class PhaseRunner:
     def __init__(self, target: Target, workers: WorkerPool, show: ShowProgress, profiler: str | None) -> None:
         self._target, self._workers, self._progress, self._profiler = target, workers, show, profiler
         self._title = ""
-        self._state = DesiredState(rings=0, watchers=0)
+        self._state = EMPTY
         self._capped: list[str] = []
         self._pauses, self._sampler = PauseTracker(), UsageSampler()
         self._rings = resource_path("rings", target.namespace)
@@ -55,14 +56,11 @@ class PhaseRunner:
         self._sampler.peak_bytes.clear()
         servers = {name: pid for name, pid in self._target.pids().items() if name.startswith("server-")}
         # A step of a raised phase is abandoned as soon as it is certain to miss an objective.
-        timeout = (
-            1 + max(each or 0 for each in phase.objectives.values()) if phase.raised else _TIMEOUT_SECONDS
-        )
+        longest_objective = max(each or 0 for each in phase.objectives.values())
+        timeout = 1 + longest_objective if phase.raised else _TIMEOUT_SECONDS
         with profiled(self._profiler, servers, stem):
             began = self._sample()
-            self._ramp_up(
-                state, timeout, until_loss=bool(phase.raised) and phase.objectives["leasesLost"] == 0
-            )
+            self._ramp_up(phase, timeout)
             self._uncap(timeout)
             reached = self._sample()
             self._hold(phase)
@@ -114,36 +112,36 @@ class PhaseRunner:
         empty = names[: old.rings] if cap and not old.members else []
         for name in empty:
             cluster.merge(f"{self._rings}/{name}", {"spec": cap})
-        slices = resource_path("virtualnodeslices", self._target.namespace)
-
-        def created(name: str) -> int:
-            """The server creates slices in order, so the ring is complete once the last one exists."""
-            if cluster.find(f"{slices}/{name}-{state.slices - 1:05d}"):
-                return state.slices
-            return min(
-                state.slices - 1, cluster.get(slices, limit=1)["metadata"].get("remainingItemCount", 0) - done
-            )
-
         for number, name in enumerate(names[old.rings :], old.rings):
-            done = number * state.slices
-            for count in _until_done(lambda: created(name), state.slices, f"the slices of {name}"):  # noqa: B023
-                self._show("creating slices", done + count, state.rings * state.slices)
+            earlier = number * state.slices
+            count_slices = partial(self._count_slices, name, state.slices, earlier)
+            for count in _until_done(count_slices, state.slices, f"the slices of {name}"):
+                self._show("creating slices", earlier + count, state.rings * state.slices)
         self._workers.broadcast(generator.prepare, state)
         wanted = state.objects - old.objects
         if self._target.members.account:
-            wanted += state.rings * state.members - old.rings * old.members
+            wanted += state.all_members - old.all_members
         for count in _until_done(self._created, wanted, "objects and tokens"):
             self._show("creating objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
 
-    def _ramp_up(self, state: DesiredState, timeout: float, *, until_loss: bool) -> None:
-        old, self._state = self._state, state
-        joins, watchers = state.rings * state.members - old.rings * old.members, state.watchers - old.watchers
+    def _count_slices(self, ring: str, wanted: int, in_earlier_rings: int) -> int:
+        """The server creates slices in order, so the ring is complete once the last one exists."""
+        cluster, slices = self._target.cluster, resource_path("virtualnodeslices", self._target.namespace)
+        if cluster.find(f"{slices}/{slice_name(ring, wanted - 1)}"):
+            return wanted
+        in_namespace: int = cluster.get(slices, limit=1)["metadata"].get("remainingItemCount", 0)
+        return min(wanted - 1, in_namespace - in_earlier_rings)
+
+    def _ramp_up(self, phase: Phase, timeout: float) -> None:
+        old, state, self._state = self._state, phase.state, phase.state
+        wanted = state.all_members - old.all_members + state.watchers - old.watchers
+        until_loss = phase.raised and phase.objectives["leasesLost"] == 0
         self._workers.broadcast(generator.ramp_up, state, time.monotonic() + _START_DELAY_SECONDS)
         done, progress_at = 0, time.monotonic()
         timeout = max(timeout, 2 / state.join_rate) if state.join_rate else timeout
-        while done < joins + watchers and time.monotonic() < progress_at + timeout:
-            self._show("joining", done, joins + watchers)
+        while done < wanted and time.monotonic() < progress_at + timeout:
+            self._show("joining", done, wanted)
             time.sleep(_POLL_SECONDS)
             self._sample()
             if until_loss and any(self._workers.broadcast(generator.has_lost_leases)):
@@ -230,7 +228,10 @@ def _until_done(count: Callable[[], int], wanted: int, what: str) -> Iterator[in
 
 
 def _lag_buckets(scrapes: dict[str, str]) -> dict[tuple[str, float], float]:
-    """Return the non-cumulative count of each event loop lag bucket, by replica and upper bound."""
+    """Return the non-cumulative count of each event loop lag bucket, by replica and upper bound.
+
+    A replica's name includes its start time, because a restart resets its counts.
+    """
     counts = {}
     for name, text in scrapes.items():
         lines = [line for line in text.splitlines() if line.startswith(("process_start_time", _LAG_METRIC))]

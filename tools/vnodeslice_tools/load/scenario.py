@@ -41,6 +41,10 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
     object_size: int = 2_048
     changes: float = 0
 
+    @property
+    def all_members(self) -> int:
+        return self.rings * self.members
+
     def value_of(self, field: str) -> float:
         """Look up a field by the name that it has in a scenario file."""
         return float(getattr(self, self.__struct_fields__[self.__struct_encode_fields__.index(field)]))
@@ -55,6 +59,10 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
             and self.objects >= old.objects
             and self.watchers >= old.watchers
         )
+
+
+EMPTY = DesiredState(rings=0, watchers=0)
+"""The state of a target before its first phase."""
 
 
 def title(name: str, state: DesiredState, raised: str) -> str:

@@ -252,7 +252,7 @@ def _objectives(given: _Value | None) -> Objectives:
 
 def _conflict(state: DesiredState) -> tuple[str, str] | None:
     """Return a field that conflicts with the others, and the reason."""
-    if state.rings * state.members > _MAX_MEMBERS:
+    if state.all_members > _MAX_MEMBERS:
         return "members", f"is per ring, and the limit for all rings together is {_MAX_MEMBERS:,}"
     for field, value in (("churn", state.churn), ("crashes", state.crashes), ("objects", state.objects)):
         if value and not state.members:

@@ -13,7 +13,7 @@ import msgspec
 
 from vnodeslice_certs import write_file
 from vnodeslice_tools.load import results
-from vnodeslice_tools.load.phase_runner import PhaseRunner
+from vnodeslice_tools.load.phase_runner import PhaseRunner, ShowProgress
 from vnodeslice_tools.load.results import PhaseResult, RunResult
 from vnodeslice_tools.load.scenario import Phase, Scenario
 from vnodeslice_tools.load.targets import Target
@@ -55,7 +55,7 @@ def run(
     folder: Path,
     *,
     profiler: str | None,
-    show: Callable[[str, float, float], None],
+    show: ShowProgress,
     finished: Callable[[PhaseResult], None],
 ) -> RunResult:
     record = RunResult(

@@ -41,9 +41,8 @@ class WorkerPool:
             connections = min(connections, max(100, files - _SPARE_FILES))
         self._counts = {"members": 0, "traffic": 1}
         for state in states:
-            members = state.rings * state.members
             per_process = _MEMBERS_WITH_INFORMERS_PER_PROCESS if state.objects else connections // 3
-            needed = {"members": members / per_process, "traffic": state.watchers / connections}
+            needed = {"members": state.all_members / per_process, "traffic": state.watchers / connections}
             self._counts = {role: max(count, math.ceil(needed[role])) for role, count in self._counts.items()}
         if (total := sum(self._counts.values())) > _MAX_PROCESSES:
             raise ToolError(
