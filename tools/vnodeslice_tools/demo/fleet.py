@@ -1,12 +1,12 @@
 """A fleet of the demo's controller, with its Ring and ConfigMaps in one namespace."""
 
-import bisect
 import contextlib
 from collections import Counter
 from typing import Any, Self
 
 from vnodeslice._api.hashing import hash_key, parse_bound
 from vnodeslice._api.kinds import resource_path
+from vnodeslice._api.ranges import Range, RangeMap
 from vnodeslice_tools.cluster import Cluster, TimedOut, wait_until
 from vnodeslice_tools.demo.replica import RING
 from vnodeslice_tools.fleet.namespace import prepare_namespace
@@ -14,6 +14,7 @@ from vnodeslice_tools.fleet.records import now
 from vnodeslice_tools.fleet.replicas import Fleet, Replica
 from vnodeslice_tools.history import Settled, Verdict, check
 from vnodeslice_tools.sandbox import Sandbox
+from vnodeslice_tools.shipped import condition
 
 
 class DemoFleet(Fleet):
@@ -64,17 +65,11 @@ class DemoFleet(Fleet):
 
     def key_owners(self) -> dict[str, str]:
         """Return the identity of each key's owner. Keys whose owner is not running are left out."""
-        slices, live = self.slices(), self.live
-        starts = [parse_bound(vslice["spec"]["start"]) for vslice in slices]
-        owners = {}
-        for key in self.keys if slices else ():
-            point = hash_key("Name", key)
-            vslice = slices[bisect.bisect_right(starts, point) - 1]
-            start, end = parse_bound(vslice["spec"]["start"]), parse_bound(vslice["spec"]["end"])
-            owner = vslice["status"].get("owner", {}).get("identity")
-            if owner in live and start <= point < end:
-                owners[key] = owner
-        return owners
+        owners, live = RangeMap[str](), self.live
+        for vslice in self.slices():
+            if (owner := vslice["status"].get("owner", {}).get("identity")) in live:
+                owners.add(Range(*(parse_bound(vslice["spec"][bound]) for bound in ("start", "end"))), owner)
+        return {key: owner for key in self.keys if (owner := owners.at(hash_key("Name", key)))}
 
     def settle(self, timeout_seconds: float = 120) -> None:
         """Wait until the ring is balanced over the live replicas, and every key has been reconciled again."""
@@ -101,8 +96,7 @@ class DemoFleet(Fleet):
             if replica.exited_at is not None and identity not in self._stopped:
                 raise replica.error(f"exited unexpectedly with status {replica.process.returncode}")
         ring = self._cluster.get(resource_path("rings", self.namespace, RING))
-        conditions = {c["type"]: c["status"] for c in ring["status"].get("conditions", [])}
-        if conditions.get("Balanced") != "True" or ring["status"]["members"] != len(self.live):
+        if condition(ring, "Balanced").get("status") != "True" or ring["status"]["members"] != len(self.live):
             return f"the Ring's status is {ring['status']}"
         statuses = [vslice["status"] for vslice in self.slices()]
         counts = Counter(s["owner"]["identity"] if s["phase"] == "Active" else s["phase"] for s in statuses)

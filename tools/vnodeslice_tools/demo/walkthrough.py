@@ -6,7 +6,7 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,9 +54,8 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
         kept = keep is not None
     except ToolError as error:
         keep_logs = (directory / "logs").is_dir()
-        raise ToolError(
-            f"{error}\nThe logs and records are in {directory}." if keep_logs else str(error)
-        ) from None
+        hint = f"\nThe logs and records are in {directory}." if keep_logs else ""
+        raise ToolError(f"{error}{hint}") from None
     finally:
         if sandbox and not kept:
             sandbox.down()
@@ -67,40 +66,35 @@ def run(*, objects: int, keep: Path | None, binaries: Path | None, kubernetes_ve
 
 
 def _run_steps(sandbox: Sandbox, fleet: DemoFleet) -> Figures:
-    def step(title: str, action: Callable[[], object]) -> None:
-        _heading(title)
-        action()
-        fleet.settle()
-        _show_ring(sandbox)
+    kill = timed_out = None
+    try:
+        _heading("One replica takes every slice")
+        fleet.start("demo-0")
+        _settle_and_show(sandbox, fleet)
 
-    def scale_up() -> None:
+        _heading("Two more join, and each is handed its share")
         fleet.start("demo-1")
         fleet.start("demo-2")
+        _settle_and_show(sandbox, fleet)
 
-    kills: list[Kill] = []
-    timed_out = None
-    try:
-        step("One replica takes every slice", lambda: fleet.start("demo-0"))
-        step("Two more join, and each is handed its share", scale_up)
-        step(
-            "demo-0 gets SIGTERM, and hands its slices over before it exits",
-            lambda: fleet.terminate("demo-0"),
-        )
-        step(
-            f"demo-1 gets SIGKILL, and its slices move once its {_LEASE_SECONDS} s lease has run out",
-            lambda: kills.append(Kill("demo-1", fleet.kill("demo-1"))),
-        )
+        _heading("demo-0 gets SIGTERM, and hands its slices over before it exits")
+        fleet.terminate("demo-0")
+        _settle_and_show(sandbox, fleet)
+
+        _heading(f"demo-1 gets SIGKILL, and its slices move once its {_LEASE_SECONDS} s lease has run out")
+        kill = Kill("demo-1", fleet.kill("demo-1"))
+        _settle_and_show(sandbox, fleet)
     except TimedOut as error:
         timed_out = error
     verdict = fleet.verdict()
     _heading("From the replicas' own records")
-    figures = summarize(fleet.keys, fleet.history(), verdict, kills)
+    figures = summarize(fleet.keys, fleet.history(), verdict, kill)
     if timed_out:
         raise timed_out
     return figures
 
 
-def summarize(keys: Sequence[str], history: list[Work], verdict: Verdict, kills: Sequence[Kill]) -> Figures:
+def summarize(keys: Sequence[str], history: list[Work], verdict: Verdict, kill: Kill | None) -> Figures:
     """Print the summary, and raise ToolError if the history checker found a violation."""
     forgotten = {finding.key for finding in verdict.of(Kind.UNOWNED, Kind.UNRECONCILED)}
     writes = sum(len(work.writes) for work in history)
@@ -120,17 +114,17 @@ def summarize(keys: Sequence[str], history: list[Work], verdict: Verdict, kills:
         "bad tokens": f"{figures['badTokens']:,}",
         "missed writes": f"{figures['missedWrites']:,} of {writes:,}",
     }
-    planned = verdict.handoffs
-    failovers = []
-    for kill in kills:
-        failed = [h for h in planned if h.before.member == kill.member and h.after.start > kill.time]
-        planned = [h for h in planned if h.before.member != kill.member or h.after.start <= kill.time]
-        failovers += [handoff.after.start - kill.time for handoff in failed]
-    if pauses := sorted(handoff.pause * 1000 for handoff in planned):
-        p99 = pauses[math.ceil(0.99 * len(pauses)) - 1]
-        figures |= {"pauseMedianSeconds": statistics.median(pauses) / 1000, "pauseP99Seconds": p99 / 1000}
+    pauses, failovers = [], []
+    for handoff in verdict.handoffs:
+        if kill and handoff.before.member == kill.member and handoff.after.start > kill.time:
+            failovers.append(handoff.after.start - kill.time)
+        else:
+            pauses.append(handoff.pause)
+    if pauses:
+        median, p99 = statistics.median(pauses), sorted(pauses)[math.ceil(0.99 * len(pauses)) - 1]
+        figures |= {"pauseMedianSeconds": median, "pauseP99Seconds": p99}
         rows["handoff pause"] = (
-            f"median {statistics.median(pauses):,.0f} ms, p99 {p99:,.0f} ms, in {len(pauses):,} moves"
+            f"median {median * 1000:,.0f} ms, p99 {p99 * 1000:,.0f} ms, in {len(pauses):,} moves"
         )
     if failovers:
         figures["failoverSeconds"] = max(failovers)
@@ -146,7 +140,8 @@ def summarize(keys: Sequence[str], history: list[Work], verdict: Verdict, kills:
     return figures
 
 
-def _show_ring(sandbox: Sandbox) -> None:
+def _settle_and_show(sandbox: Sandbox, fleet: DemoFleet) -> None:
+    fleet.settle()
     _print("$ kubectl get rings,members")
     _print(sandbox.kubectl("get", "rings,members", "-n", _NAMESPACE).stdout)
     _print("$ kubectl get virtualnodeslices")

@@ -7,6 +7,7 @@ from typing import Any
 from vnodeslice._api.kinds import API_VERSION
 from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.sandbox import Sandbox
+from vnodeslice_tools.shipped import new_object
 
 _RBAC = "rbac.authorization.k8s.io"
 
@@ -17,14 +18,13 @@ def prepare_namespace(
     """Return the kubeconfig of a service account that may join the ring, and watch and patch ConfigMaps."""
 
     def item(api_version: str, kind: str, name: str, **fields: Any) -> dict[str, Any]:
-        metadata = {"name": name, "namespace": namespace}
-        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
+        return new_object(api_version, kind, name=name, namespace=namespace) | fields
 
     rule = {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["list", "watch", "patch"]}
     role = {"apiGroup": _RBAC, "kind": "Role", "name": ring}
     account = {"kind": "ServiceAccount", "namespace": namespace, "name": ring}
     with Cluster(sandbox.kubeconfig) as cluster:
-        cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}})
+        cluster.apply(new_object("v1", "Namespace", name=namespace))
         cluster.apply(item(f"{_RBAC}/v1", "Role", ring, rules=[rule]))
         cluster.apply(item(f"{_RBAC}/v1", "RoleBinding", ring, roleRef=role, subjects=[account]))
         kubeconfig = sandbox.service_account_kubeconfig(namespace, ring)

@@ -9,7 +9,7 @@ from vnodeslice_tools.history import Settled, Work, check
 
 def print_summary(history, versions):
     owners = dict.fromkeys(versions, "c")
-    summarize(list(versions), history, check(history, settled=Settled(versions, owners, {})), [Kill("b", 5)])
+    summarize(list(versions), history, check(history, settled=Settled(versions, owners, {})), Kill("b", 5))
 
 
 def test_the_figures_tell_a_handoff_from_a_failover(capsys):
