@@ -26,15 +26,15 @@ class Description:
 
 
 def describe(certificate: x509.Certificate) -> Description:
-    names = _extension(certificate, x509.SubjectAlternativeName) or ()
-    constraints = _extension(certificate, x509.BasicConstraints)
+    names = find_extension(certificate, x509.SubjectAlternativeName) or ()
+    constraints = find_extension(certificate, x509.BasicConstraints)
     return Description(
         common_name=", ".join(_values(certificate.subject, NameOID.COMMON_NAME)),
         organizations=_values(certificate.subject, NameOID.ORGANIZATION_NAME),
         issuer=", ".join(_values(certificate.issuer, NameOID.COMMON_NAME)),
         hosts=tuple(str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)),
         authority=constraints is not None and constraints.ca,
-        client=ExtendedKeyUsageOID.CLIENT_AUTH in (_extension(certificate, x509.ExtendedKeyUsage) or ()),
+        client=ExtendedKeyUsageOID.CLIENT_AUTH in (find_extension(certificate, x509.ExtendedKeyUsage) or ()),
         not_before=certificate.not_valid_before_utc,
         not_after=certificate.not_valid_after_utc,
         sha256=certificate.fingerprint(hashes.SHA256()).hex(),
@@ -49,7 +49,7 @@ def is_signed_by(certificate: x509.Certificate, authority: x509.Certificate) -> 
     return True
 
 
-def _extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:
+def find_extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:
     try:
         return certificate.extensions.get_extension_for_class(kind).value
     except x509.ExtensionNotFound:

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from vnodeslice_certs._inspecting import describe
+from vnodeslice_certs._inspecting import describe, find_extension
 from vnodeslice_certs._pem import CertificateError, KeyPair
 
 AUTHORITY_LIFETIME = timedelta(days=3650)
@@ -27,7 +27,7 @@ def new_authority(
     name = _name(common_name, ())
     identifier = x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key())
     certificate = (
-        _start(name, key, now, now + lifetime, authority=True)
+        _builder(name, key, now, now + lifetime, authority=True)
         .issuer_name(name)
         .add_extension(identifier, critical=False)
         .sign(key, hashes.SHA256())
@@ -58,7 +58,7 @@ def issue(
     key = ec.generate_private_key(ec.SECP256R1())
     end = min(now + lifetime, signer.not_valid_after_utc)
     builder = (
-        _start(_name(common_name, organizations), key, now, end, authority=False)
+        _builder(_name(common_name, organizations), key, now, end, authority=False)
         .issuer_name(signer.subject)
         .add_extension(_authority_identifier(authority), critical=False)
         .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
@@ -78,14 +78,12 @@ def _check_can_sign(signer: x509.Certificate, now: datetime) -> None:
 
 def _authority_identifier(authority: KeyPair) -> x509.AuthorityKeyIdentifier:
     # Copy the CA's own key identifier: a CA created by another tool may have derived it differently.
-    try:
-        own = authority.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
-    except x509.ExtensionNotFound:
-        return x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
-    return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own.value)
+    if own := find_extension(authority.certificate, x509.SubjectKeyIdentifier):
+        return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own)
+    return x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
 
 
-def _start(
+def _builder(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, now: datetime, end: datetime, *, authority: bool
 ) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(

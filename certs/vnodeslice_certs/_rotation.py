@@ -108,7 +108,7 @@ class CertificateSet:
         return self._reissued(self._signer, now)
 
     def completed(self, wanted: Mapping[str, Leaf], now: datetime) -> "CertificateSet":
-        """Reissue leaves that are missing, untrusted, short of a host or two thirds through their life."""
+        """Reissue leaves that are missing, untrusted or two thirds through their life, or lack a host."""
         leaves = dict(self.leaves)
         for name, leaf in wanted.items():
             if name not in leaves or not self._is_usable(leaves[name].certificate, leaf, now):

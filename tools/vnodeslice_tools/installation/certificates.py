@@ -3,27 +3,13 @@
 import math
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Protocol, cast
+from typing import cast
 
 from vnodeslice_certs import CertificateSet, KeyPair, PairFiles, Step, describe, read_file, write_file
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, object_path
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.installation import live, rendering
-
-
-class CertificateStore(Protocol):
-    """Stores one of the two CAs, `serving` or `etcd`, with its leaves."""
-
-    def load(self) -> CertificateSet | None: ...
-
-    def save(self, cert_set: CertificateSet) -> None: ...
-
-    def is_fully_saved(self, cert_set: CertificateSet) -> bool:
-        """Return False if the last `save` was interrupted."""
-
-    def pending_rollout(self) -> str | None:
-        """Return a reason to think that the last `save` has not reached every process, if there is one."""
 
 
 def _leaf_names(authority: str) -> list[str]:
@@ -57,12 +43,6 @@ class FolderStore:
         write_file(self._ca_files.key, cert_set.keys_pem, private=True)
         for name, pair in cert_set.leaves.items():
             self._leaves[name].write(pair)
-
-    def is_fully_saved(self, cert_set: CertificateSet) -> bool:
-        return True  # there is only one copy of the bundle
-
-    def pending_rollout(self) -> str | None:
-        return None
 
 
 class SecretStore:
@@ -121,6 +101,7 @@ class SecretStore:
             )
 
     def is_fully_saved(self, cert_set: CertificateSet) -> bool:
+        """Return False if the last `save` was interrupted."""
         items = rendering.secrets(self._namespace, self._authority, cert_set)
         bundle = rendering.encoded(cert_set.bundle_pem)
         if any(self._cluster.get(object_path(item))["data"].get("ca.crt") != bundle for item in items[1:]):
@@ -135,7 +116,12 @@ class SecretStore:
         return api_service is None or api_service["spec"].get("caBundle") == bundle
 
     def pending_rollout(self) -> str | None:
+        """Return a reason to think that the last `save` has not reached every pod, if there is one."""
         return live.unfinished_rollout(self._cluster, self._namespace) if self._authority == "etcd" else None
+
+
+CertificateStore = FolderStore | SecretStore
+"""A store holds one of the two CAs, `serving` or `etcd`, with its leaves."""
 
 
 def read_pair(secret: shipped.Manifest) -> KeyPair:
@@ -169,11 +155,13 @@ def renew(store: CertificateStore, now: datetime) -> None:
 def advance(store: CertificateStore, settle: timedelta, now: datetime) -> tuple[Step | None, Step]:
     """Take one step of a CA rotation. Return that step (None if it repaired the last one) and the next."""
     cert_set = _existing(store)
-    if not store.is_fully_saved(cert_set):
-        store.save(cert_set)
-        return None, cert_set.next_step
-    if problem := store.pending_rollout():
-        raise ToolError(f"the last change has not reached every pod: {problem}")
+    # A folder has only one copy of the bundle, and no pods to wait for.
+    if isinstance(store, SecretStore):
+        if not store.is_fully_saved(cert_set):
+            store.save(cert_set)
+            return None, cert_set.next_step
+        if problem := store.pending_rollout():
+            raise ToolError(f"the last change has not reached every pod: {problem}")
     if cert_set.last_step_at and (left := cert_set.last_step_at + settle - now) > timedelta():
         seconds = math.ceil(left.total_seconds())
         raise ToolError(f"the last step may still be propagating; try again in {seconds} s")

@@ -30,7 +30,8 @@ def install(
 
     existing = cluster.find(object_path(objects[0]))
     if existing and existing["metadata"].get("labels", {}).get(MANAGED_BY) != shipped.NAME:
-        del objects[0]  # our Pod Security labels could block other pods in a namespace that is not ours
+        # The Namespace is not ours, and our Pod Security labels could block the other pods in it.
+        del objects[0]
     elif not existing and not dry_run:
         cluster.apply(objects[0])
     for item in objects:

@@ -8,7 +8,7 @@ from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.installation.rendering import base_in, etcd_servers, secret_name
 from vnodeslice_tools.shipped import Manifest
 
-_WORKLOADS = {"Deployment": ("deployments", shipped.NAME), "StatefulSet": ("statefulsets", shipped.ETCD)}
+_WORKLOADS = {"Deployment": shipped.NAME, "StatefulSet": shipped.ETCD}
 
 
 def server_namespace(cluster: Cluster, requested: str | None) -> str:
@@ -35,8 +35,7 @@ def secret_value(item: Manifest, key: str) -> bytes:
 
 
 def workload(cluster: Cluster, namespace: str, kind: str) -> Manifest | None:
-    plural, name = _WORKLOADS[kind]
-    return cluster.find(f"/apis/apps/v1/namespaces/{namespace}/{plural}/{name}")
+    return cluster.find(f"/apis/apps/v1/namespaces/{namespace}/{kind.lower()}s/{_WORKLOADS[kind]}")
 
 
 def workloads(cluster: Cluster, namespace: str) -> list[Manifest]:
