@@ -78,7 +78,7 @@ class Admin:
             if status == 503 and time.monotonic() - last_touch > 1:
                 last_touch = time.monotonic()
                 service = _touched_service()
-                self._request("PATCH", object_path(service) + _APPLY, service)
+                self._request("PATCH", object_path(service) + _APPLY, body=service)
             return _problem(status, text)
 
         self._await(problem, "the API to respond through kube-apiserver", [*servers, "balancer", APISERVER])
@@ -126,24 +126,15 @@ class Admin:
         self._send("PATCH", object_path(item) + _APPLY, item)
 
     def _send(self, method: str, path: str, body: Any) -> Any:
-        status, text = self._request(method, path, body)
+        status, text = self._request(method, path, body=body)
         if status not in {200, 201}:
             raise SandboxError(f"{method} {path} failed: {text}")
         return json.loads(text)
 
-    def _request(
-        self, method: str, path: str, body: Any = None, accept: str = "application/json"
-    ) -> tuple[int, str]:
+    def _request(self, method: str, path: str, **options: Any) -> tuple[int, str]:
         port, ca = self._processes.get(APISERVER).port, self._pki.cluster_ca.certificate
         return _https.request(
-            port,
-            path,
-            ca=ca,
-            client=self._pki.admin,
-            method=method,
-            body=body,
-            accept=accept,
-            timeout_seconds=30,
+            port, path, ca=ca, client=self._pki.admin, method=method, timeout_seconds=30, **options
         )
 
 
@@ -155,5 +146,5 @@ def _touched_service() -> shipped.Manifest:
     """Return the Service with a new annotation. A change makes the aggregator probe now, not within 30 s."""
     service = shipped.new_object("v1", "Service", name=shipped.NAME, namespace=shipped.NAMESPACE)
     service["metadata"]["annotations"] = {f"{GROUP}/touched": secrets.token_hex(4)}
-    # With a ClusterIP, kube-apiserver would dial an address that is not ours.
+    # With a ClusterIP, kube-apiserver would dial a virtual IP that nothing routes to the sandbox.
     return service | {"spec": {"type": "ExternalName", "externalName": "localhost"}}

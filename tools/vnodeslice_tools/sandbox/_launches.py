@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vnodeslice_certs import PairFiles
 from vnodeslice_tools import shipped
 from vnodeslice_tools.sandbox._pki import FRONT_PROXY_USER, Pki
 from vnodeslice_tools.sandbox._ports import HOST
@@ -29,6 +30,15 @@ def _shipped_flags(file: str, kind: str, name: str) -> list[str]:
 def _overridden(flags: Sequence[str], overrides: list[str]) -> list[str]:
     """Return a workload's flags, with the sandbox's addresses and paths in place of the pod's."""
     return list({flag.partition("=")[0]: flag for flag in [*flags, *overrides]}.values())
+
+
+def _serving_flags(port: int, files: PairFiles) -> list[str]:
+    return [
+        f"--bind-address={HOST}",
+        f"--secure-port={port}",
+        f"--tls-cert-file={files.certificate}",
+        f"--tls-private-key-file={files.key}",
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,19 +125,11 @@ class Launches:
             f"--etcd-keyfile={self.pki.etcd_client.key}",
         ]
 
-    def _control_plane_flags(self, port: int) -> list[str]:
-        return [
-            f"--bind-address={HOST}",
-            f"--secure-port={port}",
-            f"--tls-cert-file={self.pki.kube_apiserver.certificate}",
-            f"--tls-private-key-file={self.pki.kube_apiserver.key}",
-        ]
-
     def _kube_apiserver(self, core: Launch, events: Launch | None) -> Launch:
         pki, port = self.pki, next(self.ports)
         command = [
             self._program("kube-apiserver"),
-            *self._control_plane_flags(port),
+            *_serving_flags(port, pki.kube_apiserver),
             *self._etcd_client_flags([core]),
             f"--advertise-address={HOST}",
             "--endpoint-reconciler-type=none",
@@ -162,7 +164,7 @@ class Launches:
         port = next(self.ports)
         command = [
             self._program("kube-controller-manager"),
-            *self._control_plane_flags(port),
+            *_serving_flags(port, self.pki.kube_apiserver),
             f"--kubeconfig={self.directory / 'kubeconfig'}",
             f"--root-ca-file={self.pki.cluster_ca.certificate}",
             f"--service-account-private-key-file={self.pki.service_account_key}",
@@ -174,10 +176,7 @@ class Launches:
     def _server(self, name: str, etcd: list[Launch]) -> Launch:
         port = next(self.ports)
         own = [
-            f"--bind-address={HOST}",
-            f"--secure-port={port}",
-            f"--tls-cert-file={self.pki.serving.certificate}",
-            f"--tls-private-key-file={self.pki.serving.key}",
+            *_serving_flags(port, self.pki.serving),
             *self._etcd_client_flags(etcd),
             f"--kubeconfig={account_kubeconfig(self.directory, shipped.NAMESPACE, shipped.NAME)}",
             "--shutdown-delay-seconds=0",

@@ -107,7 +107,7 @@ class Processes:
         return process
 
     def start_watchdog(self) -> None:
-        """The watchdog reads a pipe whose write end only this process holds, until the watchdog exits."""
+        """The watchdog stops the sandbox when its pipe closes. Only this process holds the write end."""
         read_end, write_end = os.pipe()
         command = [sys.executable, "-m", "vnodeslice_tools._watchdog", str(self._directory)]
         with (
@@ -127,7 +127,7 @@ class Processes:
     def _spawned(
         self, name: str, command: list[str], stdin: int, ended: Callable[[], None] = lambda: None
     ) -> Iterator[int]:
-        """The block must record the pid. If it fails, the process is killed, as nothing could find it."""
+        """Start a process. The `with` block must save its pid. If that fails, the process is killed."""
         if self.running(name):
             raise SandboxError(f"{name} is already running")
         with self.log(name).open("ab") as log, self._lock_file(name).open("wb") as lock:
