@@ -14,7 +14,9 @@ from vnodeslice_tools.shipped import Manifest
 _HEARTBEATS = "vnodeslice-heartbeats"
 
 
-class Permission(NamedTuple):
+class ResourceAttributes(NamedTuple):
+    """One permission, with the fields that a SubjectAccessReview gives it."""
+
     verb: str
     group: str
     resource: str
@@ -31,14 +33,14 @@ class Permission(NamedTuple):
         return all({value, "*"} & set(rule.get(key, ())) for key, value in parts.items())
 
 
-def server_permissions() -> list[Permission]:
+def server_permissions() -> list[ResourceAttributes]:
     """Return the permissions of the server's own role, and of the two built-in roles that it is bound to."""
-    trust = ("", "configmaps", "kube-system", "extension-apiserver-authentication")
+    config_map = ("", "configmaps", "kube-system", "extension-apiserver-authentication")
     return [
         *_granted_by("base/rbac.yaml", "vnodeslice-server"),
-        Permission("create", "authentication.k8s.io", "tokenreviews"),
-        Permission("create", "authorization.k8s.io", "subjectaccessreviews"),
-        *(Permission(verb, *trust) for verb in ("get", "list", "watch")),
+        ResourceAttributes("create", "authentication.k8s.io", "tokenreviews"),
+        ResourceAttributes("create", "authorization.k8s.io", "subjectaccessreviews"),
+        *(ResourceAttributes(verb, *config_map) for verb in ("get", "list", "watch")),
     ]
 
 
@@ -65,9 +67,9 @@ def _rbac_problems(facts: Facts) -> Iterator[CheckResult]:
         yield failed(f"the ClusterRole {shipped.MEMBER_ROLE} lacks {', '.join(missing)}", INSTALL)
 
 
-def _granted_by(file: str, role: str) -> list[Permission]:
+def _granted_by(file: str, role: str) -> list[ResourceAttributes]:
     return [
-        Permission(*parts)
+        ResourceAttributes(*parts)
         for rule in shipped.pick(shipped.load(file), "ClusterRole", role)["rules"]
         for parts in itertools.product(rule["verbs"], rule["apiGroups"], rule["resources"])
     ]
@@ -106,7 +108,7 @@ def _level(schema: Manifest) -> str:
 
 
 def _heartbeat_senders(schema: Manifest) -> list[str]:
-    heartbeat = Permission("create", GROUP, "heartbeats")
+    heartbeat = ResourceAttributes("create", GROUP, "heartbeats")
     return [
         "/".join(filter(None, (who.get("namespace"), who["name"])))
         for rule in schema.get("rules", ())

@@ -11,14 +11,13 @@ from vnodeslice_tools.shipped import Manifest
 _T = TypeVar("_T")
 
 
+@dataclass(eq=False)
 class Unknown(Exception):
     """Takes the place of a fact that could not be collected. Raising it skips the rest of a check."""
 
-    def __init__(self, reason: str, remedy: str = "", code: int = 0) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.remedy = remedy
-        self.code = code
+    reason: str
+    remedy: str = ""
+    code: int = 0
 
 
 def known(fact: _T | Unknown) -> _T:

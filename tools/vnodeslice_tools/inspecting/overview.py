@@ -27,7 +27,7 @@ class Overview:
         self.ring: Manifest | None = None
         self.members: dict[str, Manifest] = {}  # by uid
         self.numbers: dict[str, int] = {}
-        """A stable number for each member's uid, so that its letter and colour survive others' churn."""
+        """A stable number for each member's uid, so that its letter and colour stay as others come and go."""
         self._free_numbers: list[int] = []
         self._vslices: dict[int, SliceSummary] = {}
         self._events: dict[str, Manifest] = {}

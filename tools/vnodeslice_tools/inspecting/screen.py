@@ -16,7 +16,8 @@ from vnodeslice_tools.shipped import Manifest, condition
 
 _LETTERS = string.ascii_lowercase + string.ascii_uppercase + string.digits
 _OTHERS = "*"
-_COLOURS = (75, 114, 215, 176, 80, 222, 210, 147, 150, 218, 117, 180)  # xterm colours, all fine behind black
+# Black text is readable on each of these xterm colours.
+_COLOURS = (75, 114, 215, 176, 80, 222, 210, 147, 150, 218, 117, 180)
 _MARKS = {"Pending": (".", "bold white on red"), "Draining": (">", "bold reverse"), "Warming": ("~", "")}
 _BAND_ROWS = 4
 _BAR_CELLS = 10
