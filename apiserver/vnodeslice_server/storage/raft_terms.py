@@ -1,6 +1,4 @@
-"""Decides whether the end of an etcd lease proves that the lease ran out. This module does no I/O.
-
-Safety rule 7: a lease expiry is trusted only while etcd's leadership is certain.
+"""Decides whether the end of an etcd lease proves that the lease ran out. See safety rule 7.
 
 Only etcd's leader times leases. A leader that was frozen and deposed wakes up believing that it still leads,
 and may make the new leader revoke leases that were renewed there (etcd#15247). etcd 3.4.31 and 3.5.13 made

@@ -111,8 +111,8 @@ def evict(member: MemberEntry) -> GuardedWrite:
 def remove_member(member: MemberEntry) -> GuardedWrite:
     """Safety rule 5: a Member is deleted only if it has stopped, or one view shows it Leaving with no slices.
 
-    Otherwise only the expiry of its lease removes it. A DELETE request, `mark_leaving` and `evict` only
-    change its phase, because the member may still be working.
+    `writes_to_stop` and the planner call this for those two cases. Otherwise only its lease's expiry removes
+    it. A DELETE request, `mark_leaving` and `evict` only change its phase, as it may still be working.
     """
     return member.replaced_by(None)
 

@@ -48,8 +48,9 @@ def plan(
 def takeover_time(view: RingView, owner: Holder, doubt_until: float) -> float:
     """The earliest time at which a slice may be taken from an owner whose Member is gone.
 
-    If etcd may have revoked the owner's lease early, the owner must first reach its own deadline (see safety
-    rule 7). A new planner cannot tell when the Member was deleted, so it counts from its own start.
+    Safety rule 7: a lease expiry is trusted only while etcd's leadership is certain. Otherwise the owner must
+    first reach its own deadline. A new planner cannot tell when the Member was deleted, so it counts from its
+    own start. `storage/raft_terms.py` provides `doubt_until`.
     """
     lease = owner.lease_duration_seconds
     stopped_by = min(view.stop_deadlines.get(owner.uid, -math.inf), doubt_until + lease)
