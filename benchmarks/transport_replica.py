@@ -66,7 +66,7 @@ VARIANTS = {
     "uvloop-tls": {"listener.TlsSocket": UvloopTlsSocket},
     "automatic-gc": {"python_gc.collect": do_nothing},
     "no-rate-limits": {
-        "rate_limiter.LoopRateLimiter.acquire": do_nothing,
+        "loop_rate_limiter.LoopRateLimiter.acquire": do_nothing,
         "listener._ACCEPTS_PER_ITERATION": 4_096,
     },
     "no-batching": {"request_admission.Batcher.wait": do_nothing},

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from vnodeslice_server.endpoints import continuation
-from vnodeslice_server.endpoints.call import is_true
 from vnodeslice_server.endpoints.continuation import Continuation
+from vnodeslice_server.endpoints.request_context import is_true
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind, quoted
 from vnodeslice_server.machinery.selectors import parse_fields, parse_labels

@@ -6,10 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from vnodeslice_server.endpoints import continuation, read_options
-from vnodeslice_server.endpoints.call import Call
 from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.endpoints.negotiation import Shape, negotiate
 from vnodeslice_server.endpoints.rendering import Renderer
+from vnodeslice_server.endpoints.request_context import Call
 from vnodeslice_server.endpoints.responses import ChunkedResponse
 from vnodeslice_server.endpoints.watch_stream import WatchResponse
 from vnodeslice_server.machinery import errors

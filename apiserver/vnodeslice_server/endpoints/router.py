@@ -13,8 +13,8 @@ from vnodeslice._api.kinds import API_VERSION
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints import reads, writes
-from vnodeslice_server.endpoints.call import Authorize, Call
 from vnodeslice_server.endpoints.discovery import discovery_routes
+from vnodeslice_server.endpoints.request_context import Authorize, Call
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError
 from vnodeslice_server.registry.registry import Registry

@@ -10,10 +10,10 @@ from typing import Generic
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import Call
 from vnodeslice_server.endpoints.negotiation import JSON
 from vnodeslice_server.endpoints.read_options import WatchOptions
 from vnodeslice_server.endpoints.rendering import Renderer, error_event
+from vnodeslice_server.endpoints.request_context import Call
 from vnodeslice_server.endpoints.responses import CHUNK_BYTES, disconnected
 from vnodeslice_server.storage.entries import Selection
 from vnodeslice_server.storage.errors import TooNew, TooOld

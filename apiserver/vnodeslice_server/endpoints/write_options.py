@@ -6,9 +6,9 @@ from typing import Any, Literal, cast, get_args
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from vnodeslice_server.endpoints.call import Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, YAML
 from vnodeslice_server.endpoints.read_options import integer
+from vnodeslice_server.endpoints.request_context import Call, is_true
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
 from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind

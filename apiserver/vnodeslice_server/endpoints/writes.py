@@ -12,9 +12,9 @@ from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.heartbeat.load_reports import problem_with
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
-from vnodeslice_server.endpoints.call import Authorize, Call, is_true
 from vnodeslice_server.endpoints.negotiation import JSON, negotiate
 from vnodeslice_server.endpoints.reads import list_objects, renderer_for
+from vnodeslice_server.endpoints.request_context import Authorize, Call, is_true
 from vnodeslice_server.endpoints.responses import ChunkedResponse, respond
 from vnodeslice_server.endpoints.write_options import (
     APPLY,

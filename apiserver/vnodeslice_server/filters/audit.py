@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
-from vnodeslice_server.endpoints.call import Call, RequestInfo
+from vnodeslice_server.endpoints.request_context import Call, RequestInfo
 
 WRITES = frozenset({"create", "update", "patch", "delete", "deletecollection"})
 _MAX_TEXT = 1_024

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_certs import CertificateError
-from vnodeslice_server.endpoints.call import ANONYMOUS, Call, User
+from vnodeslice_server.endpoints.request_context import ANONYMOUS, Call, User
 from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY, ClusterAuthenticationInfo, Peer
 from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.review_cache import ReviewCache

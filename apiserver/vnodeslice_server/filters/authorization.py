@@ -7,7 +7,7 @@ from cachetools import TTLCache
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
-from vnodeslice_server.endpoints.call import Authorize, Call, RequestInfo, User
+from vnodeslice_server.endpoints.request_context import Authorize, Call, RequestInfo, User
 from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.review_cache import MAX_CACHED_REVIEWS, ReviewCache
 from vnodeslice_server.machinery import errors

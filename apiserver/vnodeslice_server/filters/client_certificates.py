@@ -16,7 +16,7 @@ from cryptography.x509.oid import NameOID
 from starlette.datastructures import Headers
 
 from vnodeslice_certs import encode_certificates, parse_certificates
-from vnodeslice_server.endpoints.call import User
+from vnodeslice_server.endpoints.request_context import User
 
 PEER_STATE_KEY = "vnodeslice.peer"
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import DISCONNECTED_STATE_KEY, MAX_SECONDS, Call
+from vnodeslice_server.endpoints.request_context import DISCONNECTED_STATE_KEY, MAX_SECONDS, Call
 from vnodeslice_server.filters.flow_control_metrics import FlowControlMetrics, SchemaMetrics
 from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.work_estimator import WorkEstimator

@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import Call, RequestInfo, is_true
+from vnodeslice_server.endpoints.request_context import Call, RequestInfo, is_true
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.selectors import parse_fields

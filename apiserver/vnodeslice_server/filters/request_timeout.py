@@ -5,7 +5,7 @@ import re
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import MAX_SECONDS, Call
+from vnodeslice_server.endpoints.request_context import MAX_SECONDS, Call
 from vnodeslice_server.machinery import errors
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3_600.0}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vnodeslice_server.endpoints import read_options
-from vnodeslice_server.endpoints.call import Call
+from vnodeslice_server.endpoints.request_context import Call
 from vnodeslice_server.filters.audit import WRITES
 from vnodeslice_server.flowcontrol.work_estimate import ONE_SEAT, WorkEstimate, estimate_list, estimate_write
 from vnodeslice_server.machinery.errors import StatusError

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from vnodeslice_server.endpoints.call import RequestInfo, User
+from vnodeslice_server.endpoints.request_context import RequestInfo, User
 
 
 class ApiStruct(msgspec.Struct, rename="camel", frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from vnodeslice_server.endpoints.call import RequestInfo, User
+from vnodeslice_server.endpoints.request_context import RequestInfo, User
 from vnodeslice_server.flowcontrol import borrowing
 from vnodeslice_server.flowcontrol.borrowing import LevelDemand
 from vnodeslice_server.flowcontrol.flow_schemas import FlowSchema, for_group

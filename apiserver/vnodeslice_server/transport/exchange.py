@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from starlette.types import Message, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.call import ANONYMOUS, Call
+from vnodeslice_server.endpoints.request_context import ANONYMOUS, Call
 from vnodeslice_server.transport.connection_limits import ConnectionLimits
 from vnodeslice_server.transport.tls_socket import TlsSocket
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from starlette.types import ASGIApp
 
-from vnodeslice_server.endpoints.call import DISCONNECTED_STATE_KEY
+from vnodeslice_server.endpoints.request_context import DISCONNECTED_STATE_KEY
 from vnodeslice_server.filters.client_certificates import PEER_STATE_KEY
 from vnodeslice_server.transport.connection_limits import (
     TICK_SECONDS,
@@ -18,7 +18,7 @@ from vnodeslice_server.transport.connection_limits import (
     ConnectionLimits,
 )
 from vnodeslice_server.transport.http import HttpConnection, HttpServer
-from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
 from vnodeslice_server.transport.tls import peer_of
 from vnodeslice_server.transport.tls_socket import TlsSocket
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable
 
-from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
 
 _HEARTBEATS_PER_ITERATION, _PROBES_PER_ITERATION, _OTHERS_PER_ITERATION = 48, 4, 16
 _HEARTBEAT = re.compile(rb"POST [^ ]{0,256}/heartbeats[ ?]")

@@ -11,7 +11,7 @@ import ssl
 import sys
 
 from vnodeslice_server.transport.connection_limits import ConnectionLimits
-from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
 
 _RECORD_BYTES = 16 << 10
 """The largest TLS record. After a read of this size, OpenSSL has no decrypted data left in its buffer."""

@@ -12,7 +12,7 @@ from vnodeslice import _clock
 from vnodeslice._api.kinds import RingSpec
 from vnodeslice._api.ranges import point_of
 from vnodeslice._controller.cache_reader import KeyReader
-from vnodeslice._controller.gated import BackendFactory, GatedBackend
+from vnodeslice._controller.gated_backend import BackendFactory, GatedBackend
 from vnodeslice._controller.request import PermanentError, Request, Requeue
 from vnodeslice._informer.cache import Change
 from vnodeslice._informer.factory import InformerFactory

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from vnodeslice import _clock
 from vnodeslice._controller.dispatcher import Dispatcher
-from vnodeslice._controller.gated import GatedBackend
+from vnodeslice._controller.gated_backend import GatedBackend
 from vnodeslice._controller.singleton import Singleton
 from vnodeslice._controller.writer import GatedWriter
 from vnodeslice._informer.factory import InformerFactory

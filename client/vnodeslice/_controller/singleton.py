@@ -11,7 +11,7 @@ from typing import Any
 from vnodeslice import _clock
 from vnodeslice._api.ranges import point_of
 from vnodeslice._arguments import is_async, takes
-from vnodeslice._controller.gated import BackendFactory
+from vnodeslice._controller.gated_backend import BackendFactory
 from vnodeslice._controller.held import Held
 from vnodeslice._kube.backoff import backoff
 from vnodeslice._membership.actions import Notification, SliceClosed

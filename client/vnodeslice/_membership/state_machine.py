@@ -36,8 +36,8 @@ from vnodeslice._membership.actions import Action, ApiRequest, State
 from vnodeslice._membership.heartbeats import Gone, HeartbeatScheduler, Renewed, Reports
 from vnodeslice._membership.join_retry import NotYet, fatal_error, retry_delay, waiting_message
 from vnodeslice._membership.lease import Lease
+from vnodeslice._membership.ring_watch_timing import member_watch_timing, slice_watch_timing
 from vnodeslice._membership.slices import SliceTracker
-from vnodeslice._membership.watch_timing import member_watch_timing, slice_watch_timing
 
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
 _RING_REFRESH_SECONDS = 5.0

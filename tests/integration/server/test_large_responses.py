@@ -10,7 +10,7 @@ from starlette.requests import Request
 from tests.support.model_ring import ModelRing
 from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.endpoints import reads, rendering
-from vnodeslice_server.endpoints.call import Call, RequestInfo
+from vnodeslice_server.endpoints.request_context import Call, RequestInfo
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.storage.entries import CacheEntry

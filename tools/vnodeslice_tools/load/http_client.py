@@ -20,7 +20,7 @@ import httptools
 from vnodeslice._kube.connection import JSON, Lines, Params, transport_errors
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import Unreachable, parse_error
-from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
 
 _MAX_IDLE_CONNECTIONS = 64
 _CONNECTS_PER_ITERATION = 32

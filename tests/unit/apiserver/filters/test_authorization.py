@@ -2,7 +2,7 @@
 
 import pytest
 
-from vnodeslice_server.endpoints.call import RequestInfo, User
+from vnodeslice_server.endpoints.request_context import RequestInfo, User
 from vnodeslice_server.filters.authorization import PROXIED_ALLOW_TTL_SECONDS, Authorizer
 from vnodeslice_server.filters.review_cache import REVIEW_TTL_SECONDS
 from vnodeslice_server.machinery import errors

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.flow_control_objects import EVERYTHING, level, schema
-from vnodeslice_server.endpoints.call import ANONYMOUS, RequestInfo, User
+from vnodeslice_server.endpoints.request_context import ANONYMOUS, RequestInfo, User
 from vnodeslice_server.flowcontrol.policy import Policy
 from vnodeslice_server.flowcontrol.work_estimate import ONE_SEAT
 

@@ -17,14 +17,14 @@ from starlette.responses import PlainTextResponse, Response
 
 from tests.support import wait_for
 from vnodeslice_certs import PairFiles, issue, new_authority
-from vnodeslice_server.endpoints.call import Call, User
+from vnodeslice_server.endpoints.request_context import Call, User
 from vnodeslice_server.filters.instrumentation import Instrumentation
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.shutdown import ShutdownGate
 from vnodeslice_server.transport import listener
 from vnodeslice_server.transport.connection_limits import TIMEOUT_TICKS
 from vnodeslice_server.transport.http import IDLE_SECONDS
-from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
 from vnodeslice_server.transport.tls import ServingTls
 
 LIMIT = 4

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from vnodeslice_server.transport.rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
 
 
 async def admitted_by_iteration(admitted, count):

@@ -3,7 +3,7 @@
 import pytest
 
 from vnodeslice._api.kinds import RingSpec
-from vnodeslice._membership.watch_timing import member_watch_timing, slice_watch_timing
+from vnodeslice._membership.ring_watch_timing import member_watch_timing, slice_watch_timing
 
 
 @pytest.mark.parametrize(
