@@ -20,15 +20,16 @@ from pathlib import Path
 
 import uvloop
 
+from vnodeslice_server.storage import records
 from vnodeslice_server.storage.errors import Unavailable
 from vnodeslice_server.storage.etcd import Etcd, EtcdOptions
-from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_tools.sandbox import Sandbox
 
 MEMBERS = ("etcd-0", "etcd-1", "etcd-2")
 VALUE = b"x" * 700
 """This is about the size of a slice."""
 BUSY_TURN_SECONDS = 0.02
+GuardedWrite = getattr(records, "GuardedWrite", None) or records.Write  # Older checkouts use the second name.
 
 
 def connect(endpoints, pem_files):
