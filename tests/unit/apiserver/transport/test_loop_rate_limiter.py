@@ -2,17 +2,8 @@
 
 import asyncio
 
+from tests.unit.apiserver.transport.iterations import admitted_by_iteration
 from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
-
-
-async def admitted_by_iteration(admitted, count):
-    """Run the loop `count` times, and return who was admitted in each iteration that admitted anyone."""
-    found = []
-    for _ in range(count):
-        await asyncio.sleep(0)
-        found.append(admitted[:])
-        admitted.clear()
-    return [each for each in found if each]
 
 
 async def test_callers_are_admitted_in_order_and_a_cancelled_one_takes_no_place():

@@ -2,17 +2,8 @@
 
 import asyncio
 
+from tests.unit.apiserver.transport.iterations import admitted_by_iteration
 from vnodeslice_server.transport.request_admission import Batcher
-
-
-async def admitted_by_iteration(admitted, count):
-    """Run the loop `count` times, and return who was admitted in each iteration that admitted anyone."""
-    found = []
-    for _ in range(count):
-        await asyncio.sleep(0)
-        found.append(admitted[:])
-        admitted.clear()
-    return [each for each in found if each]
 
 
 async def test_a_batch_is_released_in_one_iteration_and_a_later_caller_starts_a_new_batch():
