@@ -11,9 +11,12 @@ GROUP = "loadbalance.k8s.io"
 VERSION = "v1"
 API_VERSION = f"{GROUP}/{VERSION}"
 RING_LABEL = f"{GROUP}/ring"
+RETRY_ANNOTATION = f"{GROUP}/retry"  # On a slice, this asks the planner to stop holding it back.
 MAX_SLICES = 65_536
 MAX_LISTED_SLICES = 512  # One load report lists at most so many slices.
 MAX_COST = 1e12
+MAX_LISTED_PROBLEMS = 32  # Each list in a health report, and in `Watches`, has at most so many items.
+MAX_TEXT_LENGTH = 400  # Each text in those has at most so many characters.
 MAX_RING_NAME_LENGTH = 57  # With the suffix "-00000", a slice's name is then still a DNS label.
 
 MemberPhase = Literal["Active", "Leaving", "Evicted"]
@@ -62,10 +65,19 @@ class RingSpec(Model, frozen=True, kw_only=True):
         Meta(
             ge=1,
             le=86_400,
-            description="How long running work may go on once its slice is Draining, before it is "
-            "cancelled. A member that still holds the slice one lease duration later is evicted.",
+            description="How long running work may go on once a leaving member's slice is Draining, before "
+            "it is cancelled. A member that still holds the slice one lease duration later is evicted.",
         ),
     ] = defaulted(30)
+    balance_timeout_seconds: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=86_400,
+            description="How long a move that is only for balance or a pin waits for running work. The work "
+            "is never cancelled: the move is then called off, and another slice is preferred.",
+        ),
+    ] = defaulted(600)
     settle_seconds: Annotated[
         int,
         Meta(
@@ -99,6 +111,13 @@ class RingStatus(Model, frozen=True, kw_only=True):
     active_slices: Annotated[int, Meta(description="Slices with a live owner, moving or not.")] = defaulted(0)
     moving_slices: Annotated[int, Meta(description="Slices that are Warming or Draining.")] = defaulted(0)
     pending_slices: Annotated[int, Meta(description="Slices without a live owner.")] = defaulted(0)
+    unopened_slices: Annotated[
+        int, Meta(description="Slices whose live owner reports that it does not work on them.")
+    ] = 0
+    failing_keys: Annotated[int, Meta(description="Keys whose handlers keep failing, on all members.")] = 0
+    queued_keys: Annotated[
+        int, Meta(description="Keys that wait for a worker, on the members that report a problem.")
+    ] = 0
     conditions: Annotated[
         list[Condition],
         list_map("type"),
@@ -120,6 +139,17 @@ class Ring(Object, frozen=True, kw_only=True):
         default_factory=RingSpec
     )
     status: Annotated[RingStatus, Meta(description="Set by the server.")] = field(default_factory=RingStatus)
+
+
+class Watches(Model, frozen=True, kw_only=True):
+    """What a member works on. Keys can be forgotten for as long as a ring's members differ in this."""
+
+    fingerprint: Annotated[
+        str, Meta(max_length=64, description="Equal for members that watch the same things.")
+    ]
+    items: Annotated[
+        list[str], Meta(description="Its resources, namespaces, selectors and singletons, for people.")
+    ] = []
 
 
 class MemberSpec(Model, frozen=True, kw_only=True):
@@ -148,6 +178,21 @@ class MemberSpec(Model, frozen=True, kw_only=True):
     ] = defaulted(100)
     address: Annotated[
         str, Meta(max_length=261, description="host:port of the member's health port, if it has one.")
+    ] = ""
+    watches: Annotated[
+        Watches | None, Meta(description="What it worked on when it registered. Immutable.")
+    ] = None
+    defers_moves: Annotated[
+        bool,
+        Meta(description="It heeds a slice's status.deferrable, so balancing waits for its work. Immutable."),
+    ] = False
+    replaces: Annotated[
+        str,
+        Meta(
+            max_length=64,
+            description="The uid of the Member that the same process had before it lost its lease, which "
+            "shows that the process did not crash. Immutable.",
+        ),
     ] = ""
 
 
@@ -179,6 +224,57 @@ class MemberLoad(Model, frozen=True, kw_only=True):
     ] = False
 
 
+class Report(Model, frozen=True, kw_only=True):
+    """A statement about one epoch of one slice. It counts for no other epoch."""
+
+    slice: Annotated[str, Meta(description="The VirtualNodeSlice's name.")]
+    epoch: Annotated[int, Meta(ge=0, description="The slice's status.epoch.")]
+
+
+class UnopenedSlice(Report, frozen=True, kw_only=True):
+    """A slice that its owner has not opened in good time."""
+
+    cause: Annotated[str, Meta(description="What the owner is waiting for.")] = ""
+
+
+class FailingWatch(Model, frozen=True, kw_only=True):
+    """A resource that a member needs and cannot read, so that it misses the changes to it."""
+
+    resource: Annotated[str, Meta(description="Such as apps/v1/deployments.")]
+    error: Annotated[str, Meta(description="The latest error.")] = ""
+
+
+class FailingKey(Model, frozen=True, kw_only=True):
+    """A key whose handler keeps failing, or has failed permanently."""
+
+    key: Annotated[str, Meta(description="namespace/name, or the name of a singleton.")]
+    controller: Annotated[str, Meta(description="The controller's name, or `singleton`.")] = ""
+    error: Annotated[str, Meta(description="The latest error.")] = ""
+
+
+class MemberHealth(Model, frozen=True, kw_only=True):
+    """What is wrong with a member. It is empty while all is well. Each list has at most 32 items."""
+
+    stalled: Annotated[
+        str, Meta(description="Why it can work on none of its slices, or would not notice a new one.")
+    ] = ""
+    unopened_count: Annotated[int, Meta(description="Slices that it has not opened in good time.")] = 0
+    unopened: Annotated[list[UnopenedSlice], Meta(description="The first of those slices.")] = []
+    failing_watches: Annotated[list[FailingWatch], Meta(description="Resources that it cannot read.")] = []
+    failing_count: Annotated[int, Meta(description="Keys whose handlers keep failing.")] = 0
+    failing: Annotated[list[FailingKey], Meta(description="The keys that have failed for longest.")] = []
+    queued: Annotated[
+        int, Meta(description="Keys that wait for a worker. Given only together with a problem.")
+    ] = 0
+    backlog: Annotated[bool, Meta(description="Some key has waited over a minute for a worker.")] = False
+    listing: Annotated[
+        bool, Meta(description="A slow list is still making progress, so its Warming slices get more time.")
+    ] = False
+    watches: Annotated[
+        Watches | None, Meta(description="What it works on now, if that differs from spec.watches.")
+    ] = None
+
+
 class MemberStatus(Model, frozen=True, kw_only=True):
     """The state of a registration."""
 
@@ -189,12 +285,18 @@ class MemberStatus(Model, frozen=True, kw_only=True):
             "on to a slice for too long; its lease is running out. The phase never goes back."
         ),
     ] = defaulted("Active")
+    reason: Annotated[
+        str, Meta(description="RingDeleted, if it is Leaving because its Ring was deleted.")
+    ] = ""
     lease_duration_seconds: Annotated[int, Meta(description="The lease duration that etcd granted.")] = 0
     registered_by: Annotated[
         str, Meta(description="The user who created it, and the only one who may send its heartbeats.")
     ] = ""
     load: Annotated[
         MemberLoad | None, Meta(description="Renewed about every 15 s, if its Ring has balanceBy Load.")
+    ] = None
+    health: Annotated[
+        MemberHealth | None, Meta(description="Its problems, if it has any. Renewed at most every 15 s.")
     ] = None
 
 
@@ -237,6 +339,20 @@ class SliceSpec(Model, frozen=True, kw_only=True):
     ] = ""
 
 
+class CrashLoop(Model, frozen=True, kw_only=True):
+    """The record of a slice whose owners keep dying soon after they are given it."""
+
+    state: Annotated[
+        Literal["Suspected", "Testing", "HeldBack"],
+        Meta(
+            description="Suspected: waits without an owner for its turn. Testing: is tried on one member. "
+            "HeldBack: is to blame, and gets no owner until its delay is over."
+        ),
+    ]
+    deaths: Annotated[int, Meta(description="How many of its owners have died in a row.")] = 0
+    delay_seconds: Annotated[int, Meta(description="How long it is held back this time.")] = 0
+
+
 class SliceStatus(Model, frozen=True, kw_only=True):
     """Who holds a slice."""
 
@@ -244,7 +360,7 @@ class SliceStatus(Model, frozen=True, kw_only=True):
         SlicePhase,
         Meta(
             description="Pending: no owner. Active: the owner works. Warming: the owner works while the "
-            "target fills its caches. Draining: the owner finishes what runs and admits nothing new."
+            "target fills its caches. Draining: the target is ready, and the owner finishes what runs."
         ),
     ] = defaulted("Pending")
     epoch: Annotated[
@@ -252,6 +368,16 @@ class SliceStatus(Model, frozen=True, kw_only=True):
     ] = defaulted(0)
     owner: Annotated[Holder | None, Meta(description="The one member that may work on its keys.")] = None
     target: Annotated[Holder | None, Meta(description="The member that it is moving to.")] = None
+    deferrable: Annotated[
+        bool,
+        Meta(
+            description="It is Draining only for balance or a pin. The owner cancels nothing and goes on "
+            "serving its keys until no work runs, and the slice may return to Active."
+        ),
+    ] = False
+    crash_loop: Annotated[
+        CrashLoop | None, Meta(description="Set while it is suspected of making its owners crash.")
+    ] = None
     last_identity: Annotated[
         str, Meta(description="The identity of its previous owner, which the planner prefers.")
     ] = ""
@@ -277,13 +403,6 @@ class MemberReference(Model, frozen=True, kw_only=True):
 
     name: Annotated[str, Meta(min_length=1, description="The Member's name.")]
     uid: Annotated[str, Meta(min_length=1, description="The Member's uid.")]
-
-
-class Report(Model, frozen=True, kw_only=True):
-    """A statement about one epoch of one slice. It counts for no other epoch."""
-
-    slice: Annotated[str, Meta(description="The VirtualNodeSlice's name.")]
-    epoch: Annotated[int, Meta(ge=0, description="The slice's status.epoch.")]
 
 
 class SliceReport(Report, frozen=True, kw_only=True):
@@ -320,6 +439,10 @@ class HeartbeatSpec(Model, frozen=True, kw_only=True):
             "figure outside 0 to 1e12, is ignored, and the lease is renewed all the same."
         ),
     ] = None
+    health: Annotated[
+        MemberHealth | None,
+        Meta(description="The member's problems. Empty says that it has none, and absent says nothing."),
+    ] = None
     stopped: Annotated[
         bool, Meta(description="All work has ended for good: release every slice and remove the Member.")
     ] = False
@@ -335,6 +458,10 @@ class HeartbeatStatus(Model, frozen=True, kw_only=True):
     load_after_seconds: Annotated[
         int | None, Meta(description="When the next load report will be taken. Absent if none is wanted.")
     ] = None
+    reason: Annotated[str, Meta(description="The Member's status.reason.")] = ""
+    members_differ: Annotated[
+        str, Meta(description="The message of the Ring's MembersDiffer condition, while that is true.")
+    ] = ""
 
 
 class Heartbeat(Object, frozen=True, kw_only=True):
