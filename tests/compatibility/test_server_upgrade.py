@@ -144,12 +144,16 @@ def test_the_upgrade_writes_no_member_and_no_slice(upgrade):
 
 
 def comparable(objects):
-    """The message of a Ring's condition is prose. A new planner may reword it, and so write the Ring."""
+    """The message of a Ring's condition is prose. A new planner may reword it, and so write the Ring.
+
+    Conditions are a map by type, to which a new planner may add.
+    """
     objects = copy.deepcopy(objects)
     for ring in objects["rings"]:
         del ring["metadata"]["resourceVersion"]
         for condition in ring["status"]["conditions"]:
             condition.pop("message", None)
+        ring["status"]["conditions"] = {each["type"]: each for each in ring["status"]["conditions"]}
     return {f"{plural}/{item['metadata']['name']}": item for plural in objects for item in objects[plural]}
 
 

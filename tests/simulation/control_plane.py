@@ -13,7 +13,7 @@ from tests.support.model_registry import CALLER, STAMP, create_write, delete_wri
 from vnodeslice._api.kinds import Heartbeat, Member, MemberSpec, Ring
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
-from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
+from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.round import plan_round
@@ -190,7 +190,7 @@ class Replica:
         self.cache = _SharedCache(plane.decoded)
         self.etcd_watch = Stream(self._sim, plane.model.log, self._apply)
         self.views = RingViews(self.cache, lambda key: self._plan_soon(0.02))
-        self.loads = LoadReports(self.cache)
+        self.loads = MemberReports(self.cache)
         self.cache.observers.append(self.loads)
         self._plan_at, self._in_round = math.inf, False
         self._syncs = []  # For each SyncCache in progress, the revision that it waits for and its callback.

@@ -13,6 +13,7 @@ from vnodeslice._api.kinds import (
     HeartbeatSpec,
     LoadReport,
     Member,
+    MemberHealth,
     MemberReference,
     MemberSpec,
     Report,
@@ -23,7 +24,7 @@ from vnodeslice._api.kinds import (
 )
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.heartbeat import handoff_reports
-from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
+from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.planner import plan
 from vnodeslice_server.balancer.plan.status import ring_status
@@ -43,8 +44,8 @@ class ModelRing:
         self.cache = WatchCache([RINGS.stored, MEMBERS.stored, SLICES.stored])
         self.cache.reset([], [], 1, 0)
         self.views = RingViews(self.cache, lambda key: None)
-        self.loads = LoadReports(self.cache)
-        self.cache.observers += [self.views, self.loads]
+        self.reports = MemberReports(self.cache)
+        self.cache.observers += [self.views, self.reports]
         self.now = 1000.0
         self.grants = 0
         self.doubt_until = 0.0
@@ -65,11 +66,14 @@ class ModelRing:
 
     @property
     def status(self):
-        return ring_status(self.view, self.ring.obj, self.plan().unbalanced_reason, STAMP)
+        return ring_status(self.view, self.ring.obj, self.plan().unbalanced_reason, self.now, STAMP)
 
     @property
     def reasons(self):
         return {condition.type: condition.reason for condition in self.status.conditions}
+
+    def condition(self, name):
+        return next(condition for condition in self.status.conditions if condition.type == name)
 
     def member(self, name):
         return self.cache[MEMBERS.stored].get("ns", name)
@@ -104,9 +108,9 @@ class ModelRing:
     def delete_ring(self):
         self.commit(delete_write(RINGS, self.ring))
 
-    def join(self, *names, weight=100, identity=None):
+    def join(self, *names, identity=None, **fields):
         for name in names:
-            spec = MemberSpec(ring="web", identity=identity or name, weight=weight)
+            spec = MemberSpec(ring="web", identity=identity or name, **fields)
             self._create(MEMBERS, Member(metadata=ObjectMeta(name=name, namespace="ns"), spec=spec))
 
     def leave(self, name):
@@ -159,7 +163,16 @@ class ModelRing:
         return LoadReport(cost=sum(each.cost for each in slices), workers=1, slices=slices)
 
     def report_load(self, name, report):
-        return self.commit(*self.loads.writes_for(report, self.member(name), self.now, self.as_of))
+        return self.commit(*self.status_writes(name, load=report))
+
+    def report_health(self, name, **health):
+        return self.commit(*self.status_writes(name, health=MemberHealth(**health)))
+
+    def status_writes(self, name, replica=None, **reported):
+        """The writes for a heartbeat's `load` and `health`. `replica` is another replica's MemberReports."""
+        member = self.member(name)
+        spec = HeartbeatSpec(member=MemberReference(name=name, uid=member.obj.metadata.uid), **reported)
+        return (replica or self.reports).writes_for(spec, member, self.now, self.as_of)
 
     def advance_moves(self):
         """Let every live member send the next report of each move. Return whether any slice changed."""
@@ -217,6 +230,17 @@ def warming(**spec):
     model.step(1)
     (index,) = model.view.moving
     return model, index
+
+
+def deferring(slices=4, **spec):
+    """A ring in which a defers moves and owns every slice, and b is ready for its share of them."""
+    model = ModelRing(slices=slices, **spec)
+    model.join("a", defers_moves=True)
+    model.settle()
+    model.join("b", defers_moves=True)
+    model.step(1)
+    model.report("b", ready=list(model.view.moving.values()))
+    return model
 
 
 def load_ring(members=4, slices=64, **spec):

@@ -17,7 +17,7 @@ from vnodeslice_server.balancer.actions import (
     SyncCache,
 )
 from vnodeslice_server.balancer.driver import drive
-from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
+from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.registry.members import MEMBERS
@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 class HeartbeatHandler:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._loads = LoadReports(store.cache)
-        self._loads.restart(time.monotonic())
-        store.add_observer(self._loads)
+        self._reports = MemberReports(store.cache)
+        self._reports.restart(time.monotonic())
+        store.add_observer(self._reports)
         self._renewing: set[int] = set()
         self._reporting: dict[str, asyncio.Task[None]] = {}
 
@@ -41,7 +41,7 @@ class HeartbeatHandler:
         self, heartbeat: Heartbeat, caller: Caller, release_seats: Callable[[], None] = lambda: None
     ) -> Heartbeat:
         """`release_seats` is called before a wait for etcd that should not delay other heartbeats."""
-        steps = heartbeat_steps(heartbeat, caller, self._store.cache, self._loads, time.monotonic())
+        steps = heartbeat_steps(heartbeat, caller, self._store.cache, self._reports, time.monotonic())
         return await drive(steps, partial(self._perform, release_seats))
 
     async def _perform(self, release_seats: Callable[[], None], action: Action) -> Any:

@@ -7,8 +7,9 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from vnodeslice._api.kinds import API_VERSION, Heartbeat, HeartbeatSpec
+from vnodeslice._api.kinds import API_VERSION, Heartbeat, HeartbeatSpec, MemberHealth
 from vnodeslice._api.meta import ObjectMeta
+from vnodeslice_server.balancer.heartbeat.health_reports import ALL_IS_WELL
 from vnodeslice_server.balancer.heartbeat.load_reports import problem_with
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
@@ -28,7 +29,8 @@ from vnodeslice_server.machinery import errors, patches
 from vnodeslice_server.machinery.bodies import decode_json, decode_yaml
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.operations import PATCH_TYPES
-from vnodeslice_server.registry.documents import accept, typed
+from vnodeslice_server.machinery.schema import schema_of, validate
+from vnodeslice_server.registry.documents import Document, accept, typed
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.storage.entries import CacheEntry
 from vnodeslice_server.storage.records import ObjectT
@@ -126,24 +128,40 @@ async def heartbeat(heartbeats: HeartbeatHandler, request: Request) -> Response:
     if (sent := _plain_renewal(request, body, call.info.namespace)) is None:
         value = decode_object(request, body, check)
         with check:
-            sent = typed(HEARTBEATS, Heartbeat, accept(HEARTBEATS, value, call.info.namespace, "", check))
+            document = accept(HEARTBEATS, value, call.info.namespace, "", check)
+            check.warnings += _drop_invalid_health(document)
+            sent = typed(HEARTBEATS, Heartbeat, document)
     answer = await heartbeats.handle(sent, caller, call.release_seats)
     problem = problem_with(sent.spec.load) if sent.spec.load else ""
     ignored = [f"the load report was ignored: {problem}"] if problem else []
     return respond(msgspec.json.encode(answer), chosen.media_type, 201, [*check.warnings, *ignored])
 
 
+def _drop_invalid_health(document: Document) -> list[str]:
+    """Remove a malformed health report, so that it cannot cost the lease. Return the warnings."""
+    spec = document.get("spec")
+    if not isinstance(spec, dict) or "health" not in spec:
+        return []
+    problems = validate(schema_of(MemberHealth), spec["health"])
+    if not problems:
+        return []
+    del spec["health"]
+    field = f"spec.health.{problems[0].field}".removesuffix(".")
+    return [f"the health report was ignored: {field}: {problems[0].message}"]
+
+
 def _plain_renewal(request: Request, body: bytes, namespace: str) -> Heartbeat | None:
     """The fast path for most requests: a renewal without reports, exactly as the client library encodes it.
 
-    Returns None for any other body, which then gets full validation.
+    It may say that all is well. Returns None for any other body, which then gets full validation.
     """
     if len(body) > _MAX_PLAIN_RENEWAL_BYTES or media_type(request) != JSON:
         return None
     try:
-        spec = HeartbeatSpec(member=_decode_heartbeat(body).spec.member)
+        sent = _decode_heartbeat(body).spec
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
+    spec = HeartbeatSpec(member=sent.member, health=sent.health and ALL_IS_WELL)
     plain = Heartbeat(api_version=API_VERSION, kind=HEARTBEATS.kind, spec=spec)
     if msgspec.json.encode(plain) != body:
         return None

@@ -86,6 +86,10 @@ class FieldError:
         return cls("FieldValueTooLong", field, f"Too long: may not be more than {limit} bytes")
 
     @classmethod
+    def too_many(cls, field: str, count: int, limit: int) -> "FieldError":
+        return cls("FieldValueTooMany", field, f"Too many: {count}: must have at most {limit} items")
+
+    @classmethod
     def immutable(cls, field: str, value: object) -> "FieldError":
         return cls.invalid(field, value, "field is immutable")
 

@@ -219,8 +219,7 @@ def _validate_string(schema: Schema, value: str, path: str, errors: list[FieldEr
 
 def _validate_array(schema: Schema, value: list[Any], path: str, errors: list[FieldError]) -> None:
     if schema.max_length is not None and len(value) > schema.max_length:
-        message = f"Too many: {len(value)}: must have at most {schema.max_length} items"
-        errors.append(FieldError("FieldValueTooMany", path, message))
+        errors.append(FieldError.too_many(path, len(value), schema.max_length))
     elif schema.min_length is not None and len(value) < schema.min_length:
         errors.append(_should(path, len(value), f"have at least {schema.min_length} items"))
     else:

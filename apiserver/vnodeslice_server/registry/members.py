@@ -4,7 +4,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import Member, MemberStatus
+from vnodeslice._api.kinds import (
+    MAX_LISTED_PROBLEMS,
+    MAX_TEXT_LENGTH,
+    Member,
+    MemberHealth,
+    MemberStatus,
+    Watches,
+)
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import FieldError
 from vnodeslice_server.registry.rings import RINGS
@@ -32,8 +39,9 @@ class MemberStrategy(Strategy[Member]):
         Column("Identity", "Usually its pod's name.", wide=True),
         Column("Lease", "How long it may go without a heartbeat.", wide=True),
         Column("Address", "Its health port.", wide=True),
+        Column("Problems", "What it reports to be wrong. See status.health.", wide=True),
     )
-    immutable = ("ring", "identity", "ring_uid")
+    immutable = ("ring", "identity", "ring_uid", "watches", "defers_moves", "replaces")
     hands_over = True
     finalizers_refused = "a Member is removed when its lease expires, and a finalizer cannot delay that"
 
@@ -43,6 +51,8 @@ class MemberStrategy(Strategy[Member]):
             *FieldError.each("spec.ring", spec.ring, RINGS.name_problems(spec.ring)),
             *printable_problems("spec.identity", spec.identity),
             *printable_problems("spec.address", spec.address),
+            *printable_problems("spec.replaces", spec.replaces),
+            *(_watches_problems(spec.watches) if spec.watches else ()),
         ]
 
     async def admit(self, obj: Member, caller: Caller, store: Store) -> Admitted[Member]:
@@ -66,7 +76,14 @@ class MemberStrategy(Strategy[Member]):
         return Admitted(member, (ring.unchanged(),), lease.id)
 
     def prepare_update(self, new: Member, old: Member) -> Member:
-        spec = replace(new.spec, ring_uid=new.spec.ring_uid or old.spec.ring_uid)
+        """An update that omits an optional immutable field keeps it, because older clients drop them."""
+        spec = replace(
+            new.spec,
+            ring_uid=new.spec.ring_uid or old.spec.ring_uid,
+            watches=new.spec.watches or old.spec.watches,
+            defers_moves=new.spec.defers_moves or old.spec.defers_moves,
+            replaces=new.spec.replaces or old.spec.replaces,
+        )
         return replace(with_ring_label(new, old.spec.ring), spec=spec)
 
     def on_delete(self, obj: Member) -> Member:
@@ -85,7 +102,32 @@ class MemberStrategy(Strategy[Member]):
             spec.identity,
             f"{status.lease_duration_seconds}s",
             spec.address or "<none>",
+            _summary(status.health or MemberHealth()) or "<none>",
         ]
+
+
+def _watches_problems(watches: Watches) -> list[FieldError]:
+    if len(watches.items) > MAX_LISTED_PROBLEMS:
+        return [FieldError.too_many("spec.watches.items", len(watches.items), MAX_LISTED_PROBLEMS)]
+    problems = printable_problems("spec.watches.fingerprint", watches.fingerprint)
+    for number, item in enumerate(watches.items):
+        field = f"spec.watches.items[{number}]"
+        too_long = len(item) > MAX_TEXT_LENGTH
+        problems += (
+            [FieldError.too_long(field, MAX_TEXT_LENGTH)] if too_long else printable_problems(field, item)
+        )
+    return problems
+
+
+def _summary(health: MemberHealth) -> str:
+    flags = {"stalled": bool(health.stalled), "backlog": health.backlog}
+    counts = {
+        "unopened": health.unopened_count,
+        "failingWatches": len(health.failing_watches),
+        "failingKeys": health.failing_count,
+    }
+    words = [name for name, is_set in flags.items() if is_set]
+    return ",".join(words + [f"{name}={count}" for name, count in counts.items() if count])
 
 
 MEMBERS = MemberStrategy()

@@ -19,10 +19,12 @@ class RingStrategy(Strategy[Ring]):
         Column("Members", "Registered members.", "integer"),
         Column("Slices", "Slices with a live owner, of all slices."),
         Column("Moving", "Slices that are Warming or Draining.", "integer"),
-        Column("Ready", "Whether every slice has a live owner."),
+        Column("Ready", "Whether every slice has a live owner that works on it."),
         Column("Balanced", "Whether it is ready, and no move is running or wanted.", wide=True),
         Column("Shard-By", "What is hashed.", wide=True),
         Column("Lease", "The lease duration of new members.", wide=True),
+        Column("Failing", "Keys whose handlers keep failing.", "integer", wide=True),
+        Column("Problems", "The reasons of the conditions that need attention.", wide=True),
     )
     immutable = ("slices", "shard_by")
     max_name_prefix = MAX_RING_NAME_LENGTH - 5
@@ -47,7 +49,18 @@ class RingStrategy(Strategy[Ring]):
             conditions.get("Balanced", "Unknown"),
             spec.shard_by,
             f"{spec.lease_duration_seconds}s",
+            status.failing_keys,
+            ",".join(_problems(status)) or "<none>",
         ]
+
+
+def _problems(status: RingStatus) -> dict[str, None]:
+    """Ready is a problem when it is false, and every other condition but Balanced when it is true."""
+    return dict.fromkeys(
+        condition.reason
+        for condition in status.conditions
+        if condition.type != "Balanced" and (condition.status == "True") != (condition.type == "Ready")
+    )
 
 
 RINGS = RingStrategy()

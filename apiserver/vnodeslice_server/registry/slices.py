@@ -43,6 +43,9 @@ class SliceStrategy(Strategy[VirtualNodeSlice]):
         Column("Start", "The first hash in the slice.", wide=True),
         Column("End", "The first hash after the slice.", wide=True),
         Column("Pinned-To", "The member identity that it is pinned to.", wide=True),
+        Column(
+            "Note", "Deferrable if its move may wait for work, or the state of its crash loop.", wide=True
+        ),
     )
     immutable = ("ring", "index", "start", "end")
     finalizers_refused = "a slice is deleted with its Ring, so put the finalizer on the Ring"
@@ -64,6 +67,7 @@ class SliceStrategy(Strategy[VirtualNodeSlice]):
             spec.start,
             spec.end,
             spec.pinned_to or "<none>",
+            status.crash_loop.state if status.crash_loop else "Deferrable" if status.deferrable else "<none>",
         ]
 
 

@@ -41,7 +41,17 @@ class RingMetrics:
         slices = gauge("slices", "The number of slices in the ring.")
         unowned = gauge("unowned_slices", "Slices without a live owner.")
         moving = gauge("moving_slices", "Slices that are Warming or Draining.")
-        oldest = gauge("oldest_move_seconds", "The age of the oldest Warming or Draining phase.")
+        oldest = gauge(
+            "oldest_move_seconds", "The age of the oldest Warming or Draining phase that is not deferrable."
+        )
+        deferred = gauge("deferred_slices", "Draining slices whose move may wait for running work.")
+        unopened = gauge("unopened_slices", "Slices whose live owner reports that it does not work on them.")
+        held_back = gauge("held_back_slices", "Slices that get no owner because their owners kept dying.")
+        failing_watches = gauge("failing_watches", "Watches that fail, on all members that own slices.")
+        failing_keys = gauge("failing_keys", "Keys whose handlers keep failing.")
+        queued = gauge("queued_keys", "Keys that wait for a worker, on the members that report a problem.")
+        backlogged = gauge("backlogged_members", "Members on which a key has waited over a minute.")
+        differ = gauge("members_differ", "1 if the members watch different things.")
         members = gauge("members", "Registered members.")
         busy = gauge("busy_workers", "Busy workers of all members, if the ring balances by load.")
         utilization = gauge("utilization", "The fraction of busy workers, if the ring balances by load.")
@@ -50,12 +60,23 @@ class RingMetrics:
         now, observer = time.monotonic(), self._observer
         rings = [(key, view, view.ring.obj) for key, view in observer.views.rings.items() if view.ring]
         for key, view, ring in islice(rings, MAX_RINGS):
-            status = ring_status(view, ring, "", "")
+            status = ring_status(view, ring, "", now, "")
             counts = observer.counters.get(key, RingCounters()).counts
             slices.add_metric(key, ring.spec.slices)
             unowned.add_metric(key, status.pending_slices)
             moving.add_metric(key, status.moving_slices)
-            oldest.add_metric(key, now - min(view.moving_since.values(), default=now))
+            timed = [
+                view.moving_since[i] for i, each in view.moving.items() if not each.obj.status.deferrable
+            ]
+            oldest.add_metric(key, now - min(timed, default=now))
+            deferred.add_metric(key, len(view.moving) - len(timed))
+            unopened.add_metric(key, status.unopened_slices)
+            held_back.add_metric(key, 0)
+            failing_watches.add_metric(key, sum(map(len, view.problems().failing_watches.values())))
+            failing_keys.add_metric(key, status.failing_keys)
+            queued.add_metric(key, status.queued_keys)
+            backlogged.add_metric(key, len(view.problems().backlogged))
+            differ.add_metric(key, len(view.health.by_fingerprint) > 1)
             members.add_metric(key, status.members)
             loads = [load for member in view.members.values() if (load := member.obj.status.load)]
             if view.by_load and (workers := sum(load.workers for load in loads)):
@@ -66,3 +87,4 @@ class RingMetrics:
                     family.add_metric([*key, value], counts[value])
         yield GaugeMetricFamily("vnodeslice_rings", "Rings in all namespaces.", len(rings))
         yield from (slices, unowned, moving, oldest, members, busy, utilization, grants, changes)
+        yield from (deferred, unopened, held_back, failing_watches, failing_keys, queued, backlogged, differ)

@@ -122,9 +122,11 @@ class RingStatus(Model, frozen=True, kw_only=True):
         list[Condition],
         list_map("type"),
         Meta(
-            description="Ready: every slice has a live owner. "
+            description="Ready: every slice has a live owner, and no owner reports that it cannot work. "
             "Balanced: ready, and no move is running or wanted. "
-            "HotSlice, with balanceBy Load: some slice alone costs more than any member's share."
+            "HotSlice, with balanceBy Load: some slice alone costs more than any member's share. "
+            "Degraded: keys keep failing, or wait long for a worker. "
+            "MembersDiffer: members watch different things."
         ),
     ] = []
 

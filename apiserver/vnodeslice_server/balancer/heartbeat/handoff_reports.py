@@ -3,7 +3,7 @@
 A report counts only for the member and the epoch that it names (see safety rule 2).
 """
 
-from vnodeslice._api.kinds import HeartbeatSpec, Report
+from vnodeslice._api.kinds import HeartbeatSpec, Holder, Report
 from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, SliceEntry, is_holder
 from vnodeslice_server.registry.members import MEMBERS
@@ -21,7 +21,8 @@ def writes_for(spec: HeartbeatSpec, member: MemberEntry, cache: CacheView, as_of
     for report in spec.ready:
         vslice = reported_slice(report, member, cache)
         if vslice and vslice.obj.status.phase == "Warming" and is_holder(member, vslice.obj.status.target):
-            writes[vslice.key] = phases.drain(vslice, as_of)
+            owner = _named(vslice.obj.status.owner, vslice, cache)
+            writes[vslice.key] = phases.drain(vslice, as_of, deferrable=phases.may_defer(vslice, owner))
     return list(writes.values())
 
 
@@ -43,6 +44,9 @@ def reported_slice(report: Report, member: MemberEntry, cache: CacheView) -> Sli
 
 
 def _release(vslice: SliceEntry, cache: CacheView, as_of: AsOf) -> GuardedWrite:
-    target = vslice.obj.status.target
-    member = cache[MEMBERS.stored].get(vslice.obj.metadata.namespace, target.name) if target else None
-    return phases.release(vslice, member, as_of)
+    return phases.release(vslice, _named(vslice.obj.status.target, vslice, cache), as_of)
+
+
+def _named(holder: Holder | None, vslice: SliceEntry, cache: CacheView) -> MemberEntry | None:
+    """The Member that has the holder's name. It may be a later one, with another uid."""
+    return cache[MEMBERS.stored].get(vslice.obj.metadata.namespace, holder.name) if holder else None

@@ -14,12 +14,14 @@ from vnodeslice_server.balancer.actions import (
     SyncCache,
 )
 from vnodeslice_server.balancer.heartbeat import handoff_reports
-from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports
+from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
+from vnodeslice_server.balancer.plan.health_conditions import MEMBERS_DIFFER
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError, quoted
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.strategy import Caller
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.errors import Unavailable
@@ -33,7 +35,7 @@ _REPORT_SHARE_OF_LEASE = 0.1
 
 
 def heartbeat_steps(
-    heartbeat: Heartbeat, caller: Caller, cache: CacheView, loads: LoadReports, now: float
+    heartbeat: Heartbeat, caller: Caller, cache: CacheView, reports: MemberReports, now: float
 ) -> Steps[Heartbeat]:
     """Return the response, or raise a StatusError. A plain renewal needs one action: RenewLease."""
     namespace, spec = heartbeat.metadata.namespace, heartbeat.spec
@@ -45,8 +47,8 @@ def heartbeat_steps(
     def writes(current: MemberEntry, as_of: AsOf, now: float) -> list[GuardedWrite]:
         if spec.stopped:
             return handoff_reports.writes_to_stop(current, cache, as_of)
-        load = loads.writes_for(spec.load, current, now, as_of)
-        return handoff_reports.writes_for(spec, current, cache, as_of) + load
+        status = reports.writes_for(spec, current, now, as_of)
+        return handoff_reports.writes_for(spec, current, cache, as_of) + status
 
     if spec.stopped:
         if not caller.dry_run:
@@ -60,14 +62,16 @@ def heartbeat_steps(
         if not seconds:
             yield from _read_member(namespace, spec.member)
             raise Unavailable("etcd did not renew the lease, although the Member still exists")
-        if spec.ready or spec.released or loads.has_writes(spec.load, member, now):
+        if spec.ready or spec.released or reports.has_writes(spec, member, now):
             # The member repeats its reports, so neither their failure nor their delay fails the renewal.
             steps = _commit_until_done(cache, heartbeat, writes)
             _, now = yield ApplyReports(member, steps, seconds * _REPORT_SHARE_OF_LEASE)
     status = HeartbeatStatus(
         phase=member.obj.status.phase,
         lease_duration_seconds=seconds,
-        load_after_seconds=loads.wanted_after(member, now),
+        load_after_seconds=reports.load_wanted_after(member, now),
+        reason=member.obj.status.reason,
+        members_differ=_members_differ(cache, member),
     )
     return replace(heartbeat, status=status)
 
@@ -75,6 +79,14 @@ def heartbeat_steps(
 def _cached(cache: CacheView, namespace: str, reference: MemberReference) -> MemberEntry | None:
     member = cache[MEMBERS.stored].get(namespace, reference.name)
     return member if member and member.obj.metadata.uid == reference.uid else None
+
+
+def _members_differ(cache: CacheView, member: MemberEntry) -> str:
+    ring = cache[RINGS.stored].get(member.obj.metadata.namespace, member.obj.spec.ring)
+    for condition in ring.obj.status.conditions if ring else ():
+        if condition.status == "True" and condition.type == MEMBERS_DIFFER:
+            return condition.message
+    return ""
 
 
 def _read_member(namespace: str, reference: MemberReference) -> Steps[MemberEntry]:

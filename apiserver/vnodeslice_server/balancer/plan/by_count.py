@@ -49,7 +49,7 @@ class ByCount(Allocation):
             return
         surplus, chosen = dict(self._surplus), set()
         for uid in surplus:
-            for vslice in self._movable(uid):
+            for vslice in self._movable(uid, busy_too=False):
                 if not surplus[uid]:
                     break
                 if member := self._pick_former_owner(vslice):
@@ -57,17 +57,26 @@ class ByCount(Allocation):
                     chosen.add(vslice.key)
                     yield vslice, member
         for uid, count in surplus.items():
-            for vslice in islice((each for each in self._movable(uid) if each.key not in chosen), count):
+            others = (each for each in self._movable(uid, busy_too=True) if each.key not in chosen)
+            for vslice in islice(others, count):
                 if member := self._pick_largest_deficit():
                     yield vslice, member
 
     def _limit(self, uid: str) -> int:
         return min(self._max_slices, self._counts[uid]) if uid in self._excluded else self._max_slices
 
-    def _movable(self, uid: str) -> Iterable[SliceEntry]:
-        """The slices that a member could give up: those that it is still warming, then its newest."""
+    def _movable(self, uid: str, *, busy_too: bool) -> Iterable[SliceEntry]:
+        """The slices that a member could give up: those that it is still warming, then its newest.
+
+        Busy slices come last, and take turns.
+        """
         warming, active = self._unsettled.warming.get(uid, {}), self._view.active_slices.get(uid, {})
-        vslices = chain(warming.values(), reversed(active.values()))
+        busy = self._view.busy
+        vslices = chain(
+            warming.values(),
+            (vslice for index, vslice in reversed(active.items()) if index not in busy),
+            (active[index] for index in busy if index in active) if busy_too else (),
+        )
         return (vslice for vslice in vslices if vslice.obj.spec.index not in self._pins)
 
     def _pick_former_owner(self, vslice: SliceEntry) -> MemberEntry | None:

@@ -3,7 +3,7 @@
 A member's level is the total cost of its slices divided by its weight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from itertools import chain
 
@@ -79,6 +79,7 @@ class ByLoad(Allocation):
             )
             for uid, member in self._eligible.items()
         }
+        self._avoided: Container[int] = view.busy
         self._solver = LoadSolver(self._costs, bins, self._is_movable)
 
     @property
@@ -113,13 +114,20 @@ class ByLoad(Allocation):
         for vslice in self._costliest_first(self._slices_of_zero_weight_members()):
             if (uid := solver.place(vslice.obj.spec.index, ())) is not None:
                 moves[vslice.obj.spec.index] = uid
-        solver.enforce_capacity()
+        self._solve(may_even_out=not moves)
+        if self._avoided and not (moves or solver.moves or self.delay_reason):
+            self._avoided = ()  # No other slice will do, so busy ones are tried again.
+            solver.forget_movable()
+            self._solve(may_even_out=True)
+        return moves | solver.moves
+
+    def _solve(self, *, may_even_out: bool) -> None:
+        self._solver.enforce_capacity()
         if self._new_members:
             self._return_former_slices()
-            solver.fill(self._new_members)
-        if not moves and not solver.moves and self._has_enough_samples():
+            self._solver.fill(self._new_members)
+        if may_even_out and not self._solver.moves and self._has_enough_samples():
             self._even_out_levels()
-        return moves | solver.moves
 
     def _even_out_levels(self) -> None:
         solver, times, uids = self._solver, self._view.move_times, list(self._eligible)
@@ -166,7 +174,9 @@ class ByLoad(Allocation):
         by_identity = {self._eligible[uid].obj.spec.identity: uid for uid in self._new_members}
         for owner in self._eligible:
             for index, vslice in self._view.active_slices.get(owner, {}).items():
-                if (uid := by_identity.get(vslice.obj.status.last_identity)) and index not in self._pins:
+                if (uid := by_identity.get(vslice.obj.status.last_identity)) and self._is_movable(
+                    index, owner
+                ):
                     self._solver.move_if_spare(index, owner, uid)
 
     def _slices_of_zero_weight_members(self) -> list[SliceEntry]:
@@ -179,7 +189,8 @@ class ByLoad(Allocation):
         ]
 
     def _is_movable(self, index: int, uid: str) -> bool:
-        return index in self._view.active_slices.get(uid, ()) and index not in self._pins
+        fixed = index in self._pins or index in self._avoided
+        return not fixed and index in self._view.active_slices.get(uid, ())
 
     def _costliest_first(self, vslices: list[SliceEntry]) -> list[SliceEntry]:
         return sorted(vslices, key=lambda vslice: -self._costs[vslice.obj.spec.index])

@@ -62,6 +62,12 @@ class LoadSolver:
     def level(self, uid: str) -> float:
         return self._bins[uid].load / self._bins[uid].weight
 
+    def forget_movable(self) -> None:
+        """Start again with `is_movable` and without a budget. No move may have been made yet."""
+        self.budget = math.inf
+        for member in self._bins.values():
+            member.movable = None
+
     def place(self, index: int, preferred: Iterable[str]) -> str | None:
         """Choose a member for an unassigned slice. Return its uid, or None if no member has room."""
         cost = self._costs[index]

@@ -96,12 +96,29 @@ def stop_warming(vslice: SliceEntry, as_of: AsOf) -> GuardedWrite:
     return _with_status(vslice, as_of, phase="Active", target=None)
 
 
-def drain(vslice: SliceEntry, as_of: AsOf) -> GuardedWrite:
-    return _with_status(vslice, as_of, phase="Draining")
+def may_defer(vslice: SliceEntry, owner: MemberEntry | None) -> bool:
+    """Whether the slice's move may wait for its owner's work. `owner` is the Member with the owner's name."""
+    stays = is_holder(owner, vslice.obj.status.owner) and is_active(owner)
+    return stays and owner is not None and owner.obj.spec.defers_moves
 
 
-def mark_leaving(member: MemberEntry, as_of: AsOf) -> GuardedWrite:
-    return member.replaced_by(marked_deleted(MEMBERS, member.obj, as_of.timestamp))
+def must_release(vslice: SliceEntry) -> bool:
+    """Whether the owner has to release the slice within the drain timeout, or be evicted."""
+    return vslice.obj.status.phase == "Draining" and not vslice.obj.status.deferrable
+
+
+def drain(vslice: SliceEntry, as_of: AsOf, *, deferrable: bool = False) -> GuardedWrite:
+    return _with_status(vslice, as_of, phase="Draining", deferrable=deferrable)
+
+
+def call_off(vslice: SliceEntry, as_of: AsOf) -> GuardedWrite:
+    """End a deferrable drain in the same epoch. If the owner has closed that epoch, it still releases it."""
+    return _with_status(vslice, as_of, phase="Active", target=None)
+
+
+def mark_leaving(member: MemberEntry, as_of: AsOf, reason: str = "") -> GuardedWrite:
+    leaving = marked_deleted(MEMBERS, member.obj, as_of.timestamp)
+    return member.replaced_by(replace(leaving, status=replace(leaving.status, reason=reason)))
 
 
 def evict(member: MemberEntry) -> GuardedWrite:
@@ -113,6 +130,7 @@ def remove_member(member: MemberEntry) -> GuardedWrite:
 
     `writes_to_stop` and the planner call this for those two cases. Otherwise only its lease's expiry removes
     it. A DELETE request, `mark_leaving` and `evict` only change its phase, as it may still be working.
+    A deferrable drain never leads to `evict`.
     """
     return member.replaced_by(None)
 
@@ -170,7 +188,8 @@ def _end_epoch(
 
 
 def _with_status(vslice: SliceEntry, as_of: AsOf, *guards: Guard, **changes: Any) -> GuardedWrite:
-    status = replace(vslice.obj.status, last_transition_time=as_of.timestamp, **changes)
+    changes = {"deferrable": False, "last_transition_time": as_of.timestamp} | changes
+    status = replace(vslice.obj.status, **changes)
     return vslice.replaced_by(replace(vslice.obj, status=status), *guards)
 
 

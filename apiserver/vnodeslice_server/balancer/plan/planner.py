@@ -11,7 +11,7 @@ from vnodeslice_server.balancer.plan.allocation import UnsettledSlices
 from vnodeslice_server.balancer.plan.by_count import ByCount
 from vnodeslice_server.balancer.plan.by_load import ByLoad
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, RingEntry, SliceEntry, is_active
-from vnodeslice_server.balancer.plan.view import RingView
+from vnodeslice_server.balancer.plan.view import WAITING_SECONDS, RingView
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER
 from vnodeslice_server.storage.records import GuardedWrite
 
@@ -91,7 +91,7 @@ class _PlanBuilder:
             if owner := vslice.obj.status.owner:
                 busy.add(owner.uid)
                 timeout = self._spec.drain_timeout_seconds + owner.lease_duration_seconds
-                if vslice.obj.status.phase == "Draining" and self._due(view.moving_since[index] + timeout):
+                if phases.must_release(vslice) and self._due(view.moving_since[index] + timeout):
                     stuck[owner.uid] = view.members.get(owner.uid)
         for uid, member in (view.members if self._deleting else view.inactive_members | stuck).items():
             if member is None:
@@ -102,7 +102,7 @@ class _PlanBuilder:
             elif phase == "Leaving" and uid not in busy and uid not in view.active_slices:
                 yield phases.remove_member(member)
             elif phase == "Active" and self._deleting:
-                yield phases.mark_leaving(member, self._as_of)
+                yield phases.mark_leaving(member, self._as_of, "RingDeleted")
 
     def _reconcile_moves(self) -> Iterator[GuardedWrite]:
         view, unsettled = self._view, self._unsettled
@@ -118,8 +118,15 @@ class _PlanBuilder:
                         yield phases.take_over(vslice, status.owner, target, self._as_of)
                     else:
                         unsettled.unassigned.append(vslice)
-            elif status.phase == "Warming":
-                if target is None or self._due(view.moving_since[index] + self._spec.warm_timeout_seconds):
+            elif status.deferrable:
+                owner = view.live_member(status.owner)
+                if self._deleting or not is_active(owner):
+                    yield phases.drain(vslice, self._as_of)  # The drain timeout starts now.
+                elif target is None or self._has_waited_enough(vslice, target):
+                    yield phases.call_off(vslice, self._as_of)
+                    destination = owner
+            elif status.phase == "Warming" and status.target:
+                if target is None or self._due(view.warm_deadline(status.target, view.moving_since[index])):
                     yield phases.stop_warming(vslice, self._as_of)
                     # The slice still counts toward a late target in this round. Otherwise the target would
                     # be given another slice before the view has seen it fail and backed it off.
@@ -128,6 +135,16 @@ class _PlanBuilder:
                     unsettled.warming.setdefault(target.obj.metadata.uid, {})[index] = vslice
             if destination:
                 unsettled.destinations[index] = destination.obj.metadata.uid
+
+    def _has_waited_enough(self, vslice: SliceEntry, target: MemberEntry) -> bool:
+        """Whether a deferrable drain has timed out, or still waits although it would not be started now."""
+        spec, owner = vslice.obj.spec, vslice.obj.status.owner
+        since = self._view.moving_since[spec.index]
+        pinned_to_owner = owner is not None and spec.pinned_to == owner.identity != target.obj.spec.identity
+        unwanted = self._spec.paused or pinned_to_owner or not target.obj.spec.weight
+        # The round at WAITING_SECONDS also lets the Ring's status name the slice.
+        waiting = self._due(since + WAITING_SECONDS)
+        return (waiting and unwanted) or self._due(since + self._spec.balance_timeout_seconds)
 
     def _collect_unassigned(self) -> None:
         view, unassigned = self._view, self._unsettled.unassigned

@@ -4,9 +4,11 @@ import math
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import Ring, RingStatus, slice_name
+from vnodeslice._api.kinds import Ring, RingStatus
 from vnodeslice._api.meta import Condition
+from vnodeslice_server.balancer.plan import health_conditions
 from vnodeslice_server.balancer.plan.by_load import hot_slices
+from vnodeslice_server.balancer.plan.conditions import ConditionState, slice_names
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.view import RingView
 from vnodeslice_server.storage.records import GuardedWrite
@@ -22,11 +24,6 @@ _UNBALANCED_MESSAGES = {
     "MemberBackedOff": "A member failed to warm or open its slices, and is backed off. See its log.",
 }
 
-_HOT_SLICES_NAMED = 5
-
-_ConditionState = tuple[bool, str, str]
-"""The status, reason and message of a condition."""
-
 
 def status_write(
     view: RingView, unbalanced_reason: str, now: float, as_of: AsOf
@@ -35,7 +32,7 @@ def status_write(
     if view.ring is None:
         return None, math.inf
     ring = view.ring.obj
-    status = ring_status(view, ring, unbalanced_reason, as_of.timestamp)
+    status = ring_status(view, ring, unbalanced_reason, now, as_of.timestamp)
     if status == ring.status:
         return None, math.inf
     due = view.status_written_at + COUNTS_INTERVAL_SECONDS
@@ -44,13 +41,16 @@ def status_write(
     return view.ring.replaced_by(replace(ring, status=status)), math.inf
 
 
-def ring_status(view: RingView, ring: Ring, unbalanced_reason: str, timestamp: str) -> RingStatus:
-    active = sum(len(vslices) for uid, vslices in view.active_slices.items() if uid in view.members)
-    active += sum(view.live_member(vslice.obj.status.owner) is not None for vslice in view.moving.values())
+def ring_status(view: RingView, ring: Ring, unbalanced_reason: str, now: float, timestamp: str) -> RingStatus:
+    active = sum(count for uid, count in view.owned_counts.items() if uid in view.members)
+    problems = view.problems()
     ready = _ready_state(view, ring, ring.spec.slices - active)
     unbalanced_reason = "Moving" if view.moving else unbalanced_reason
     if not ready[0]:
         balanced = ready
+    elif waiting := view.waiting_for_work(now):
+        message = f"These slices will move once their running work has ended: {slice_names(ring, waiting)}."
+        balanced = (False, "WaitingForWork", message + " Their keys are still being served.")
     elif unbalanced_reason:
         balanced = (False, unbalanced_reason, _UNBALANCED_MESSAGES[unbalanced_reason])
     else:
@@ -58,21 +58,26 @@ def ring_status(view: RingView, ring: Ring, unbalanced_reason: str, timestamp: s
     states = {"Ready": ready, "Balanced": balanced}
     if view.by_load:
         states["HotSlice"] = _hot_slice_state(view, ring)
+    states["Degraded"] = health_conditions.degraded_state(view, ring)
+    states[health_conditions.MEMBERS_DIFFER] = health_conditions.members_differ_state(view)
     return RingStatus(
         observed_generation=ring.metadata.generation,
         members=len(view.members),
         active_slices=active,
         moving_slices=len(view.moving),
         pending_slices=ring.spec.slices - active,
+        unopened_slices=sum(problems.unopened_counts.values()),
+        failing_keys=sum(problems.failing_counts.values()),
+        queued_keys=sum(problems.queued.values()),
         conditions=[_condition(name, state, ring, timestamp) for name, state in states.items()],
     )
 
 
-def _ready_state(view: RingView, ring: Ring, unowned: int) -> _ConditionState:
+def _ready_state(view: RingView, ring: Ring, unowned: int) -> ConditionState:
     if ring.metadata.deletion_timestamp:
         return False, "Deleting", "The Ring will be removed once its members and slices are gone."
     if not unowned:
-        return True, "AllOwned", "Every slice has a live owner."
+        return health_conditions.not_ready_state(view) or (True, "AllOwned", "Every slice has a live owner.")
     eligible = sum(map(bool, view.weights.values()))
     if not eligible:
         return False, "NoMembers", "No Active member with a weight above 0 has registered."
@@ -85,13 +90,15 @@ def _ready_state(view: RingView, ring: Ring, unowned: int) -> _ConditionState:
     return False, "Assigning", "Some slices are waiting for an owner."
 
 
-def _hot_slice_state(view: RingView, ring: Ring) -> _ConditionState:
+def _hot_slice_state(view: RingView, ring: Ring) -> ConditionState:
     if not (hot := hot_slices(view)):
         return False, "AllFit", "No slice is known to cost more than a member's share."
-    names = ", ".join(slice_name(ring.metadata.name, index) for index in hot[:_HOT_SLICES_NAMED])
-    more = f" and {len(hot) - _HOT_SLICES_NAMED} more" if len(hot) > _HOT_SLICES_NAMED else ""
     advice = "No move can even that out. Make their keys cheaper, or pin them to a larger member."
-    return True, "TooHot", f"These slices cost more than any member's share: {names}{more}. {advice}"
+    return (
+        True,
+        "TooHot",
+        f"These slices cost more than any member's share: {slice_names(ring, hot)}. {advice}",
+    )
 
 
 def _note_on_ignored_pins(view: RingView) -> str:
@@ -106,7 +113,7 @@ def _note_on_ignored_pins(view: RingView) -> str:
     )
 
 
-def _condition(name: str, state: _ConditionState, ring: Ring, timestamp: str) -> Condition:
+def _condition(name: str, state: ConditionState, ring: Ring, timestamp: str) -> Condition:
     holds, reason, message = state
     condition = Condition(
         type=name,

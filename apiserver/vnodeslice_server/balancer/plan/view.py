@@ -4,15 +4,17 @@ All times are on the planner's monotonic clock, and record when it saw an event.
 timer, which only makes it wait longer. Dicts are used as ordered sets, so no plan depends on hash order.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
-from vnodeslice._api.kinds import Holder, Member, Ring, SliceStatus
+from vnodeslice._api.kinds import Holder, Member, Report, Ring, RingSpec, SliceStatus
 from vnodeslice_server.balancer.plan.costs import CostTable
-from vnodeslice_server.balancer.plan.phases import MemberEntry, RingEntry, SliceEntry, is_active
+from vnodeslice_server.balancer.plan.health import HealthIndex, Problems
+from vnodeslice_server.balancer.plan.phases import MemberEntry, RingEntry, SliceEntry, is_active, is_of_epoch
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
@@ -22,6 +24,9 @@ from vnodeslice_server.storage.entries import CacheEntry, CacheEvent, StoredKind
 FIRST_BACKOFF_SECONDS = 10.0
 MAX_BACKOFF_SECONDS = 600.0
 CHURN_WINDOW_SECONDS = 30.0
+WAITING_SECONDS = 5.0
+"""A deferrable drain that has lasted this long is taken to be waiting for work."""
+_MAX_WARM_FACTOR = 10
 _ENTRIES_PER_STEP = 2_000
 _MAX_SETTLE_FACTOR = 5
 _OWNERLESS_SETTLE_FACTOR = 3
@@ -53,11 +58,18 @@ class RingView:
     """The other Pending slices."""
     active_slices: dict[str, dict[int, SliceEntry]] = field(default_factory=dict)
     """The Active slices, by their owner's uid."""
+    owned_counts: dict[str, int] = field(default_factory=dict)
+    """How many slices each owner has in any phase, by its uid."""
     moving: dict[int, SliceEntry] = field(default_factory=dict)
     """The Warming and Draining slices."""
     moving_since: dict[int, float] = field(default_factory=dict)
     pinned: dict[int, SliceEntry] = field(default_factory=dict)
+    called_off_at: dict[int, float] = field(default_factory=dict)
+    """When each slice last returned from Draining to Active in its current epoch."""
+    busy: dict[int, None] = field(default_factory=dict)
+    """The slices whose work has outlasted the balance timeout in their current epoch, the latest last."""
     backoffs: dict[str, Backoff] = field(default_factory=dict)
+    health: HealthIndex = field(default_factory=HealthIndex)
     costs: CostTable = field(default_factory=CostTable)
     move_times: deque[float] = field(default_factory=deque)
     """When recent moves away from Active members began. Like `costs`, it is kept only to balance by load."""
@@ -75,6 +87,10 @@ class RingView:
     def by_load(self) -> bool:
         return self.ring is not None and self.ring.obj.spec.balance_by == "Load"
 
+    @property
+    def spec(self) -> RingSpec:
+        return self.ring.obj.spec if self.ring else RingSpec()
+
     def live_member(self, holder: Holder | None) -> MemberEntry | None:
         return self.members.get(holder.uid) if holder else None
 
@@ -82,6 +98,23 @@ class RingView:
         return any(uid in self.members for uid in self.active_slices) or any(
             self.live_member(vslice.obj.status.owner) for vslice in self.moving.values()
         )
+
+    def problems(self) -> Problems:
+        return self.health.problems(self.owned_counts, self._owns)
+
+    def waiting_for_work(self, now: float) -> list[int]:
+        """The slices whose deferrable drain has lasted longer than it would with an idle owner."""
+        return [
+            index
+            for index, vslice in self.moving.items()
+            if vslice.obj.status.deferrable and self.moving_since[index] + WAITING_SECONDS <= now
+        ]
+
+    def warm_deadline(self, target: Holder, since: float) -> float:
+        """When a target is too late. The timeout starts again at the end of a slow list that it reported."""
+        timeout = self.spec.warm_timeout_seconds
+        start = max(since, self.health.listed_until.get(target.uid, -math.inf))
+        return min(start + timeout, since + _MAX_WARM_FACTOR * timeout)
 
     def settled_at(self, max_factor: int = _MAX_SETTLE_FACTOR) -> float:
         """When the latest burst of joins has settled, so that slices may move to the new members."""
@@ -104,6 +137,8 @@ class RingView:
             for by_uid in (self.members, self.weights, self.inactive_members, self.backoffs):
                 by_uid.pop(before.obj.metadata.uid, None)
             self._record_stop_deadline(before, now)
+            self.health.member_changed(before.obj, None, now)
+            before = None
         if after:
             uid = after.obj.metadata.uid
             if uid not in self.members:
@@ -117,6 +152,7 @@ class RingView:
             else:
                 self.weights.pop(uid, None)
                 self.inactive_members[uid] = after
+            self.health.member_changed(before.obj if before else None, after.obj, now)
             load = after.obj.status.load
             if load and self.by_load and (before is None or before.obj.status.load != load):
                 self.costs.record(load, self.active_slices.get(uid, ()), now)
@@ -129,12 +165,29 @@ class RingView:
             if after and _handoff_state(after.obj.status) == _handoff_state(before.obj.status):
                 since = began  # Only a label or a pin has changed, so the timeout keeps running.
             elif after:
-                self._update_backoff(before.obj.status, after.obj.status, now - began, now)
+                self._update_backoff(before.obj.spec.index, before.obj.status, after.obj.status, began, now)
+                self._record_call_off(before.obj.spec.index, before.obj.status, after.obj.status, began, now)
                 self._count_move(before.obj.status, after.obj.status, now)
             else:
-                self.costs.by_index.pop(before.obj.spec.index, None)
+                for by_index in (self.costs.by_index, self.called_off_at, self.busy):
+                    by_index.pop(before.obj.spec.index, None)
         if after:
             self._add_slice(after, since)
+
+    def _owns(self, uid: str, report: Report) -> bool:
+        """The slice's name was checked when the report was stored, and it ends in the slice's index."""
+        suffix = report.slice.rpartition("-")[2]
+        vslice = self.slices.get(int(suffix)) if suffix.isdecimal() else None
+        if vslice is None or not is_of_epoch(report, vslice):
+            return False
+        return vslice.obj.status.owner is not None and vslice.obj.status.owner.uid == uid
+
+    def _count_owned(self, owner: Holder | None, change: int) -> None:
+        if owner:
+            self.owned_counts[owner.uid] = self.owned_counts.get(owner.uid, 0) + change
+            if not self.owned_counts[owner.uid]:
+                del self.owned_counts[owner.uid]
+            self.health.slices_changed(owner.uid)
 
     def _record_stop_deadline(self, member: MemberEntry, now: float) -> None:
         for uid in list(takewhile(lambda uid: self.stop_deadlines[uid] <= now, self.stop_deadlines)):
@@ -144,6 +197,7 @@ class RingView:
     def _add_slice(self, vslice: SliceEntry, since: float) -> None:
         index, status = vslice.obj.spec.index, vslice.obj.status
         self.slices[index] = vslice
+        self._count_owned(status.owner, 1)
         self.ever_owned |= status.epoch > 0
         if vslice.obj.spec.pinned_to:
             self.pinned[index] = vslice
@@ -165,23 +219,40 @@ class RingView:
             self.pinned,
         ):
             by_index.pop(index, None)
+        self._count_owned(status.owner, -1)
         if status.owner and status.phase == "Active":
             del self.active_slices[status.owner.uid][index]
             if not self.active_slices[status.owner.uid]:
                 del self.active_slices[status.owner.uid]
 
-    def _update_backoff(self, before: SliceStatus, after: SliceStatus, lasted: float, now: float) -> None:
+    def _update_backoff(
+        self, index: int, before: SliceStatus, after: SliceStatus, began: float, now: float
+    ) -> None:
         """Back off a member that could not warm or open a slice, and reset the backoff once it can."""
         same_epoch = after.owner == before.owner and after.epoch == before.epoch
         if not same_epoch:
-            if before.owner and before.phase != "Draining":
+            # An owner may have closed the slice just before its move was called off.
+            asked_until = self.called_off_at.get(index, -math.inf) + self.spec.drain_timeout_seconds
+            if before.owner and before.phase != "Draining" and now >= asked_until:
                 self._back_off(before.owner, now)  # The owner released the slice without being asked.
         elif before.phase == "Warming" and before.target:
             if after.phase == "Draining":
                 if self.backoffs.get(before.target.uid, Backoff(now, 0)).until <= now:
                     self.backoffs.pop(before.target.uid, None)
-            elif self.ring and lasted >= self.ring.obj.spec.warm_timeout_seconds:
+            elif now >= self.warm_deadline(before.target, began):
                 self._back_off(before.target, now)
+
+    def _record_call_off(
+        self, index: int, before: SliceStatus, after: SliceStatus, began: float, now: float
+    ) -> None:
+        if after.owner != before.owner or after.epoch != before.epoch:
+            self.called_off_at.pop(index, None)
+            self.busy.pop(index, None)
+        elif before.phase == "Draining" and after.phase == "Active":
+            self.called_off_at[index] = now
+            if now >= began + self.spec.balance_timeout_seconds:
+                self.busy.pop(index, None)
+                self.busy[index] = None
 
     def _count_move(self, before: SliceStatus, after: SliceStatus, now: float) -> None:
         if self.by_load and after.phase == "Warming" and is_active(self.live_member(before.owner)):
@@ -197,7 +268,7 @@ class RingView:
 
 
 def _handoff_state(status: SliceStatus) -> tuple[object, ...]:
-    return status.phase, status.epoch, status.target
+    return status.phase, status.epoch, status.target, status.deferrable
 
 
 RingKey = tuple[str, str]

@@ -5,27 +5,26 @@ from msgspec.structs import replace
 
 from tests.support.model_ring import load_ring
 from vnodeslice._api.kinds import MAX_LISTED_SLICES, LoadReport
-from vnodeslice_server.balancer.heartbeat.load_reports import LoadReports, problem_with
+from vnodeslice_server.balancer.heartbeat.load_reports import problem_with
+from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 
 
 def test_a_member_is_written_once_in_15_seconds_whichever_replica_receives_its_reports():
     model = load_ring(1, 4)
-    other = LoadReports(model.cache)
+    other = MemberReports(model.cache)
     model.cache.observers.append(other)
     report, written = model.load_report("m0", [1.0] * 4), []
     for second in range(50):
         model.now += 1
-        replica = (model.loads, other)[second % 2]
-        if any(model.commit(*replica.writes_for(report, model.member("m0"), model.now, model.as_of))):
+        replica = (model.reports, other)[second % 2]
+        if any(model.commit(*model.status_writes("m0", replica, load=report))):
             written.append(second)
     assert written == [0, 15, 30, 45]
-    stale, model.now = model.member("m0"), model.now + 15
-    writes = [
-        replica.writes_for(report, stale, model.now, model.as_of)[0] for replica in (model.loads, other)
-    ]
+    model.now += 15
+    writes = [model.status_writes("m0", replica, load=report)[0] for replica in (model.reports, other)]
     assert model.commit(*writes) == [True, False]
     other.restart(model.now)
-    assert other.wanted_after(model.member("m0"), model.now + 0.5) == 15
+    assert other.load_wanted_after(model.member("m0"), model.now + 0.5) == 15
 
 
 def test_a_ring_that_balances_by_count_takes_no_report_and_clears_the_last():
@@ -34,7 +33,7 @@ def test_a_ring_that_balances_by_count_takes_no_report_and_clears_the_last():
     model.report_load("m0", report)
     model.set_spec(model.ring, balance_by="Count")
     model.now += 15
-    assert model.loads.wanted_after(model.member("m0"), model.now) is None
+    assert model.reports.load_wanted_after(model.member("m0"), model.now) is None
     assert model.report_load("m0", None) == [True]
     model.now += 15
     assert (model.report_load("m0", report), model.member("m0").obj.status.load) == ([], None)

@@ -2,11 +2,12 @@ import pytest
 
 from tests.support.model_registry import CALLER
 from tests.support.model_ring import LEASE, balanced, warming
-from vnodeslice._api.kinds import Heartbeat, HeartbeatSpec, MemberReference, Report
+from vnodeslice._api.kinds import Heartbeat, HeartbeatSpec, MemberHealth, MemberReference, Report, Watches
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
 from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan import phases
+from vnodeslice_server.balancer.plan.status import status_write
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.strategy import Caller
 from vnodeslice_server.storage.errors import Unavailable
@@ -25,7 +26,7 @@ class Driver:
         model, meta = self.model, self.member.obj.metadata
         spec = HeartbeatSpec(member=MemberReference(name=meta.name, uid=meta.uid), **spec)
         heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
-        return self._run(heartbeat_steps(heartbeat, caller, model.cache, model.loads, model.now)).status
+        return self._run(heartbeat_steps(heartbeat, caller, model.cache, model.reports, model.now)).status
 
     def error_code(self, **options):
         with pytest.raises(StatusError) as raised:
@@ -63,6 +64,36 @@ def driver():
 def test_a_plain_heartbeat_only_renews_the_lease(driver):
     status = driver.send()
     assert (status.phase, status.lease_duration_seconds, driver.actions) == ("Active", LEASE, [RenewLease])
+
+
+def test_a_health_report_that_changes_nothing_only_renews_the_lease(driver):
+    driver.send(health=MemberHealth())
+    assert driver.actions == [RenewLease]
+    driver.send(health=MemberHealth(stalled="a\tb"))
+    assert driver.model.member("a").obj.status.health.stalled == "a\\tb"
+    driver.model.now, driver.actions = driver.model.now + 60, []
+    driver.send(health=MemberHealth(stalled="a\tb"))
+    assert driver.actions == [RenewLease]
+
+
+def test_the_response_says_that_the_ring_was_deleted(driver):
+    assert driver.send().reason == ""
+    driver.model.delete_ring()
+    driver.model.step()
+    assert (driver.send().phase, driver.send().reason) == ("Leaving", "RingDeleted")
+
+
+def test_the_response_says_how_members_differ_while_they_do(driver):
+    def response():
+        model.commit(status_write(model.view, "", model.now, model.as_of)[0])
+        return driver.send().members_differ
+
+    model = driver.model
+    for name in "bc":
+        model.join(name, watches=Watches(fingerprint=name))
+    assert response() == model.condition("MembersDiffer").message
+    model.expire("c")
+    assert response() == ""
 
 
 def test_reports_are_applied_after_the_renewal_and_from_a_synced_cache():
