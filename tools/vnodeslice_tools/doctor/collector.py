@@ -89,12 +89,13 @@ class _Collector:
             own = self._cluster.credentials.namespace
             scope = f"{_API}/namespaces/{quote(own, safe='')}"
             found["rings"] = await _or_unknown(self._list(f"{scope}/rings"))
-        found["moving_slices"] = found["rings"]
+        found["moving_slices"] = found["members"] = found["rings"]
         if not isinstance(found["rings"], Unknown):
             moving = "status.phase!=Active,status.phase!=Pending"
             found["moving_slices"] = await _or_unknown(
                 self._list(f"{scope}/virtualnodeslices", fieldSelector=moving)
             )
+            found["members"] = await _or_unknown(self._list(f"{scope}/members"))
         if found["request_failure"]:
             down = Unknown("this check needs the server, which does not respond", "Fix the failures above.")
             found |= {name: down for name in ("samples", "rings") if isinstance(found[name], Unknown)}

@@ -50,6 +50,7 @@ class Facts:
     rings_namespace: str
     """This is empty if the rings were listed across all namespaces."""
     moving_slices: list[Manifest] | Unknown
+    members: list[Manifest] | Unknown
 
     def metric(self, name: str) -> list[Sample]:
         """Return a metric's samples, from whichever server replica was scraped."""

@@ -1,11 +1,13 @@
-"""Checks that no ring is stuck. Ages compare this machine's clock with the server's timestamps."""
+"""Checks that each ring is healthy. Ages compare this machine's clock with the server's timestamps."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 
+from vnodeslice_tools.doctor import ring_health
 from vnodeslice_tools.doctor.check_results import CheckResult, failed, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
+from vnodeslice_tools.health import health_of
 from vnodeslice_tools.shipped import Manifest, condition
 
 MARGIN_SECONDS = 5
@@ -33,11 +35,20 @@ def _problems(facts: Facts, rings: list[Manifest]) -> Iterator[CheckResult]:
     named = {f"{ring['metadata']['namespace']}/{ring['metadata']['name']}": ring for ring in rings}
     for name, ring in named.items():
         yield from _ownership(facts, name, ring, unowned.get(name, 0))
-    moving = defaultdict(list)
-    for vslice in known(facts.moving_slices):
-        moving[f"{vslice['metadata']['namespace']}/{vslice['spec']['ring']}"].append(vslice)
+        yield from ring_health.from_conditions(name, ring)
+    members = _by_ring(known(facts.members))
     for name, ring in named.items():
-        yield from _moves(facts, name, ring["spec"], moving[name])
+        yield from ring_health.from_members(name, ring, members[name])
+    moving = _by_ring(known(facts.moving_slices))
+    for name, ring in named.items():
+        yield from _moves(facts, name, ring["spec"], moving[name], members[name])
+
+
+def _by_ring(items: list[Manifest]) -> defaultdict[str, list[Manifest]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[f"{item['metadata']['namespace']}/{item['spec']['ring']}"].append(item)
+    return groups
 
 
 def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Iterator[CheckResult]:
@@ -49,6 +60,8 @@ def _ownership(facts: Facts, name: str, ring: Manifest, unowned_now: int) -> Ite
             _age(facts, ring["metadata"]["creationTimestamp"]) > spec["leaseDurationSeconds"] + MARGIN_SECONDS
         )
         yield (failed if late else warning)(f"{name} has not been planned", _NO_PLANNER)
+    elif ring_health.explains_unready(ring):
+        return
     elif ready["status"] != "True":
         age, reason = _age(facts, ready["lastTransitionTime"]), ready["reason"]
         late = age > spec["leaseDurationSeconds"] + 15 * spec["settleSeconds"] + MARGIN_SECONDS
@@ -76,11 +89,18 @@ def _deletion(facts: Facts, name: str, ring: Manifest) -> CheckResult:
     )
 
 
-def _moves(facts: Facts, name: str, spec: Manifest, moving: list[Manifest]) -> Iterator[CheckResult]:
+def _moves(
+    facts: Facts, name: str, spec: Manifest, moving: list[Manifest], members: list[Manifest]
+) -> Iterator[CheckResult]:
     """Report moves that the planner should have ended by dropping the target or evicting the owner."""
     overdue = []
+    listing = {member["metadata"]["uid"] for member in members if health_of(member).listing}
     for vslice in moving:
         status = vslice["status"]
+        if status.get("deferrable"):
+            continue  # Its owner still serves its keys.
+        if status["phase"] == "Warming" and status.get("target", {}).get("uid") in listing:
+            continue  # The planner waits for a list that makes progress.
         limit = spec["warmTimeoutSeconds"]
         if status["phase"] == "Draining":
             limit = spec["drainTimeoutSeconds"] + 2 * status["owner"]["leaseDurationSeconds"]

@@ -31,5 +31,6 @@ def _suggestions(cluster: Cluster, name: str) -> str:
     except ClusterError as error:
         return "vnodeslice is not installed in this cluster." if error.code == 404 else "Check the -n flag."
     found = sorted((ring["metadata"] for ring in listed), key=lambda metadata: metadata["name"] != name)
-    named = ", ".join(f"{each['name']} -n {each['namespace']}" for each in found[:_MAX_SUGGESTIONS])
-    return f"Try: {named}" if named else "The cluster has no Rings."
+    named = ", ".join(f"{each['name']} in {each['namespace']}" for each in found[:_MAX_SUGGESTIONS])
+    more = ", and more" if len(found) > _MAX_SUGGESTIONS else ""
+    return f"These Rings exist: {named}{more}." if named else "The cluster has no Rings."

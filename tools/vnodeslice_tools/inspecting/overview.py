@@ -5,6 +5,8 @@ import itertools
 from collections import Counter
 from typing import Any, NamedTuple
 
+from vnodeslice._api.kinds import MemberHealth, slice_name
+from vnodeslice_tools.health import health_of
 from vnodeslice_tools.shipped import Manifest
 
 EVENTS_SHOWN = 8
@@ -16,6 +18,9 @@ class SliceSummary(NamedTuple):
     phase: str
     owner: str
     target: str
+    epoch: int = 0
+    crash_loop: str = ""
+    unopened: bool = False
 
 
 MISSING = SliceSummary("Pending", "", "")
@@ -29,6 +34,7 @@ class Overview:
         self.numbers: dict[str, int] = {}
         """A stable number for each member's uid, so that its letter and colour stay as others come and go."""
         self._free_numbers: list[int] = []
+        self._health: dict[str, MemberHealth] = {}
         self._vslices: dict[int, SliceSummary] = {}
         self._events: dict[str, Manifest] = {}
 
@@ -47,13 +53,31 @@ class Overview:
         else:
             status = item["status"]
             owner, target = (status.get(role, {}).get("uid", "") for role in ("owner", "target"))
-            self._vslices[item["spec"]["index"]] = SliceSummary(status["phase"], owner, target)
+            self._vslices[item["spec"]["index"]] = SliceSummary(
+                status["phase"],
+                owner,
+                target,
+                status.get("epoch", 0),
+                status.get("crashLoop", {}).get("state", ""),
+            )
 
     def vslices(self) -> list[SliceSummary]:
         """Return the slices in hash order. A slice whose owner no longer exists counts as Pending."""
         count = self.ring["spec"]["slices"] if self.ring else 0
-        found = (self._vslices.get(index, MISSING) for index in range(count))
-        return [vslice if vslice.owner in self.members else MISSING for vslice in found]
+        unopened = {
+            (uid, each.slice, each.epoch) for uid, health in self._health.items() for each in health.unopened
+        }
+        vslices = []
+        for index in range(count):
+            vslice = self._vslices.get(index, MISSING)
+            if vslice.owner not in self.members:
+                vslice = MISSING._replace(crash_loop=vslice.crash_loop) if vslice.crash_loop else MISSING
+            elif self._health[vslice.owner].stalled or (
+                unopened and (vslice.owner, slice_name(self.name, index), vslice.epoch) in unopened
+            ):
+                vslice = vslice._replace(unopened=True)
+            vslices.append(vslice)
+        return vslices
 
     def member_rows(self, vslices: list[SliceSummary]) -> list[dict[str, Any]]:
         owned = Counter(vslice.owner for vslice in vslices)
@@ -62,7 +86,7 @@ class Overview:
         rows = []
         for uid in sorted(self.members, key=self.numbers.__getitem__):
             member = self.members[uid]
-            load = member["status"].get("load")
+            load, health = member["status"].get("load"), self._health[uid]
             rows.append(
                 {
                     "name": member["metadata"]["name"],
@@ -75,6 +99,10 @@ class Overview:
                     "departing": departing[uid],
                     "load": None if load is None else load.get("cost", 0.0),
                     "objects": None if load is None else load.get("objects", 0),
+                    "unopened": owned[uid] if health.stalled else health.unopened_count,
+                    "failing": health.failing_count,
+                    "queued": health.queued,
+                    "health": member["status"].get("health"),
                 }
             )
         return rows
@@ -93,7 +121,7 @@ class Overview:
         """Return the output of `-o json`. Adjacent slices in the same state form one item of `ranges`."""
         vslices, ranges, first = self.vslices(), [], 0
         names = {uid: member["metadata"]["name"] for uid, member in self.members.items()}
-        for (phase, owner, target), run in itertools.groupby(vslices):
+        for (phase, owner, target), run in itertools.groupby(vslices, key=lambda vslice: vslice[:3]):
             last = first + len(list(run)) - 1
             holders = {"owner": names.get(owner), "target": names.get(target)}
             ranges.append({"firstSlice": first, "lastSlice": last, "phase": phase, **holders})
@@ -106,17 +134,22 @@ class Overview:
             "conditions": ring.get("status", {}).get("conditions", []),
             "members": self.member_rows(vslices),
             "ranges": ranges,
+            "crashLoops": [
+                {"slice": slice_name(self.name, index), "state": vslice.crash_loop}
+                for index, vslice in enumerate(vslices)
+                if vslice.crash_loop
+            ],
             "events": self.event_rows(),
         }
 
     def _observe_member(self, uid: str, member: Manifest | None) -> None:
         if member is not None:
-            self.members[uid] = member
+            self.members[uid], self._health[uid] = member, health_of(member)
             if uid not in self.numbers:
                 free = self._free_numbers
                 self.numbers[uid] = heapq.heappop(free) if free else len(self.numbers)
         elif uid in self.members:
-            del self.members[uid]
+            del self.members[uid], self._health[uid]
             heapq.heappush(self._free_numbers, self.numbers.pop(uid))
 
 

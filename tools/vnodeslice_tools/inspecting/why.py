@@ -4,7 +4,6 @@ import asyncio
 import re
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from vnodeslice._api.hashing import format_bound
@@ -15,12 +14,10 @@ from vnodeslice._kube.discovery import ApiResource
 from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.inspecting.diagnosis import KeyFacts, KeyPage
+from vnodeslice_tools.inspecting.health_port import ANOTHER_MEMBER, NoPage, check_address, fetch_page
 from vnodeslice_tools.shipped import Manifest
 
-_ADDRESS = re.compile(r"(?:[A-Za-z0-9_][A-Za-z0-9._-]*|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}")
 _KEY = re.compile(r"(?:[^/\s]*/)?[^/\s]+")
-_HEALTH_SECONDS = 3
-_MAX_PAGE_BYTES = 1 << 20
 
 
 def collect_key_facts(
@@ -28,25 +25,29 @@ def collect_key_facts(
 ) -> KeyFacts:
     if not _KEY.fullmatch(key) or not key.isprintable():
         raise ToolError(f"{key!r} is not a valid key: use NAMESPACE/NAME, or NAME if it is cluster-scoped")
-    if address is not None and not _ADDRESS.fullmatch(address):
-        raise ToolError(f"--address must be HOST:PORT, not {address!r}")
+    check_address(address)
     namespace, spec = ring["metadata"]["namespace"], ring["spec"]
+    object_key = key if "/" in key else f"/{key}"
     if spec["shardBy"] == "UID" and (resource or "/" in key):
         key = _uid_of(cluster, resource, key)
     elif spec["shardBy"] == "Name" and "/" not in key:
-        key = f"/{key}"
+        key = object_key
     point = point_of(spec["shardBy"], key)
     name = slice_name(ring["metadata"]["name"], point * spec["slices"] >> 64)
     vslice = cluster.find(resource_path("virtualnodeslices", namespace, name))
-    facts = KeyFacts(ring=ring, key=key, hash=format_bound(point), slice_name=name, vslice=vslice)
+    facts = KeyFacts(
+        ring=ring, key=key, object_key=object_key, hash=format_bound(point), slice_name=name, vslice=vslice
+    )
     if holder := facts.status.get("owner"):
         member = cluster.find(resource_path("members", namespace, holder["name"]))
         if member and member["metadata"]["uid"] == holder["uid"]:
             facts.owner = member
             facts.address = address or member["spec"].get("address", "")
     if facts.owner and facts.address:
-        answer = asyncio.run(_fetch_key_page(facts.address, key, facts.owner["metadata"]["name"]))
-        facts.page, facts.health_error = (None, answer) if isinstance(answer, str) else (answer, "")
+        try:
+            facts.page = asyncio.run(_fetch_key_page(facts.address, key, facts.owner["metadata"]["name"]))
+        except NoPage as error:
+            facts.health_error = str(error)
     return facts
 
 
@@ -68,45 +69,11 @@ def _uid_of(cluster: Cluster, resource: str | None, key: str) -> str:
     return str(found["metadata"]["uid"])
 
 
-async def _fetch_key_page(address: str, key: str, member: str) -> KeyPage | str:
-    """Fetch the owner's page on the key, or return the reason why that failed.
-
-    A member chooses its own address, so the address is untrusted. No credentials are sent, redirects are not
-    followed, and a response is shown only if it is a valid page.
-    """
-    if not _ADDRESS.fullmatch(address):
-        return "the address is not HOST:PORT"
-    params = {"key": key, "format": "json"}
-    try:
-        async with (
-            asyncio.timeout(_HEALTH_SECONDS),
-            aiohttp.ClientSession() as session,
-            session.get(f"http://{address}/key", params=params, allow_redirects=False) as response,
-        ):
-            page = _decode(await _read(response)) if response.status == 200 else None
-    except TimeoutError:
-        return f"no answer within {_HEALTH_SECONDS} s"
-    except (aiohttp.ClientConnectorError, aiohttp.InvalidURL, UnicodeError):
-        return "cannot connect"
-    except (aiohttp.ClientError, OSError):
-        page = None
-    if page is None:
-        return "the address is not a member's health port"
-    return page if page.member.name == member else "the address belongs to another member"
-
-
-async def _read(response: aiohttp.ClientResponse) -> bytes:
-    body = b""
-    while len(body) < _MAX_PAGE_BYTES and (chunk := await response.content.read(_MAX_PAGE_BYTES)):
-        body += chunk
-    return body
-
-
-def _decode(body: bytes) -> KeyPage | None:
-    try:
-        return msgspec.json.decode(body, type=KeyPage)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError):
-        return None
+async def _fetch_key_page(address: str, key: str, member: str) -> KeyPage:
+    page = await fetch_page(address, "/key", {"key": key, "format": "json"}, KeyPage)
+    if page.member.name != member:
+        raise NoPage(ANOTHER_MEMBER)
+    return page
 
 
 def report(facts: KeyFacts, cause: str) -> dict[str, Any]:
@@ -127,5 +94,9 @@ def report(facts: KeyFacts, cause: str) -> dict[str, Any]:
         "address": facts.address or None,
         "health": msgspec.to_builtins(facts.page),
         "healthError": facts.health_error or None,
+        "deferrable": facts.deferred,
+        "crashLoop": status.get("crashLoop"),
+        "ownerHealth": facts.owner and facts.owner["status"].get("health"),
+        "membersDiffer": facts.members_differ or None,
         "cause": cause,
     }

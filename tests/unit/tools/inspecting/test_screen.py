@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from rich.cells import cell_len
 
+from tests.unit.tools import ring_objects
 from vnodeslice_tools.inspecting.overview import Overview
 from vnodeslice_tools.inspecting.screen import draw
 
@@ -115,3 +116,59 @@ def test_untrusted_text_cannot_control_the_terminal_or_break_a_line():
     lines = plain(view)
     assert all(line.isprintable() and cell_len(line) <= 80 for line in lines)
     assert lines[-1].endswith(r"\x1b[2J\nforged\t[bold]")
+
+
+def ring_in_trouble():
+    view, cause = Overview("shop", "web"), "web-0 cannot open web-00001. " * 6 + "[b]The list is forbidden."
+    conditions = [
+        ("Ready", "False", "SlicesNotOpen", cause),
+        ("Balanced", "False", "SlicesNotOpen", cause),
+        ("CrashLoop", "True", "HeldBack", "web-00007 is held back."),
+        ("Degraded", "True", "KeysFailing", "Keys fail."),
+        ("MembersDiffer", "True", "WatchesDiffer", "web-1 lacks \x1b[2J."),
+    ]
+    view.observe("rings", ring_objects.ring(*conditions))
+    health = ring_objects.unopened(index=1) | ring_objects.failing("shop/a", count=40) | {"queued": 1200}
+    view.observe("members", ring_objects.member("web-0", **health))
+    view.observe("members", ring_objects.member("web-1"))
+    for index in range(6):
+        view.observe("virtualnodeslices", ring_objects.vslice(index, owner=f"web-{index // 3}"))
+    for index, state in ((6, "Suspected"), (7, "HeldBack")):
+        view.observe(
+            "virtualnodeslices", ring_objects.vslice(index, "Pending", None, crashLoop={"state": state})
+        )
+    return view
+
+
+def test_problems_show_in_the_counts_the_conditions_the_band_and_the_table():
+    view = ring_in_trouble()
+    assert plain(view)[1:] == [
+        "Members: 2   Slices: 8   Moving: 0   Unowned: 2",
+        "Not open: 1   Held back: 1   Failing keys: 40   Queued keys: 1,200",
+        "SlicesNotOpen: web-0 cannot open web-00001. web-0 cannot open web-00001. web-0",
+        "  cannot open web-00001. web-0 cannot open web-00001. web-0 cannot open web-00..",
+        "CrashLoop: web-00007 is held back.",
+        "Degraded: Keys fail.",
+        r"MembersDiffer: web-1 lacks \x1b[2J.",
+        "",
+        "0x00 aaaaaaaa!!!!!!!!aaaaaaaabbbbbbbbbbbbbbbbbbbbbbbb........########",
+        "     letter: owner   ~ warming   > draining   . unowned",
+        "     ! not open   # held back",
+        "",
+        "  IDENTITY  PHASE   WEIGHT  SLICES  MOVING  UNOPENED  FAILING  QUEUED",
+        "a web-0     Active     100       3                 1       40    1200  |||||||||",
+        "b web-1     Active     100       3                                     |||||||||",
+    ]
+    assert "[b]The list is forbidden." in "\n".join(plain(view, height=None))
+
+
+def test_problems_do_not_split_the_ranges_of_the_json_report():
+    report = ring_in_trouble().report()
+    assert [(each["firstSlice"], each["lastSlice"]) for each in report["ranges"]] == [(0, 2), (3, 5), (6, 7)]
+    assert report["crashLoops"][-1] == {"slice": "web-00007", "state": "HeldBack"}
+
+
+def test_a_report_on_an_earlier_epoch_marks_no_slice():
+    view = ring_in_trouble()
+    view.observe("virtualnodeslices", ring_objects.vslice(1, epoch=8))
+    assert not any(vslice.unopened for vslice in view.vslices())
