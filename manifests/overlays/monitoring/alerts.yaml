@@ -16,8 +16,51 @@ spec:
           annotations:
             summary: "{{ $value }} slices of {{ $labels.ring_namespace }}/{{ $labels.ring }} have no owner."
             description: Their keys are not being reconciled. The Ring's Ready condition says why.
+        - alert: VnodesliceSlicesNotOpen
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_unopened_slices) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $value }} slices of {{ $labels.ring_namespace }}/{{ $labels.ring }} have an owner that does not work on them."
+            description: Their keys are not being reconciled. The Ring's Ready condition names the member and the cause.
+        - alert: VnodesliceWatchFailing
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_failing_watches) > 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: Members of {{ $labels.ring_namespace }}/{{ $labels.ring }} cannot read a resource that they watch.
+            description: Changes to it are missed. Run `vnodeslice doctor`, which names the resource and the error.
+        - alert: VnodesliceSliceHeldBack
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_held_back_slices) > 0
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $value }} slices of {{ $labels.ring_namespace }}/{{ $labels.ring }} are held back, because their owners keep dying."
+            description: Their keys are not being reconciled. The Ring's CrashLoop condition names the slices.
+        - alert: VnodesliceKeysFailing
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_failing_keys) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value }} keys of {{ $labels.ring_namespace }}/{{ $labels.ring }} keep failing."
+            description: List them with `vnodeslice why {{ $labels.ring }} --failing -n {{ $labels.ring_namespace }}`.
+        - alert: VnodesliceBacklog
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_backlogged_members) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: On {{ $value }} members of {{ $labels.ring_namespace }}/{{ $labels.ring }}, keys wait over a minute for a worker.
+            description: Add replicas or workers, or make the handlers faster.
+        - alert: VnodesliceMembersDiffer
+          # Members may differ during a rollout.
+          expr: max by (ring_namespace, ring) (vnodeslice_ring_members_differ) > 0
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: The members of {{ $labels.ring_namespace }}/{{ $labels.ring }} watch different things.
+            description: Some keys may never be reconciled. The Ring's MembersDiffer condition says who differs in what.
         - alert: VnodesliceMoveStuck
           # This is longer than the default warm timeout, and than it takes to evict an owner that does not drain.
+          # The metric leaves out moves that wait for running work, since their keys are still served.
           expr: max by (ring_namespace, ring) (vnodeslice_ring_oldest_move_seconds) > 180
           for: 1m
           labels: {severity: warning}

@@ -9,6 +9,13 @@ tests:
       - {series: 'vnodeslice_planner{instance="a"}', values: 1+0x40}
       - {series: 'vnodeslice_planner{instance="b"}', values: 0+0x40}
       - {series: 'vnodeslice_ring_unowned_slices{ring="failover"}', values: 0+0x28 9 9 0+0x10}
+      - {series: 'vnodeslice_ring_unopened_slices{ring="slow-list"}', values: 0+0x28 9 9 0+0x10}
+      - {series: 'vnodeslice_ring_failing_watches{ring="upgrade"}', values: 0+0x25 1+0x4 0+0x10}
+      - {series: 'vnodeslice_ring_held_back_slices{ring="lifted"}', values: 1+0x20 0+0x20}
+      - {series: 'vnodeslice_ring_failing_keys{ring="retrying"}', values: 0+0x15 3+0x14 0+0x10}
+      - {series: 'vnodeslice_ring_backlogged_members{ring="starting"}', values: 0+0x15 3+0x14 0+0x10}
+      - {series: 'vnodeslice_ring_members_differ{ring="rollout"}', values: 0 1+0x29 0+0x10}
+      - {series: 'vnodeslice_ring_deferred_slices{ring="long-handlers"}', values: 4+0x40}
       - {series: 'vnodeslice_ring_oldest_move_seconds{ring="slow"}', values: 119+0x40}
       - {series: 'vnodeslice_ring_member_changes_total{change="left"}', values: 0+5x40}
       - {series: 'vnodeslice_ring_member_changes_total{change="expired"}', values: 0+0x20 2+0x20}
@@ -32,6 +39,13 @@ tests:
       - {series: 'vnodeslice_planner', values: 0+0x40}
       - {series: 'vnodeslice_ring_unowned_slices{instance="a", ring_namespace="n", ring="web"}', values: 9+0x40}
       - {series: 'vnodeslice_ring_unowned_slices{instance="b", ring_namespace="n", ring="web"}', values: 9+0x40}
+      - {series: 'vnodeslice_ring_unopened_slices{instance="a", ring_namespace="n", ring="web"}', values: 2+0x40}
+      - {series: 'vnodeslice_ring_failing_watches{instance="a", ring_namespace="n", ring="web"}', values: 2+0x40}
+      - {series: 'vnodeslice_ring_held_back_slices{instance="a", ring_namespace="n", ring="web"}', values: 2+0x40}
+      - {series: 'vnodeslice_ring_failing_keys{instance="a", ring_namespace="n", ring="web"}', values: 2+0x40}
+      - {series: 'vnodeslice_ring_failing_keys{instance="b", ring_namespace="n", ring="web"}', values: 2+0x40}
+      - {series: 'vnodeslice_ring_backlogged_members{instance="a", ring_namespace="n", ring="web"}', values: 2+0x40}
+      - {series: 'vnodeslice_ring_members_differ{instance="a", ring_namespace="n", ring="web"}', values: 1+0x40}
       - {series: 'vnodeslice_ring_oldest_move_seconds', values: 0+60x40}
       - {series: 'vnodeslice_ring_member_changes_total{change="expired"}', values: 0+0x20 3+0x20}
       - {series: 'vnodeslice_deadline_seconds', values: 0+0x40}
@@ -50,6 +64,12 @@ tests:
         eval_time: 30m
         exp_samples:
           - {value: 1, labels: '{alertname="VnodesliceSlicesUnowned"}'}
+          - {value: 1, labels: '{alertname="VnodesliceSlicesNotOpen"}'}
+          - {value: 1, labels: '{alertname="VnodesliceWatchFailing"}'}
+          - {value: 1, labels: '{alertname="VnodesliceSliceHeldBack"}'}
+          - {value: 1, labels: '{alertname="VnodesliceKeysFailing"}'}
+          - {value: 1, labels: '{alertname="VnodesliceBacklog"}'}
+          - {value: 1, labels: '{alertname="VnodesliceMembersDiffer"}'}
           - {value: 1, labels: '{alertname="VnodesliceMoveStuck"}'}
           - {value: 1, labels: '{alertname="VnodesliceMembersLost"}'}
           - {value: 1, labels: '{alertname="VnodesliceMemberPaused"}'}
@@ -70,6 +90,13 @@ tests:
             exp_annotations:
               summary: 9 slices of n/web have no owner.
               description: Their keys are not being reconciled. The Ring's Ready condition says why.
+      - alertname: VnodesliceKeysFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, ring_namespace: "n", ring: web}
+            exp_annotations:
+              summary: 2 keys of n/web keep failing.
+              description: List them with `vnodeslice why web --failing -n n`.
   - name: nothing to scrape
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
