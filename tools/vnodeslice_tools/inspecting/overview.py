@@ -83,10 +83,12 @@ class Overview:
         owned = Counter(vslice.owner for vslice in vslices)
         arriving = Counter(vslice.target for vslice in vslices)
         departing = Counter(vslice.owner for vslice in vslices if vslice.phase != "Active")
+        unopened = Counter(vslice.owner for vslice in vslices if vslice.unopened)
         rows = []
         for uid in sorted(self.members, key=self.numbers.__getitem__):
             member = self.members[uid]
             load, health = member["status"].get("load"), self._health[uid]
+            unlisted = max(0, health.unopened_count - len(health.unopened))
             rows.append(
                 {
                     "name": member["metadata"]["name"],
@@ -99,7 +101,7 @@ class Overview:
                     "departing": departing[uid],
                     "load": None if load is None else load.get("cost", 0.0),
                     "objects": None if load is None else load.get("objects", 0),
-                    "unopened": owned[uid] if health.stalled else health.unopened_count,
+                    "unopened": min(owned[uid], unopened[uid] + unlisted),
                     "failing": health.failing_count,
                     "queued": health.queued,
                     "health": member["status"].get("health"),

@@ -172,3 +172,4 @@ def test_a_report_on_an_earlier_epoch_marks_no_slice():
     view = ring_in_trouble()
     view.observe("virtualnodeslices", ring_objects.vslice(1, epoch=8))
     assert not any(vslice.unopened for vslice in view.vslices())
+    assert "Not open" not in "\n".join(plain(view))
