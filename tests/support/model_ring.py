@@ -33,7 +33,7 @@ from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.storage.cache import WatchCache
-from vnodeslice_server.storage.records import EtcdLease
+from vnodeslice_server.storage.records import EtcdLease, with_metadata
 
 LEASE = 10
 
@@ -104,6 +104,9 @@ class ModelRing:
 
     def set_spec(self, entry, **changes):
         self.commit(entry.replaced_by(replace(entry.obj, spec=replace(entry.obj.spec, **changes))))
+
+    def annotate(self, entry, annotations):
+        self.commit(entry.replaced_by(with_metadata(entry.obj, annotations=annotations)))
 
     def delete_ring(self):
         self.commit(delete_write(RINGS, self.ring))

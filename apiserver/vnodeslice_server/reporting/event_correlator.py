@@ -19,6 +19,9 @@ _TEXTS = {
     "left": ("Normal", "MemberLeft", "Left after handing over: {}."),
     "expired": ("Warning", "MemberExpired", "Lease expired: {}."),
     "evicted": ("Warning", "MemberEvicted", "Evicted for holding on to a Draining slice: {}."),
+    "suspected": ("Warning", "SlicesSuspected", "Being tested, because their owners kept dying: {}."),
+    "held back": ("Warning", "SliceHeldBack", "Held back for making its owners crash: {}."),
+    "cleared": ("Normal", "SliceCleared", "No longer suspected or held back: {}."),
 }
 
 
@@ -49,9 +52,9 @@ class EventCorrelator:
             return False
         aggregate = self._queued.setdefault(key, _Aggregate(event.ring))
         aggregate.ring = event.ring
-        aggregate.count += 1 if event.member else event.grants
-        if event.member and len(aggregate.names) < _MAX_NAMES:
-            aggregate.names.append(event.member.metadata.name)
+        aggregate.count += 1 if event.subject else event.grants
+        if event.subject and len(aggregate.names) < _MAX_NAMES:
+            aggregate.names.append(event.subject.metadata.name)
         return True
 
     def take(self, now: float) -> OutgoingEvent | None:

@@ -71,7 +71,7 @@ class RingMetrics:
             oldest.add_metric(key, now - min(timed, default=now))
             deferred.add_metric(key, len(view.moving) - len(timed))
             unopened.add_metric(key, status.unopened_slices)
-            held_back.add_metric(key, 0)
+            held_back.add_metric(key, len(view.withheld()))
             failing_watches.add_metric(key, sum(map(len, view.problems().failing_watches.values())))
             failing_keys.add_metric(key, status.failing_keys)
             queued.add_metric(key, status.queued_keys)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vnodeslice._api.kinds import Member, Ring, SliceStatus, VirtualNodeSlice
+from vnodeslice._api.kinds import CrashLoop, Member, Ring, SliceStatus, VirtualNodeSlice
 from vnodeslice_server.balancer.plan.view import RingKey, RingView, RingViews
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import CacheEvent
@@ -17,8 +17,8 @@ MEMBER_CHANGES = ("joined", "left", "expired", "evicted")
 class RingEvent(NamedTuple):
     ring: Ring
     change: str
-    """This is one of MEMBER_CHANGES, or `rebalanced`."""
-    member: Member | None = None
+    """This is one of MEMBER_CHANGES, `rebalanced`, or for a slice `suspected`, `held back` or `cleared`."""
+    subject: Member | VirtualNodeSlice | None = None
     grants: int = 0
 
 
@@ -61,6 +61,8 @@ class RingObserver:
                 self._ring_changed(counters, before, after)
             else:
                 self._slice_changed(view, counters, before, after.status, event.time)
+                if change := _crash_loop_change(view, before.status.crash_loop, after.status.crash_loop):
+                    self.on_ring_event(RingEvent(view.ring.obj, change, after))
         self.views.observe(event)
 
     def _ring_changed(self, counters: RingCounters, before: Ring, after: Ring) -> None:
@@ -90,14 +92,17 @@ def _member_change(view: RingView, before: Member | None, after: Member | None) 
     if after is not None:
         return "evicted" if after.status.phase == "Evicted" else None
     # A member that is Active or still owns a slice can be removed only by the expiry of its lease.
-    uid = before.metadata.uid
-    owners = (vslice.obj.status.owner for vslice in view.moving.values())
-    expired = (
-        before.status.phase == "Active"
-        or uid in view.active_slices
-        or any(owner and owner.uid == uid for owner in owners)
-    )
+    expired = before.status.phase == "Active" or before.metadata.uid in view.owned_counts
     return "expired" if expired else "left"
+
+
+def _crash_loop_change(view: RingView, before: CrashLoop | None, after: CrashLoop | None) -> str | None:
+    if before is None:
+        return "suspected" if after else None
+    if after is None:
+        # Most suspects are cleared along the way, which is only worth an Event if none is left.
+        return "cleared" if before.delay_seconds or len(view.crash_loops) == 1 else None
+    return "held back" if after.state == "HeldBack" != before.state else None
 
 
 def _balanced(ring: Ring) -> bool:

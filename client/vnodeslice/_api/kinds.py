@@ -126,7 +126,8 @@ class RingStatus(Model, frozen=True, kw_only=True):
             "Balanced: ready, and no move is running or wanted. "
             "HotSlice, with balanceBy Load: some slice alone costs more than any member's share. "
             "Degraded: keys keep failing, or wait long for a worker. "
-            "MembersDiffer: members watch different things."
+            "MembersDiffer: members watch different things. "
+            "CrashLoop: some slices are suspected of making their owners crash, or are held back for it."
         ),
     ] = []
 
@@ -353,6 +354,13 @@ class CrashLoop(Model, frozen=True, kw_only=True):
     ]
     deaths: Annotated[int, Meta(description="How many of its owners have died in a row.")] = 0
     delay_seconds: Annotated[int, Meta(description="How long it is held back this time.")] = 0
+    deaths_alone: Annotated[
+        int, Meta(description="How many of those died while testing only this slice.")
+    ] = 0
+    trial_seconds: Annotated[int, Meta(description="How long a member must live with it to clear it.")] = 0
+    last_owner_uid: Annotated[str, Meta(description="The uid of the Member that died last.")] = field(
+        default="", name="lastOwnerUID"
+    )
 
 
 class SliceStatus(Model, frozen=True, kw_only=True):

@@ -65,7 +65,7 @@ def test_after_each_change_the_ring_is_balanced_with_the_fewest_moves(slices, hi
         if wanted:
             assert_even(model, wanted)
             assert grants == fewest_grants(before, wanted, slices)
-            assert model.reasons == {"Ready": "AllOwned", "Balanced": "Even"}
+            assert (model.reasons["Ready"], model.reasons["Balanced"]) == ("AllOwned", "Even")
 
 
 @seeded

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from vnodeslice._api.kinds import RingSpec
@@ -23,6 +23,10 @@ class UnsettledSlices:
     """The Warming slices, by their target's uid and their index. They can still get another target."""
     destinations: dict[int, str] = field(default_factory=dict)
     """For the index of each moving slice, the uid of the member that will own it after the move."""
+    left_out: set[int] = field(default_factory=set)
+    """The slices that have a crash loop record, or get one now. They are not part of any member's share."""
+    testers: Mapping[str, int] = field(default_factory=dict)
+    """How many of those are being tested on each member, by its uid."""
 
 
 class Allocation(ABC):
@@ -38,6 +42,11 @@ class Allocation(ABC):
         }
         # If every member is backed off, none is excluded: an owner that may fail again is better than none.
         self._excluded = self.backed_off if len(self.backed_off) < len(self._eligible) else set()
+        self._total = spec.slices - len(unsettled.left_out)
+        # Other slices would suffer from a failed trial, or could cause it, so they avoid the tester.
+        avoided = self._excluded | (unsettled.testers.keys() & self._eligible.keys())
+        if (len(self._eligible) - len(avoided)) * self._max_slices >= self._total:
+            self._excluded = avoided
         self._counts = Counter({uid: len(vslices) for uid, vslices in view.active_slices.items()})
         self._counts.update(unsettled.destinations.values())
         self._pins: dict[int, MemberEntry] = {}
@@ -60,6 +69,9 @@ class Allocation(ABC):
     def rebalance(self) -> Iterator[Move]:
         """Choose the moves that balance the slices among the Active members."""
 
+    def _capacity(self, uid: str) -> int:
+        return max(0, self._max_slices - self._unsettled.testers.get(uid, 0))
+
     def _moves_to_pins(self) -> Iterator[Move]:
         for index, vslice in self._misplaced.items():
             if self._can_redirect(vslice):
@@ -74,10 +86,10 @@ class Allocation(ABC):
         by_identity = {member.obj.spec.identity: member for member in oldest_first}
         for index, vslice in sorted(self._view.pinned.items()):
             member = by_identity.get(vslice.obj.spec.pinned_to)
-            if member is None:
+            if member is None or index in self._unsettled.left_out:
                 continue
             uid, destination = member.obj.metadata.uid, self._destination(vslice)
-            if pins[uid] >= self._max_slices or (uid in self._excluded and uid != destination):
+            if pins[uid] >= self._capacity(uid) or (uid in self._excluded and uid != destination):
                 continue
             pins[uid] += 1
             self._pins[index] = member

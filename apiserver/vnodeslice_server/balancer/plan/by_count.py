@@ -21,7 +21,7 @@ class ByCount(Allocation):
             demand(view.weights[uid], count(uid, 0), pinned(uid, 0), self._limit(uid))
             for uid in self._eligible
         ]
-        quotas = dict(zip(self._eligible, shares(spec.slices, demands), strict=True))
+        quotas = dict(zip(self._eligible, shares(self._total, demands), strict=True))
         self._deficit = {uid: gap for uid, quota in quotas.items() if (gap := quota - count(uid, 0)) > 0}
         self._surplus = {uid: gap for uid in view.weights if (gap := count(uid, 0) - quotas.get(uid, 0)) > 0}
         self._deficit_heap = [(-gap, order, uid) for order, (uid, gap) in enumerate(self._deficit.items())]
@@ -63,7 +63,9 @@ class ByCount(Allocation):
                     yield vslice, member
 
     def _limit(self, uid: str) -> int:
-        return min(self._max_slices, self._counts[uid]) if uid in self._excluded else self._max_slices
+        if uid in self._excluded:
+            return min(self._capacity(uid), self._counts[uid])
+        return self._capacity(uid) if self._unsettled.testers else self._max_slices
 
     def _movable(self, uid: str, *, busy_too: bool) -> Iterable[SliceEntry]:
         """The slices that a member could give up: those that it is still warming, then its newest.

@@ -54,12 +54,14 @@ def hot_slices(view: RingView) -> list[int]:
 
 
 class ByLoad(Allocation):
-    """Balances by reported cost. The view must hold the cost of at least one slice."""
+    """Balances by reported cost. The view must hold a slice's cost, and some slice must not be left out."""
 
     def __init__(self, view: RingView, spec: RingSpec, unsettled: UnsettledSlices, now: float) -> None:
         super().__init__(view, spec, unsettled, now)
         self._now = now
         self._costs = estimate_costs(view, len(self._eligible))
+        for index in unsettled.left_out:
+            del self._costs[index]
         self._budget = max(MIN_CHURN, int(CHURN_SHARE * spec.slices))
         self._assigned: dict[str, list[int]] = {uid: [] for uid in self._eligible}
         for uid, vslices in view.active_slices.items():
@@ -75,7 +77,7 @@ class ByLoad(Allocation):
             uid: Bin(
                 member.obj.spec.weight,
                 self._assigned[uid],
-                capacity=len(self._assigned[uid]) if uid in self._excluded else self._max_slices,
+                capacity=len(self._assigned[uid]) if uid in self._excluded else self._capacity(uid),
             )
             for uid, member in self._eligible.items()
         }
@@ -164,7 +166,8 @@ class ByLoad(Allocation):
         costs = self._view.costs
         if self._now >= costs.known_since + _SAMPLE_WAIT_SECONDS:
             return True
-        if sum(len(cost.samples) >= _MIN_SAMPLES for cost in costs.by_index.values()) == len(self._costs):
+        known = map(costs.by_index.get, self._costs)
+        if all(cost is not None and len(cost.samples) >= _MIN_SAMPLES for cost in known):
             return True
         self.replan_at = costs.known_since + _SAMPLE_WAIT_SECONDS
         return False

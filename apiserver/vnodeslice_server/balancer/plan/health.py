@@ -32,6 +32,8 @@ class HealthIndex:
         """What the members watch, by fingerprint and uid. Evicted members are left out."""
         self.listed_until: dict[str, float] = {}
         """When each member stopped reporting a slow list. This is infinite while it still does."""
+        self.unopened_until: dict[str, float] = {}
+        """The same for reporting that it is stalled, or has slices that are not open."""
         self._reports: dict[str, MemberHealth] = {}
         self._problems = Problems()
         self._outdated: dict[str, None] = {}
@@ -45,10 +47,11 @@ class HealthIndex:
         self._regroup(uid, _watches(before), _watches(after))
         if after is None:
             self.listed_until.pop(uid, None)
-        elif health and health.listing:
-            self.listed_until[uid] = math.inf
-        elif self.listed_until.get(uid) == math.inf:
-            self.listed_until[uid] = now
+            self.unopened_until.pop(uid, None)
+        else:
+            report = health or _NO_PROBLEMS
+            _note_end(self.listed_until, uid, now, lasts=report.listing)
+            _note_end(self.unopened_until, uid, now, lasts=bool(report.stalled or report.unopened_count))
         if health:
             self._reports[uid], self._outdated[uid] = health, None
         elif self._reports.pop(uid, None):
@@ -92,6 +95,13 @@ def _watches(member: Member | None) -> Watches | None:
     if member is None or member.status.phase == "Evicted":
         return None
     return (member.status.health and member.status.health.watches) or member.spec.watches
+
+
+def _note_end(ends: dict[str, float], uid: str, now: float, *, lasts: bool) -> None:
+    if lasts:
+        ends[uid] = math.inf
+    elif ends.get(uid) == math.inf:
+        ends[uid] = now
 
 
 def _keep(by_uid: dict[str, _T], uid: str, value: _T) -> None:

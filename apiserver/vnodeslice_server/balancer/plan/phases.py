@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from vnodeslice._api.hashing import format_bound, slice_range
 from vnodeslice._api.kinds import (
     API_VERSION,
+    RETRY_ANNOTATION,
     RING_LABEL,
+    CrashLoop,
     Holder,
     Member,
     Report,
@@ -80,6 +82,26 @@ def grant_pending(vslice: SliceEntry, successor: MemberEntry, as_of: AsOf) -> Gu
 
 def take_over(vslice: SliceEntry, owner: Holder, successor: MemberEntry | None, as_of: AsOf) -> GuardedWrite:
     return _end_epoch(vslice, successor, as_of, *owner_is_gone(vslice, owner))
+
+
+def withhold(vslice: SliceEntry, owner: Holder, record: CrashLoop, as_of: AsOf) -> GuardedWrite:
+    """Take the slice from its dead owner, and leave it without one. This is guarded like any takeover."""
+    return _end_epoch(vslice, None, as_of, *owner_is_gone(vslice, owner), record=record)
+
+
+def start_trial(vslice: SliceEntry, tester: MemberEntry, as_of: AsOf) -> GuardedWrite:
+    """Grant a Pending slice that is suspected or held back."""
+    record = vslice.obj.status.crash_loop
+    return _end_epoch(vslice, tester, as_of, record=record and replace(record, state="Testing"))
+
+
+def clear_crash_loop(vslice: SliceEntry) -> GuardedWrite:
+    """Remove the slice's record, and any request to do so. Its phase and owner stay as they are."""
+    annotations = {
+        key: value for key, value in vslice.obj.metadata.annotations.items() if key != RETRY_ANNOTATION
+    }
+    cleared = replace(vslice.obj, status=replace(vslice.obj.status, crash_loop=None))
+    return vslice.replaced_by(with_metadata(cleared, annotations=annotations))
 
 
 def release(vslice: SliceEntry, target: MemberEntry | None, as_of: AsOf) -> GuardedWrite:
@@ -166,13 +188,26 @@ def is_of_epoch(report: Report, vslice: SliceEntry) -> bool:
 
 
 def _end_epoch(
-    vslice: SliceEntry, successor: MemberEntry | None, as_of: AsOf, *guards: Guard
+    vslice: SliceEntry,
+    successor: MemberEntry | None,
+    as_of: AsOf,
+    *guards: Guard,
+    record: CrashLoop | None = None,
 ) -> GuardedWrite:
     status = vslice.obj.status
+    if status.crash_loop and not record:  # A trial that ends without a verdict proves nothing.
+        successor, record = None, replace(status.crash_loop, state="Suspected")
     last_identity = status.owner.identity if status.owner else status.last_identity
     if successor is None:
         return _with_status(
-            vslice, as_of, *guards, phase="Pending", owner=None, target=None, last_identity=last_identity
+            vslice,
+            as_of,
+            *guards,
+            phase="Pending",
+            owner=None,
+            target=None,
+            last_identity=last_identity,
+            crash_loop=record,
         )
     return _with_status(
         vslice,
@@ -184,6 +219,7 @@ def _end_epoch(
         owner=_holder(successor),
         target=None,
         last_identity=last_identity,
+        crash_loop=record,
     )
 
 

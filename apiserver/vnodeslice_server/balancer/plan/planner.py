@@ -10,6 +10,7 @@ from vnodeslice_server.balancer.plan import phases
 from vnodeslice_server.balancer.plan.allocation import UnsettledSlices
 from vnodeslice_server.balancer.plan.by_count import ByCount
 from vnodeslice_server.balancer.plan.by_load import ByLoad
+from vnodeslice_server.balancer.plan.crash_loops import CrashLoops
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, RingEntry, SliceEntry, is_active
 from vnodeslice_server.balancer.plan.view import WAITING_SECONDS, RingView
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER
@@ -39,7 +40,7 @@ def plan(
     if view.ring is None:
         return Plan()
     builder = _PlanBuilder(view, view.ring, now, as_of, doubt_until)
-    builder.plan.writes = list(islice(builder.writes(new_uid), MAX_WRITES))
+    builder.plan.writes = list(islice(_one_for_each_key(builder.writes(new_uid)), MAX_WRITES))
     if len(builder.plan.writes) == MAX_WRITES:
         builder.plan.unbalanced_reason = "Moving"
     return builder.plan
@@ -57,6 +58,15 @@ def takeover_time(view: RingView, owner: Holder, doubt_until: float) -> float:
     return max(view.started_at + lease, stopped_by)
 
 
+def _one_for_each_key(writes: Iterator[GuardedWrite]) -> Iterator[GuardedWrite]:
+    """A slice's record may be cleared in a round that also moves it. The next round plans the move again."""
+    keys = set()
+    for write in writes:
+        if write.key not in keys:
+            keys.add(write.key)
+            yield write
+
+
 class _PlanBuilder:
     def __init__(self, view: RingView, ring: RingEntry, now: float, as_of: AsOf, doubt_until: float) -> None:
         self.plan = Plan()
@@ -70,12 +80,14 @@ class _PlanBuilder:
         if not self._deleting and len(view.slices) < self._spec.slices:
             missing = (index for index in range(self._spec.slices) if index not in view.slices)
             yield from (phases.create_slice(self._ring, index, new_uid(), self._as_of) for index in missing)
+        yield from map(phases.clear_crash_loop, view.to_retry.values())
         yield from self._reconcile_members()
         yield from self._reconcile_moves()
         self._collect_unassigned()
         if self._deleting:
             yield from self._tear_down()
         else:
+            yield from self._handle_crash_loops()
             yield from self._allocate()
 
     def _due(self, time: float) -> bool:
@@ -86,10 +98,9 @@ class _PlanBuilder:
 
     def _reconcile_members(self) -> Iterator[GuardedWrite]:
         view = self._view
-        busy, stuck = set(), {}
+        stuck = {}
         for index, vslice in view.moving.items():
             if owner := vslice.obj.status.owner:
-                busy.add(owner.uid)
                 timeout = self._spec.drain_timeout_seconds + owner.lease_duration_seconds
                 if phases.must_release(vslice) and self._due(view.moving_since[index] + timeout):
                     stuck[owner.uid] = view.members.get(owner.uid)
@@ -99,7 +110,7 @@ class _PlanBuilder:
             phase = member.obj.status.phase
             if uid in stuck and phase != "Evicted":
                 yield phases.evict(member)
-            elif phase == "Leaving" and uid not in busy and uid not in view.active_slices:
+            elif phase == "Leaving" and uid not in view.owned_counts:
                 yield phases.remove_member(member)
             elif phase == "Active" and self._deleting:
                 yield phases.mark_leaving(member, self._as_of, "RingDeleted")
@@ -114,7 +125,7 @@ class _PlanBuilder:
             destination = target
             if status.owner and not view.live_member(status.owner):
                 if self._due(takeover_time(view, status.owner, self._doubt_until)):
-                    if target:
+                    if target and not view.deaths.verdict(vslice):
                         yield phases.take_over(vslice, status.owner, target, self._as_of)
                     else:
                         unsettled.unassigned.append(vslice)
@@ -159,11 +170,17 @@ class _PlanBuilder:
                     unassigned += vslices.values()
             else:
                 leaving += vslices.values()
+        for vslice in view.crash_loops.values():
+            owner = vslice.obj.status.owner
+            if owner is None or vslice.obj.status.phase != "Active" or owner.uid in view.weights:
+                continue
+            if owner.uid in view.members or self._due(takeover_time(view, owner, self._doubt_until)):
+                unassigned.append(vslice)
         unassigned += leaving
 
     def _tear_down(self) -> Iterator[GuardedWrite]:
         view = self._view
-        for vslice in self._unsettled.unassigned:
+        for vslice in (*self._unsettled.unassigned, *map(view.slices.__getitem__, view.withheld())):
             if vslice.obj.status.owner is None:
                 yield phases.delete_pending(vslice)
             elif write := self._start_move(vslice, None):
@@ -171,10 +188,32 @@ class _PlanBuilder:
         if not view.members and not view.slices and HANDOVER_FINALIZER in self._ring.obj.metadata.finalizers:
             yield phases.finalize_ring(self._ring)
 
+    def _handle_crash_loops(self) -> Iterator[GuardedWrite]:
+        """Plan for the slices that are suspected or held back, and leave them out of balancing."""
+        view, unsettled = self._view, self._unsettled
+        crash_loops = CrashLoops(view, self._now, self._as_of, self._due)
+        yield from crash_loops.writes()
+        unsettled.left_out, unsettled.testers = set(view.crash_loops), crash_loops.testers
+        others = []
+        for vslice in unsettled.unassigned:
+            status = vslice.obj.status
+            if status.owner and (record := view.deaths.verdict(vslice)):
+                unsettled.left_out.add(vslice.obj.spec.index)
+                unsettled.destinations.pop(vslice.obj.spec.index, None)
+                yield phases.withhold(vslice, status.owner, record, self._as_of)
+            elif not status.crash_loop:
+                others.append(vslice)
+            elif write := self._start_move(vslice, None):
+                yield write
+        unsettled.unassigned = others
+        if crash_loops.testers:
+            self.plan.unbalanced_reason = "Testing"
+
     def _allocate(self) -> Iterator[GuardedWrite]:
         view = self._view
         # A ring that balances by load is balanced by count until the first load report arrives.
-        strategy = ByLoad if view.costs.by_index else ByCount
+        by_load = view.costs.by_index and len(view.slices) > len(self._unsettled.left_out)
+        strategy = ByLoad if by_load else ByCount
         allocation = strategy(view, self._spec, self._unsettled, self._now)
         for uid in allocation.backed_off:
             self._due(view.backoffs[uid].until)

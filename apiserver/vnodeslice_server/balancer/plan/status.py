@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from vnodeslice._api.kinds import Ring, RingStatus
 from vnodeslice._api.meta import Condition
-from vnodeslice_server.balancer.plan import health_conditions
+from vnodeslice_server.balancer.plan import crash_loop_conditions, health_conditions
 from vnodeslice_server.balancer.plan.by_load import hot_slices
 from vnodeslice_server.balancer.plan.conditions import ConditionState, slice_names
 from vnodeslice_server.balancer.plan.phases import AsOf
@@ -22,6 +22,7 @@ _UNBALANCED_MESSAGES = {
     "Paused": "Slices should move, but spec.paused is set.",
     "ChurnBudget": "Slices should move for their load, but the budget of moves for 30 s is used up.",
     "MemberBackedOff": "A member failed to warm or open its slices, and is backed off. See its log.",
+    "Testing": "A member is testing slices whose owners kept dying. See the condition CrashLoop.",
 }
 
 
@@ -60,6 +61,7 @@ def ring_status(view: RingView, ring: Ring, unbalanced_reason: str, now: float, 
         states["HotSlice"] = _hot_slice_state(view, ring)
     states["Degraded"] = health_conditions.degraded_state(view, ring)
     states[health_conditions.MEMBERS_DIFFER] = health_conditions.members_differ_state(view)
+    states["CrashLoop"] = crash_loop_conditions.crash_loop_state(view, ring)
     return RingStatus(
         observed_generation=ring.metadata.generation,
         members=len(view.members),
@@ -76,8 +78,9 @@ def ring_status(view: RingView, ring: Ring, unbalanced_reason: str, now: float, 
 def _ready_state(view: RingView, ring: Ring, unowned: int) -> ConditionState:
     if ring.metadata.deletion_timestamp:
         return False, "Deleting", "The Ring will be removed once its members and slices are gone."
-    if not unowned:
-        return health_conditions.not_ready_state(view) or (True, "AllOwned", "Every slice has a live owner.")
+    if unowned == len(view.withheld()) and (not unowned or any(view.weights.values())):
+        problem = health_conditions.not_ready_state(view) or crash_loop_conditions.not_ready_state(view, ring)
+        return problem or (True, "AllOwned", "Every slice has a live owner.")
     eligible = sum(map(bool, view.weights.values()))
     if not eligible:
         return False, "NoMembers", "No Active member with a weight above 0 has registered."

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
-from vnodeslice._api.kinds import Holder, Member, Report, Ring, RingSpec, SliceStatus
+from vnodeslice._api.kinds import RETRY_ANNOTATION, Holder, Member, Report, Ring, RingSpec, SliceStatus
 from vnodeslice_server.balancer.plan.costs import CostTable
+from vnodeslice_server.balancer.plan.deaths import Deaths
 from vnodeslice_server.balancer.plan.health import HealthIndex, Problems
 from vnodeslice_server.balancer.plan.phases import MemberEntry, RingEntry, SliceEntry, is_active, is_of_epoch
 from vnodeslice_server.registry.members import MEMBERS
@@ -55,15 +56,24 @@ class RingView:
     never_owned: dict[int, SliceEntry] = field(default_factory=dict)
     """The Pending slices that have never had an owner and are not pinned. They are interchangeable."""
     pending: dict[int, SliceEntry] = field(default_factory=dict)
-    """The other Pending slices."""
+    """The other Pending slices, except for those in `crash_loops`."""
     active_slices: dict[str, dict[int, SliceEntry]] = field(default_factory=dict)
-    """The Active slices, by their owner's uid."""
+    """The Active slices, by their owner's uid, except for those in `crash_loops`."""
     owned_counts: dict[str, int] = field(default_factory=dict)
     """How many slices each owner has in any phase, by its uid."""
+    targeted_counts: dict[str, int] = field(default_factory=dict)
+    """How many slices are moving to each member, by its uid."""
     moving: dict[int, SliceEntry] = field(default_factory=dict)
     """The Warming and Draining slices."""
     moving_since: dict[int, float] = field(default_factory=dict)
     pinned: dict[int, SliceEntry] = field(default_factory=dict)
+    crash_loops: dict[int, SliceEntry] = field(default_factory=dict)
+    """The slices that have a crash loop record."""
+    recorded_at: dict[int, float] = field(default_factory=dict)
+    """When each of those records last changed."""
+    to_retry: dict[int, SliceEntry] = field(default_factory=dict)
+    """The slices that have the retry annotation."""
+    deaths: Deaths = field(default_factory=Deaths)
     called_off_at: dict[int, float] = field(default_factory=dict)
     """When each slice last returned from Draining to Active in its current epoch."""
     busy: dict[int, None] = field(default_factory=dict)
@@ -73,6 +83,8 @@ class RingView:
     costs: CostTable = field(default_factory=CostTable)
     move_times: deque[float] = field(default_factory=deque)
     """When recent moves away from Active members began. Like `costs`, it is kept only to balance by load."""
+    has_members_since: float = float("-inf")
+    """When a member last joined the ring while it had no other."""
     ever_owned: bool = False
     first_join: float = float("-inf")
     last_join: float = float("-inf")
@@ -95,9 +107,11 @@ class RingView:
         return self.members.get(holder.uid) if holder else None
 
     def has_live_owner(self) -> bool:
-        return any(uid in self.members for uid in self.active_slices) or any(
-            self.live_member(vslice.obj.status.owner) for vslice in self.moving.values()
-        )
+        return any(uid in self.members for uid in self.owned_counts)
+
+    def withheld(self) -> list[int]:
+        """The slices that get no owner for now, because they are suspected or held back."""
+        return [index for index, vslice in self.crash_loops.items() if vslice.obj.status.owner is None]
 
     def problems(self) -> Problems:
         return self.health.problems(self.owned_counts, self._owns)
@@ -138,6 +152,7 @@ class RingView:
                 by_uid.pop(before.obj.metadata.uid, None)
             self._record_stop_deadline(before, now)
             self.health.member_changed(before.obj, None, now)
+            self.deaths.member_removed(before, self.slices, now)
             before = None
         if after:
             uid = after.obj.metadata.uid
@@ -146,6 +161,9 @@ class RingView:
                 if now >= self.settled_at(_MAX_SETTLE_FACTOR + 1):
                     self.first_join = now
                 self.last_join = now
+                if not self.members:
+                    self.has_members_since = now
+                self.deaths.member_joined(after)
             self.members[uid] = after
             if is_active(after):
                 self.weights[uid] = after.obj.spec.weight
@@ -159,6 +177,7 @@ class RingView:
 
     def slice_changed(self, before: SliceEntry | None, after: SliceEntry | None, now: float) -> None:
         since = now
+        self._track_crash_loop(before, after, now)
         if before:
             began = self.moving_since.get(before.obj.spec.index, now)
             self._remove_slice(before)
@@ -182,12 +201,24 @@ class RingView:
             return False
         return vslice.obj.status.owner is not None and vslice.obj.status.owner.uid == uid
 
-    def _count_owned(self, owner: Holder | None, change: int) -> None:
-        if owner:
-            self.owned_counts[owner.uid] = self.owned_counts.get(owner.uid, 0) + change
-            if not self.owned_counts[owner.uid]:
-                del self.owned_counts[owner.uid]
-            self.health.slices_changed(owner.uid)
+    def _count_holders(self, status: SliceStatus, change: int) -> None:
+        for holder, counts in ((status.owner, self.owned_counts), (status.target, self.targeted_counts)):
+            if holder:
+                counts[holder.uid] = counts.get(holder.uid, 0) + change
+                if not counts[holder.uid]:
+                    del counts[holder.uid]
+        if status.owner:
+            self.health.slices_changed(status.owner.uid)
+
+    def _track_crash_loop(self, before: SliceEntry | None, after: SliceEntry | None, now: float) -> None:
+        if vslice := after or before:
+            index = vslice.obj.spec.index
+            old, new = before.obj.status if before else None, after.obj.status if after else None
+            self.deaths.slice_changed(index, old, new, now)
+            if new is None or new.crash_loop is None:
+                self.recorded_at.pop(index, None)
+            elif old is None or old.crash_loop != new.crash_loop:
+                self.recorded_at[index] = now
 
     def _record_stop_deadline(self, member: MemberEntry, now: float) -> None:
         for uid in list(takewhile(lambda uid: self.stop_deadlines[uid] <= now, self.stop_deadlines)):
@@ -197,16 +228,22 @@ class RingView:
     def _add_slice(self, vslice: SliceEntry, since: float) -> None:
         index, status = vslice.obj.spec.index, vslice.obj.status
         self.slices[index] = vslice
-        self._count_owned(status.owner, 1)
+        self._count_holders(status, 1)
         self.ever_owned |= status.epoch > 0
         if vslice.obj.spec.pinned_to:
             self.pinned[index] = vslice
-        if status.owner is None:
-            (self.pending if status.epoch or vslice.obj.spec.pinned_to else self.never_owned)[index] = vslice
-        elif status.phase == "Active":
-            self.active_slices.setdefault(status.owner.uid, {})[index] = vslice
-        else:
+        if RETRY_ANNOTATION in vslice.obj.metadata.annotations:
+            self.to_retry[index] = vslice
+        if status.crash_loop:
+            self.crash_loops[index] = vslice
+        if status.phase in ("Warming", "Draining"):
             self.moving[index], self.moving_since[index] = vslice, since
+        elif status.crash_loop:
+            return
+        elif status.owner is None:
+            (self.pending if status.epoch or vslice.obj.spec.pinned_to else self.never_owned)[index] = vslice
+        else:
+            self.active_slices.setdefault(status.owner.uid, {})[index] = vslice
 
     def _remove_slice(self, vslice: SliceEntry) -> None:
         index, status = vslice.obj.spec.index, vslice.obj.status
@@ -217,10 +254,12 @@ class RingView:
             self.moving,
             self.moving_since,
             self.pinned,
+            self.crash_loops,
+            self.to_retry,
         ):
             by_index.pop(index, None)
-        self._count_owned(status.owner, -1)
-        if status.owner and status.phase == "Active":
+        self._count_holders(status, -1)
+        if status.owner and status.phase == "Active" and not status.crash_loop:
             del self.active_slices[status.owner.uid][index]
             if not self.active_slices[status.owner.uid]:
                 del self.active_slices[status.owner.uid]
