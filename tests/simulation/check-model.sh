@@ -6,11 +6,11 @@ model=$(cd "$(dirname "$0")/../.." && pwd)/docs/internals/handoff.pml
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
-for broken in 0 1 2 3 4; do
+for broken in 0 1 2 3 4 5 6 7 8 9; do
     cp "$model" .
     spin -DBREAK=$broken -a handoff.pml
     cc -O2 -w -DSAFETY -o pan pan.c
-    ./pan -m100000 >result
+    ./pan -m100000 -w26 >result
     states=$(awk '/states, stored/ { print $1 }' result)
     if [ $broken = 0 ]; then
         grep -q 'errors: 0' result && ! grep -qE 'depth too small|not completed' result || { cat result; exit 1; }
