@@ -2,9 +2,9 @@
 
 from vnodeslice._controller.controller import Controller
 from vnodeslice._controller.held import Held
+from vnodeslice._controller.informer import Event, Informer, NotReady
 from vnodeslice._controller.member import Member
 from vnodeslice._controller.request import PermanentError, Request, Requeue
-from vnodeslice._informer.informer import Event, Informer
 from vnodeslice._informer.resource import Resource
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 from vnodeslice._membership.gate import NotOwned
@@ -18,6 +18,7 @@ __all__ = [
     "Informer",
     "Member",
     "NotOwned",
+    "NotReady",
     "PermanentError",
     "Request",
     "Requeue",

@@ -15,7 +15,7 @@ from typing import Any
 from vnodeslice._arguments import object_key
 from vnodeslice._controller.held import Write
 from vnodeslice._controller.request import Request
-from vnodeslice._informer.resource import Object, to_plain
+from vnodeslice._informer.resource import Object, Resource, as_resource, to_plain
 from vnodeslice._membership.gate import NotOwned
 
 __all__ = ["FakeRequest", "RunningSandbox", "Write", "vnodeslice_sandbox"]
@@ -24,7 +24,8 @@ __all__ = ["FakeRequest", "RunningSandbox", "Write", "vnodeslice_sandbox"]
 class FakeRequest(Request):
     """A Request that needs no cluster, for `async def` and plain handlers alike.
 
-    Give it the object, or the `key` of a deleted one. `children` and `cached` map resource names to objects.
+    Give it the object, or the `key` and perhaps the `uid` of a deleted one. `children` and `cached` map
+    resource names to objects.
     On an event loop its writes must be awaited, and a plain handler must be run through `to_thread`. Writes
     are recorded in `writes`. Merge patches and applies also change `object`, but JSON patches do not.
     """
@@ -38,16 +39,18 @@ class FakeRequest(Request):
         cached: Mapping[str, Iterable[Any]] | None = None,
         cluster_scoped: Iterable[str] = (),
         token: int = 1,
+        uid: str = "",
     ) -> None:
         own: Object | None = to_plain(object)
         if own is not None:
             if not {"apiVersion", "kind"} <= own.keys() or "name" not in own.get("metadata", {}):
                 raise ValueError("the object needs apiVersion, kind and metadata.name")
-            own["metadata"] = {"uid": "fake-uid", "resourceVersion": "1", **own["metadata"]}
+            own["metadata"] = {"uid": uid or "fake-uid", "resourceVersion": "1", **own["metadata"]}
             key = _key(own)
         elif key is None:
             raise TypeError("FakeRequest needs an object, or the key= of a deleted one")
         self._fake = _FakeBackend(own, _copies(children), _copies(cached), frozenset(cluster_scoped), token)
+        self._fake.deleted_uid = uid
         super().__init__(object_key(key), self._fake, self._fake)
 
     @property
@@ -63,6 +66,10 @@ class FakeRequest(Request):
     def lose_ownership(self, *, after_writes: int = 0) -> None:
         """From now on, or after so many more writes, `check`, `sleep` and every write raise NotOwned."""
         self._fake.lost_at = len(self.writes) + after_writes
+
+    def drain(self) -> None:
+        """From now on `draining` is true, and `wait_draining` returns."""
+        self._fake.drained = True
 
     def fail_next_write(self, error: Exception) -> None:
         """Make the next write raise this error, such as `ApiError(409, "Conflict")`."""
@@ -83,21 +90,35 @@ class _FakeBackend:
         self.errors: list[Exception] = []
         self.lost_at: int | None = None
         self.charged = 0.0
+        self.drained = False
+        self.deleted_uid = ""
         self._own = own
         self._children = children
         self._cached = cached
         self._cluster_scoped = cluster_scoped
         self._written: dict[tuple[str, str], Object] = {}
 
+    @property
+    def draining(self) -> bool:
+        return self.drained or self._is_lost()
+
+    async def wait_draining(self) -> None:
+        while not self.draining:
+            await asyncio.sleep(0.001)
+
     def check(self) -> None:
-        if self.lost_at is not None and len(self.writes) >= self.lost_at:
+        if self._is_lost():
             raise NotOwned("the test has taken its ownership away")
 
     def charge(self, cost: float) -> None:
         self.charged += cost
 
     def start_thread(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
+        self.check()
         return asyncio.get_running_loop().run_in_executor(None, call)
+
+    def cancel_if_queued(self, thread: asyncio.Future[Any]) -> None:
+        """The fake has no deadline, so it lets a queued call run."""
 
     def run_on_loop(self, call: Coroutine[Any, Any, Any]) -> Any:
         """Behave like the real backend, so that a forgotten `await` fails the test too."""
@@ -144,11 +165,15 @@ class _FakeBackend:
         answer: Object = to_plain(value)
         return answer
 
+    def uid(self) -> str:
+        return self.deleted_uid if self._own is None else str(self._own["metadata"]["uid"])
+
     def own(self) -> Object | None:
         own: Object | None = to_plain(self._own)
         return own
 
-    def cached(self, resource: str, namespace: str, name: str) -> Object | None:
+    def cached(self, resource: str | Resource, namespace: str, name: str) -> Object | None:
+        resource = as_resource(resource).name
         values = [*self._children.get(resource, ()), *self._cached.get(resource, ())]
         found = (value for value in values if _key(value) in (f"{namespace}/{name}", f"/{name}"))
         value: Object | None = to_plain(next(found, None))
@@ -156,6 +181,9 @@ class _FakeBackend:
 
     def children(self, resource: str) -> list[Object]:
         return [to_plain(value) for value in sorted(self._children.get(resource, ()), key=_key)]
+
+    def _is_lost(self) -> bool:
+        return self.lost_at is not None and len(self.writes) >= self.lost_at
 
     def _find(self, kind: str, key: str) -> Object:
         groups = [[self._own] if self._own else [], *self._children.values(), *self._cached.values()]

@@ -93,6 +93,7 @@ async def env(sandbox, api, namespace, proxy, monkeypatch):
         raise asyncio.CancelledError
 
     monkeypatch.setattr("vnodeslice._membership.deadline_guard.end_process", end_process)
+    monkeypatch.setattr("vnodeslice._membership.deadline_guard.USE_KERNEL_TIMERS", False)
     async with contextlib.AsyncExitStack() as stack:
         yield RingEnv(sandbox, api, namespace, stack)
     assert not exits, "a member would have ended its process"

@@ -10,7 +10,7 @@ from functools import partial
 from tests.simulation.simulator import Stream
 from tests.support.model_etcd import ModelEtcd
 from tests.support.model_registry import CALLER, STAMP, create_write, delete_write
-from vnodeslice._api.kinds import Heartbeat, Member, MemberSpec, Ring
+from vnodeslice._api.kinds import Heartbeat, Member, Ring
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
@@ -93,9 +93,8 @@ class ControlPlane:
         if (member := self.member(name)) and not member.obj.metadata.deletion_timestamp:
             self.commit(delete_write(MEMBERS, member))
 
-    def register(self, name, identity, ring_uid, answer):
+    def register(self, name, spec, answer):
         """Create a Member, and answer with it. A request that is refused gets no answer."""
-        spec = MemberSpec(ring="web", identity=identity, ring_uid=ring_uid)
         member = Member(metadata=ObjectMeta(name=name, namespace="ns"), spec=spec)
         self._admit(member, next(self.uids), answer, _CREATE_ATTEMPTS)
 

@@ -12,6 +12,7 @@ from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import ApiRequest, State
 from vnodeslice._membership.gate import NotOwned
+from vnodeslice._membership.health import HealthMonitor
 from vnodeslice._membership.heartbeats import Attempt
 from vnodeslice._membership.join_retry import NotYet
 from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
@@ -35,12 +36,18 @@ class Process:
         self.frozen_until = self.blocked_until = self.cut_until = self.slice_watch_refused_until = 0.0
         self._rate = 1 + self.sim.between(-_MAX_DRIFT, _MAX_DRIFT)
         self._clock_offset = self.sim.between(100, 10_000)
-        config = MemberConfig(MemberSpec(ring="web", identity=identity), _SHUTDOWN_SECONDS)
+        # A member that does not defer moves stands for one of version 0.1.0.
+        self.defers_moves = self.sim.chance(run.deferring)
+        spec = MemberSpec(ring="web", identity=identity, defers_moves=self.defers_moves)
+        config = MemberConfig(spec, _SHUTDOWN_SECONDS)
         self.machine = MemberStateMachine(config, self.sim.rng)
         self.gate = self.machine.gate
         self.store = InformerStore(server_filters=run.filtering)
         self.queue = WorkQueue(self.gate, self.sim.rng)
         self.machine.slices.add_store(self.store, self.now)
+        self.machine.slices.deletion_checks.append(self.queue.has_deletions)
+        self.monitor = HealthMonitor(self.machine)
+        self.monitor.queues["objects"] = self.queue
         self.store.cache.subscribe(self._object_changed)
         self.slice_stream = self.object_stream = None
         self._heartbeats = self._attempt = self._watch_id = None
@@ -123,9 +130,10 @@ class Process:
             self.end()
             return
         self._sync_informer(now)
+        self.monitor.assess(now)
         while taken := self.queue.take(now):
             self._begin(*taken)
-        timer = self.queue.wake_at() if self.gate.admits(now) else math.inf
+        timer = self.queue.wake_at() if self.gate.in_time(now) else math.inf
         self._wake_at(self.loop, min(self.machine.wake_at(now), self.store.wake_at(), timer, now + 0.5))
 
     def _perform_actions(self):
@@ -138,6 +146,8 @@ class Process:
             case actions.OpenStore(store, span):
                 store.open(span)
             case actions.CancelWork(hold):
+                if self.defers_moves and not self.machine.leaving and "to drain" in hold.revoked_because:
+                    self.run.cancelled_for_balance.append((self.name, hold))
                 if hold.cancel:
                     hold.cancel()
             case actions.StartHeartbeats() | actions.SetReports() | actions.StopHeartbeats():
@@ -179,7 +189,7 @@ class Process:
             case actions.CreateMember(member) if plane.member(member.metadata.name):
                 outcome = ApiError(409, "AlreadyExists")
             case actions.CreateMember(member):
-                plane.register(member.metadata.name, self.identity, member.spec.ring_uid, answer)
+                plane.register(member.metadata.name, member.spec, answer)
                 return
             case actions.GetMember(name):
                 outcome = stored.obj if (stored := plane.member(name)) else ApiError(404, "NotFound")
@@ -289,6 +299,7 @@ class Process:
         if sim.chance(self.run.uncancellable):
             seconds = sim.between(1, 10)
         else:
+            seconds += sim.between(1, 5) if sim.chance(self.run.slow) else 0
             hold.cancel = lambda: sim.after(sim.between(0, 0.05), self.loop, self._finish, item, hold)
         if entry and sim.chance(self.run.writing):
             sim.after(seconds * sim.rng.random(), self.loop, self._write, hold, index, entry)
@@ -300,6 +311,9 @@ class Process:
         self.run.update_work(index, end=self.sim.now, finished=not hold.revoked_because)
         if hold.revoked_because:
             self.queue.interrupted(item, self.now)
+        elif hold.ownership.draining and self.sim.chance(0.2):
+            self.run.update_work(index, finished=False)
+            self.queue.stopped_early(item, self.now)
         else:
             again = self.sim.between(0, 0.3) if self.run.busy else None
             self.queue.done(item, self.now, exists=item.key in self.store.cache.entries, after=again)
@@ -337,7 +351,7 @@ class Process:
 
     def _heartbeat_tick(self):
         now, due = self.now, math.inf
-        if self.gate.must_exit(now):
+        if self.gate.working and now >= self.gate.exit_at:
             self.end()
             return
         if self._attempt and now >= self._attempt.sent_at + self._attempt.timeout:

@@ -29,6 +29,7 @@ class Run:
         sim = self.sim = Simulator(seed)
         rng = sim.rng
         self.works, self.freezes, self.faults = [], [], Counter()
+        self.cancelled_for_balance = []
         self.transitions, self.heartbeat_suspensions = set(), set()
         self.by_load = seed % _SEEDS_PER_LOAD_RING == _SEEDS_PER_LOAD_RING - 1
         self._scale = 2 if self.by_load else 1
@@ -45,6 +46,7 @@ class Run:
         self.work_seconds = rng.choice([0.3, 0.6, 1.5]) if self.busy else 0.3
         self.writing = rng.choice([0.2, 0.9])
         self.uncancellable = rng.choice([0, 0, 0.03])
+        self.slow, self.deferring = rng.choice([0, 0, 0.1]), rng.choice([0, 0.5, 1, 1])
         self.watch_lag, self.read_lag = rng.choice([0, 0.3, 1]), rng.choice([0, 0, 0.7])
         self._fault_gap, self._weight_gap = rng.choice([2, 4, 8]), rng.choice([0.5, 1, 2, 30])
         if self.by_load:  # With the usual fault rate, few members would live long enough to send a report.
@@ -62,7 +64,7 @@ class Run:
         sim, fault_seconds = self.sim, _LOAD_FAULT_SECONDS if self.by_load else _FAULT_SECONDS
         sim.run_until(fault_seconds)
         self._injecting_faults = self.busy = False
-        sim.loss = sim.delay = sim.repeat = self.writing = self.uncancellable = self.read_lag = 0
+        sim.loss = sim.delay = sim.repeat = self.writing = self.uncancellable = self.slow = self.read_lag = 0
         self.plane.replicas[0].start_planning()
         for second in range(fault_seconds + 2, fault_seconds + _MAX_RECOVERY_SECONDS):
             sim.run_until(second)
@@ -97,6 +99,7 @@ class Run:
                 lease_duration_seconds=2,
                 warm_timeout_seconds=rng.choice([1, 4]),
                 drain_timeout_seconds=rng.choice([1, 3]),
+                balance_timeout_seconds=rng.choice([1, 2, 600]),
                 settle_seconds=rng.choice([0, 0, 1]),
             )
         )
@@ -211,7 +214,7 @@ def replay_slice_watch(run, process, until):
 
 
 def expire_object_watch(run, process, until):
-    process.loop(process.store.gap)
+    process.loop(run.sim.rng.choice([process.store.gap, process.store.watch_expired]))
 
 
 def stall_replica(run, process, until):

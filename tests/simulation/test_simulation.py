@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from collections import Counter
@@ -43,7 +44,7 @@ REMOVALS = {
     "3: a release waits for the work": (Gate, "work_has_ended", always(True), 27),
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 227),
     "4: work stops before the deadline": (Gate, "in_time", always(True), 26),
-    "4: overdue work ends the process": (Gate, "overdue", always(False), 63),
+    "4: overdue work ends the process": (Gate, "exit_at", math.inf, 63),
     "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 110),
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 63),
     "6: the watch must pass the probe": (InformerStore, "watch_has_passed", always(True), 7),

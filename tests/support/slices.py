@@ -58,7 +58,7 @@ class DrivenTracker(SliceTracker):
                 observer(action)
 
 
-def vslice(index, phase="Active", epoch=5, owner="me", target=None):
+def vslice(index, phase="Active", epoch=5, owner="me", target=None, deferrable=False):
     def holder(uid):
         return uid and Holder(name="m", uid=uid, identity="m", lease_duration_seconds=10, create_revision=1)
 
@@ -66,7 +66,9 @@ def vslice(index, phase="Active", epoch=5, owner="me", target=None):
     return VirtualNodeSlice(
         metadata=ObjectMeta(name=f"s{index}"),
         spec=SliceSpec(ring="r", index=index, start=start, end=end),
-        status=SliceStatus(phase=phase, epoch=epoch, owner=holder(owner), target=holder(target)),
+        status=SliceStatus(
+            phase=phase, epoch=epoch, owner=holder(owner), target=holder(target), deferrable=deferrable
+        ),
     )
 
 
@@ -80,11 +82,13 @@ def lease(duration=1000, sent_at=0):
     return result
 
 
-def joined(duration=1000, owning=(), **spec):
-    """Return a slice tracker that registered at time 0, with those slices open."""
+def joined(duration=1000, owning=(), stores=(), **spec):
+    """Return a slice tracker that registered at time 0, with those slices granted."""
     tracker = DrivenTracker()
     tracker.set_ring(ring(**spec))
     tracker.register("me", lease(duration), 0)
+    for store in stores:
+        tracker.add_store(store, 0)
     for index in owning:
         tracker.observe(vslice(index), 0)
     tracker.advance(0)

@@ -92,6 +92,7 @@ class Controller:
             manager.ticker,
             manager.informers,
             manager.new_backend,
+            manager.list_priority,
             name=name,
             informer=member._shared_informer(reconciled, sharded=True),
             owned=[member._shared_informer(child, sharded=True, owner=reconciled.name) for child in children],
@@ -130,9 +131,20 @@ class Controller:
 
         Raises ConfigurationError.
         """
-        leave = self._manager.driver.leave
-        with on_termination(lambda repeated: leave(at_once=repeated)) if handle_signals else nullcontext():
+        manager = self._manager
+
+        def leave(signal: str, repeated: bool) -> None:
+            manager.driver.leave(at_once=repeated, why=f"the process received {signal}")
+
+        def refusal() -> str:
+            """A controller that was added to a running member fails here, and leaves the others running."""
+            return next((i.refusal for i in self._dispatcher.informers if i.refusal and not i.reflector), "")
+
+        with on_termination(leave) if handle_signals else nullcontext():
             async with self.member:
+                await manager.ticker.until(refusal)
+                if not manager.ticker.stopped:
+                    raise ConfigurationError(refusal())
                 await self.member.wait()
 
     def run(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import reprlib
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -13,13 +14,15 @@ from vnodeslice._api.kinds import RingSpec
 from vnodeslice._api.ranges import point_of
 from vnodeslice._controller.cache_reader import KeyReader
 from vnodeslice._controller.gated_backend import BackendFactory, GatedBackend
+from vnodeslice._controller.informer import NotReady
 from vnodeslice._controller.request import PermanentError, Request, Requeue
 from vnodeslice._informer.cache import Change
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.resource import Object
 from vnodeslice._informer.shared import SharedInformer
-from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, printable
+from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, describe_error
 from vnodeslice._membership.gate import Hold, NotOwned, Stage
+from vnodeslice._membership.list_priority import ListPriority
 from vnodeslice._membership.slices import SliceTracker
 from vnodeslice._membership.ticker import Ticker
 from vnodeslice._membership.work_queue import WorkItem, WorkQueue
@@ -30,7 +33,6 @@ Reconcile = Callable[[Request], Awaitable[Requeue | None] | Requeue | None]
 Predicate = Callable[[Object | None, Object | None], bool]
 
 _QUIET_CONFLICTS = 6  # More conflicts in a row than this are no ordinary race, and are logged as errors.
-_MAX_ERROR_LENGTH = 500
 
 
 class Dispatcher:
@@ -40,6 +42,7 @@ class Dispatcher:
         ticker: Ticker,
         informers: InformerFactory,
         new_backend: BackendFactory,
+        priority: ListPriority,
         *,
         name: str,
         informer: SharedInformer,
@@ -51,13 +54,15 @@ class Dispatcher:
     ) -> None:
         self.name = name
         self.informer = informer
-        self.queue = WorkQueue(slices.gate, Random(), resync=resync)
+        self.informers = [informer, *owned]
+        self.queue = WorkQueue(slices.gate, Random(), resync=resync, is_filled=self._is_filled)
         self.on_reconciled: Callable[[str, float], None] = lambda result, seconds: None
         self._slices = slices
         self._gate = slices.gate
         self._ticker = ticker
         self._informers = informers
         self._new_backend = new_backend
+        self._priority = priority
         self._owned = owned
         self._reconcile = reconcile
         self._workers = workers
@@ -102,21 +107,36 @@ class Dispatcher:
     def start_work(self) -> None:
         """Start reconciles until all workers are busy, or no key is ready."""
         queue, now = self.queue, _clock.now()
+        yielding = self._informers.catching_up(now)
         while queue.running < self._workers:
+            if yielding and (start_at := self._next_start(now)) > now:
+                self._start_work_at(start_at)
+                return
             taken = queue.take(now)
             if taken is None:
-                if self._gate.admits(now):
+                if self._gate.in_time(now):
                     self._start_work_at(queue.wake_at())
                 return
             self._begin(*taken)
+            if yielding:  # The next one starts in a later turn of the loop, when this one's cost is known.
+                self._priority.started(now)
+                self._start_work_at(-math.inf)
+                return
 
-    def _start_work_at(self, time: float) -> None:
+    def _next_start(self, now: float) -> float:
+        cpu_seconds = time.process_time() - self._informers.cpu_seconds
+        return self._priority.next_start(now, cpu_seconds, working=self.queue.running > 0)
+
+    def _is_filled(self, point: int) -> bool:
+        return all(informer.is_filled(point) for informer in self.informers)
+
+    def _start_work_at(self, when: float) -> None:
         loop = self._ticker.loop
-        if time < self._timer_at and loop is not None and not self._ticker.stopped:
+        if when < self._timer_at and loop is not None and not self._ticker.stopped:
             if self._timer is not None:
                 self._timer.cancel()
-            self._timer_at = time
-            delay = time - _clock.now()
+            self._timer_at = when
+            delay = when - _clock.now()
             self._timer = (
                 loop.call_soon(self._on_timer) if delay <= 0 else loop.call_later(delay, self._on_timer)
             )
@@ -129,7 +149,11 @@ class Dispatcher:
         if self._predicate is None or self._passes(self._predicate, change):
             entry = change.entry
             self.queue.add(
-                entry.key, entry.point, low_priority=change.low_priority, deleted=change.new is None
+                entry.key,
+                entry.point,
+                low_priority=change.low_priority,
+                deleted=change.new is None,
+                uid=entry.uid,
             )
             self._start_work_at(-math.inf)
 
@@ -149,16 +173,21 @@ class Dispatcher:
 
     def _begin(self, item: WorkItem, hold: Hold) -> None:
         reader = KeyReader(self._informers, self.informer, self._owned, item)
-        backend = self._new_backend(hold, self._executor)
+        backend = self._new_backend(item.key, hold, self._executor)
         began = _clock.now()
         task = asyncio.create_task(self._attempt(Request(item.key, backend, reader), backend, reader))
         hold.cancel = task.cancel  # This reference also keeps the task alive.
 
         def ended(_: object) -> None:
             now = _clock.now()
-            result = self._record_outcome(item, hold, _outcome(task), reader.entry is not None, now)
+            outcome = _outcome(task)
+            if backend.saw_draining and _runs_no_later(outcome) and not hold.revoked_because:
+                self.queue.stopped_early(item, now)
+                result = "success" if outcome is None else "requeue"
+            else:
+                result = self._record_outcome(item, hold, outcome, reader.entry is not None, now)
             self.on_reconciled(result, now - began)
-            if hold.ownership.stage is not Stage.OPEN:
+            if hold.ownership.draining:
                 self._ticker.wake()
             self.start_work()
 
@@ -187,15 +216,16 @@ class Dispatcher:
             return "requeue"
         if not isinstance(outcome, BaseException):
             outcome = TypeError(f"reconcile must return None or a Requeue, not {reprlib.repr(outcome)}")
-        error = _describe(outcome)
+        error = describe_error(outcome)
         if isinstance(outcome, PermanentError):
             log.error("Reconciling %s failed permanently: %s", what, error)
             queue.done(item, now, exists=exists, error=error)
             return "permanent_error"
         delay = queue.failed(item, now, error, outcome.retry_after if isinstance(outcome, ApiError) else None)
         raced = isinstance(outcome, ApiError) and outcome.reason in ("Conflict", "AlreadyExists", "NotFound")
-        level = logging.DEBUG if raced and item.failures <= _QUIET_CONFLICTS else logging.ERROR
-        expected = isinstance(outcome, ApiError | Unreachable | NotOwned)
+        passing = raced or isinstance(outcome, NotReady)
+        level = logging.DEBUG if passing and item.failures <= _QUIET_CONFLICTS else logging.ERROR
+        expected = isinstance(outcome, ApiError | Unreachable | NotOwned | ConfigurationError)
         trace = None if expected else (type(outcome), outcome, outcome.__traceback__)
         log.log(level, "Reconciling %s failed, retrying in %.3g s: %s", what, delay, error, exc_info=trace)
         return "conflict" if raced else "error"
@@ -205,18 +235,14 @@ class Dispatcher:
         return hold.ownership.stage is not Stage.OPEN or not self._gate.in_time(now)
 
 
+def _runs_no_later(outcome: object) -> bool:
+    """Whether the handler returned without asking for a delay."""
+    return outcome is None or (isinstance(outcome, Requeue) and not outcome.after)
+
+
 def _outcome(task: asyncio.Task[object]) -> object:
     """Return the task's result or its exception. An exception object may be falsy."""
     if task.cancelled():
         return asyncio.CancelledError()
     error = task.exception()
     return task.result() if error is None else error
-
-
-def _describe(error: BaseException) -> str:
-    """Describe an error for the log. This must not raise, or the key would stay held."""
-    try:
-        text = str(error)
-    except Exception:
-        text = "its message cannot be shown"
-    return printable(f"{type(error).__name__}: {text}"[:_MAX_ERROR_LENGTH])

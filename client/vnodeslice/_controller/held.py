@@ -41,6 +41,11 @@ class Backend(Protocol):
     @property
     def token(self) -> int: ...
 
+    @property
+    def draining(self) -> bool: ...
+
+    async def wait_draining(self) -> None: ...
+
     def check(self) -> None: ...
 
     def charge(self, cost: float) -> None: ...
@@ -50,6 +55,9 @@ class Backend(Protocol):
 
     def start_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
         """Run it on a thread. The key stays held until it returns, even if nothing waits for it."""
+
+    def cancel_if_queued(self, thread: asyncio.Future[Any]) -> None:
+        """Cancel a call from `start_thread` that is still waiting for a free thread."""
 
     async def send(self, write: Write) -> Object: ...
 
@@ -103,6 +111,16 @@ class Held:
         """The fencing token. For this key it is greater than that of any earlier owner."""
         return self._backend.token
 
+    @property
+    def draining(self) -> bool:
+        """Whether the key's slice wants to move, or the work must stop. Long work may then end early."""
+        return self._backend.draining
+
+    @async_or_blocking
+    async def wait_draining(self) -> None:
+        """Return once `draining` is true."""
+        await self._backend.wait_draining()
+
     def check(self) -> None:
         """Raise NotOwned if ownership is in doubt. Call it just before each effect outside Kubernetes."""
         self._backend.check()
@@ -122,7 +140,6 @@ class Held:
         """Like `asyncio.to_thread`, but the key stays held until the thread is done, even if cancelled."""
 
         def call() -> T:
-            self.check()  # The call may have waited a long time for a free thread.
             try:
                 return function(*args, **kwargs)
             except StopIteration as error:  # A future cannot hold a StopIteration, and would never complete.
@@ -132,6 +149,7 @@ class Held:
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
+            self._backend.cancel_if_queued(future)
             with suppress(asyncio.CancelledError):
                 await wait_uninterrupted([future])
             if not future.cancelled():

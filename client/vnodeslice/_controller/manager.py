@@ -1,30 +1,34 @@
 """Assembles the parts of a member and runs them. Only Member and Controller use the Manager."""
 
 import asyncio
-import logging
 import os
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from random import SystemRandom
 from typing import TYPE_CHECKING
 
 from vnodeslice import _clock
+from vnodeslice._api.kinds import MAX_TEXT_LENGTH, FailingKey
 from vnodeslice._controller.dispatcher import Dispatcher
+from vnodeslice._controller.forks import detaching_children
 from vnodeslice._controller.gated_backend import GatedBackend
+from vnodeslice._controller.late_informers import LateInformers
 from vnodeslice._controller.singleton import Singleton
+from vnodeslice._controller.watches import watches_of
 from vnodeslice._controller.writer import GatedWriter
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.resource import Resource
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
-from vnodeslice._kube.discovery import Discovery, retry_once_ready
+from vnodeslice._kube.discovery import Discovery
 from vnodeslice._membership.deadline_guard import DeadlineGuard
 from vnodeslice._membership.driver import MemberDriver
+from vnodeslice._membership.health import HealthMonitor
 from vnodeslice._membership.heartbeat_thread import HeartbeatThread
-from vnodeslice._membership.join_retry import fatal_error, retry_delay, waiting_message
+from vnodeslice._membership.list_priority import ListPriority
 from vnodeslice._membership.ring_client import RingClient
 from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
 from vnodeslice._membership.status_log import StatusLog
@@ -33,10 +37,9 @@ from vnodeslice._membership.ticker import Ticker
 if TYPE_CHECKING:
     from vnodeslice._health.server import HealthServer
 
-log = logging.getLogger("vnodeslice")
-
 # Members' names are drawn from this. A seeded generator would give a forked child its parent's names.
 _RNG = SystemRandom()
+_MAX_REFUSED_INFORMERS = 64  # The names may come from objects, so only so many failures are remembered.
 
 
 @dataclass(frozen=True)
@@ -57,42 +60,61 @@ class Manager:
         self.ticker = ticker = Ticker()
         self.informers = InformerFactory(lambda: machine.slices.spec.shard_by, ticker.wake)
         self.driver = MemberDriver(machine, ticker, self.informers)
-        self.informer_error: Exception | None = None
-        """An informer that was added after start-up could not connect, which ends the member."""
+        self.list_priority = ListPriority()
+        self._late = LateInformers(self.informers, ticker)
+        self._guard = guard = DeadlineGuard(machine.gate)
+        self._monitor = HealthMonitor(machine)
+        self._monitor.failing_singletons = self._failing_singletons
+        ticker.steps += [self._monitor.assess, self._publish_watches]
+        self._watches_of: object = None
         self._settings = settings
         self._writer = GatedWriter(machine.gate, ticker, field_manager=settings.member.spec.ring)
-        self.new_backend = partial(GatedBackend, machine.gate, ticker, self.informers, self._writer)
-        self._status = StatusLog(machine, self.informers)
+        self.new_backend = partial(GatedBackend, machine.gate, guard, ticker, self.informers, self._writer)
+        self._status = StatusLog(machine)
         self.driver.observers.append(self._status.observe)
         ticker.steps.append(self._status.summarize)
         self.controllers: dict[str, Dispatcher] = {}
         self.singletons: dict[str, Singleton] = {}
-        self._discovery: Discovery | None = None  # This is set once start-up has connected the informers.
         self._health: HealthServer | None = None
         if settings.health_port is not None:
             from vnodeslice._health import server  # This module is slow to import.
 
             address = settings.health_host, settings.health_port
-            self._health = server.HealthServer(machine, self.informers, self._status.waiting, *address)
+            self._health = server.HealthServer(
+                machine, self.informers, self._monitor, self._status.waiting, *address
+            )
             self.driver.observers.append(self._health.metrics.observe)
 
     def informer(self, resource: Resource, namespace: str, *, sharded: bool, owner: str) -> SharedInformer:
         if self.ticker.loop is not None and not self.ticker.on_loop():
             raise RuntimeError("once a member runs, informers and controllers must be made on its event loop")
-        if informer := self.informers.find(resource, namespace, sharded, owner):
-            return informer
-        shard_selector = self._settings.member.shard_selector
-        informer = SharedInformer(resource, namespace, sharded, owner, shard_selector=shard_selector)
-        self.informers.add(informer)
-        self.machine.slices.add_store(informer.store, _clock.now())
-        if self._discovery is not None and not self.ticker.stopped:
-            self.ticker.spawn(self._connect_late(informer, self._discovery))
+        if (informer := self.informers.find(resource, namespace, sharded, owner)) is None:
+            refused = [each for each in self.informers if each.refusal and not each.reflector]
+            for oldest in refused[:-_MAX_REFUSED_INFORMERS]:
+                self.close_informer(oldest)
+            shard_selector = self._settings.member.shard_selector
+            informer = SharedInformer(resource, namespace, sharded, owner, shard_selector=shard_selector)
+            informer.late = self._late.discovery is not None
+            informer.store.status.needed = not informer.late
+            self.informers.add(informer)
+            self.machine.slices.add_store(informer.store, _clock.now(), late=informer.late)
+        self._late.connect(informer)
         return informer
+
+    def close_informer(self, informer: SharedInformer) -> None:
+        if not informer.used_by_controller and not informer.closed:
+            self.machine.slices.barrier.remove_store(informer.store)
+            self.informers.remove(informer)
+        self.ticker.wake()
 
     def add_controller(self, dispatcher: Dispatcher) -> None:
         if self.machine.has_joined:
             dispatcher.check_ring(self.machine.slices.spec)
         self.controllers[dispatcher.name] = dispatcher
+        for informer in dispatcher.informers:
+            informer.used_by_controller = informer.store.status.needed = True
+        self._monitor.queues[dispatcher.name] = dispatcher.queue
+        self.machine.slices.deletion_checks.append(dispatcher.queue.has_deletions)
         self.driver.ring_checks.append(dispatcher.check_ring)
         self.driver.observers.append(dispatcher.queue.observe)
         self.ticker.steps.append(lambda now: dispatcher.start_work())
@@ -111,6 +133,7 @@ class Manager:
         settings, machine, driver = self._settings, self.machine, self.driver
         async with AsyncExitStack() as stack:
             stack.callback(self.ticker.stop)
+            stack.enter_context(detaching_children())
             if self._health is not None:
                 await stack.enter_async_context(self._health.serving())
             self.ticker.start()
@@ -121,12 +144,16 @@ class Manager:
             stack.push_async_callback(self.ticker.close)
             discovery = Discovery(connection)
             self._writer.connect(connection, discovery)
-            guard = DeadlineGuard(machine.gate)
+            guard = self._guard
             guard.start()
             stack.callback(guard.stop_if_idle)
             heartbeats = await stack.enter_async_context(
                 HeartbeatThread(
-                    credentials, namespace, machine.why_suspend_heartbeats, driver.heartbeat_answered
+                    credentials,
+                    namespace,
+                    machine.why_suspend_heartbeats,
+                    guard.update,
+                    driver.heartbeat_answered,
                 )
             )
             client = RingClient(connection, namespace, settings.member)
@@ -134,28 +161,17 @@ class Manager:
             async def check_access() -> None:
                 await client.check_access()
                 await self.informers.connect_all(discovery)
-                self._discovery = discovery
+                self._late.discovery = discovery
+                self._publish_watches(_clock.now())
 
             await driver.run(client, check_access, heartbeats.perform)
-        if self.informer_error is not None:
-            raise self.informer_error
 
-    async def _connect_late(self, informer: SharedInformer, discovery: Discovery) -> None:
-        for failures in count(1):
-            try:
-                await retry_once_ready(
-                    discovery.transport, lambda: self.informers.connect(informer, discovery)
-                )
-            except Exception as error:
-                if self.machine.leaving:
-                    return
-                if fatal := fatal_error(error, starting=True):
-                    log.error("Cannot watch %s: %s", informer.resource.name, fatal)
-                    self.informer_error = fatal
-                    self.driver.leave()
-                    return
-                self._status.waiting.warn(waiting_message(error))
-                await asyncio.sleep(retry_delay(error, failures, _RNG))
-            else:
-                self._status.waiting.clear()
-                return
+    def _publish_watches(self, now: float) -> None:
+        parts = [(each, each.api, each.store.status.needed) for each in self.informers], len(self.singletons)
+        if parts != self._watches_of:
+            self._watches_of, self.machine.watches = parts, watches_of(self.informers, self.singletons)
+
+    def _failing_singletons(self, now: float) -> Iterator[FailingKey]:
+        for name, singleton in self.singletons.items():
+            if error := singleton.error:
+                yield FailingKey(key=name, controller="singleton", error=error[:MAX_TEXT_LENGTH])

@@ -5,18 +5,20 @@ import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Self
+from functools import partial
+from typing import Self, cast
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, MemberSpec
 from vnodeslice._api.ranges import point_of_object
 from vnodeslice._arguments import check_flag, check_integer, check_label, check_seconds, check_text
+from vnodeslice._controller.gated_backend import current_backend
 from vnodeslice._controller.held import Held
+from vnodeslice._controller.informer import Informer
 from vnodeslice._controller.manager import Manager, Settings
-from vnodeslice._informer.informer import Informer
 from vnodeslice._informer.resource import Resource, as_resource
 from vnodeslice._informer.shared import SharedInformer
-from vnodeslice._membership.gate import NotOwned, Stage
+from vnodeslice._membership.gate import Hold, NotOwned
 from vnodeslice._membership.state_machine import MemberConfig
 
 
@@ -63,7 +65,7 @@ class Member:
         if health_port is not None:
             check_integer("health_port", health_port, 1, 65_535)
             address = _address(health_host, health_port)
-        spec = MemberSpec(ring=ring, identity=identity, weight=weight, address=address)
+        spec = MemberSpec(ring=ring, identity=identity, weight=weight, address=address, defers_moves=True)
         config = MemberConfig(spec, shutdown_timeout, shard_selector, create_ring)
         self._manager = Manager(Settings(config, namespace, kubeconfig, context, health_host, health_port))
         self._machine, self._ticker = self._manager.machine, self._manager.ticker
@@ -93,40 +95,53 @@ class Member:
     def informer(
         self, resource: str | Resource, *, sharded: bool = True, namespace: str | None = None
     ) -> Informer:
-        """Return a cache of a resource. Equal calls share one, and no work begins until it has synced.
+        """Return a cache of a resource. Equal calls share one. Any thread may call it.
 
-        A sharded informer holds only this member's objects. `namespace` overrides `watch_namespace`, and ""
-        means all namespaces.
+        No work begins until the informers from before joining have filled. A later one holds up nothing:
+        await its `ready()`. A sharded informer holds only this member's objects. `namespace` overrides
+        `watch_namespace`, and "" means all namespaces.
         """
         check_flag("sharded", sharded)
-        shared = self._shared_informer(as_resource(resource), sharded=sharded, namespace=namespace)
-        return self._informers.setdefault(shared, Informer(shared))
+        wanted, loop = as_resource(resource), self._ticker.loop
+        if loop is None or self._ticker.on_loop():
+            return self._informer(wanted, sharded, namespace)
+
+        async def on_loop() -> Informer:
+            return self._informer(wanted, sharded, namespace)
+
+        if (backend := current_backend.get()) is not None:
+            return cast(Informer, backend.run_on_loop(on_loop()))
+        return asyncio.run_coroutine_threadsafe(on_loop(), loop).result()
 
     def owns(self, key: str) -> bool:
         """Whether `hold` would succeed now. This is only a hint, since only a hold keeps the key owned."""
         return not self._machine.gate.refusal(self._point(key), _clock.now())
 
     @asynccontextmanager
-    async def hold(self, key: str) -> AsyncIterator[Held]:
+    async def hold(self, key: str, *, wait: bool = False) -> AsyncIterator[Held]:
         """Work on a key of the ring: `namespace/name`, or a uid if it is sharded by UID.
 
-        Raises NotOwned if the key is not this member's now. The slice is not released until the block ends.
-        A block that outlasts the lease or the drain timeout is cancelled, and raises NotOwned too.
+        Raises NotOwned if the key is not this member's now. With `wait` it waits for the key instead, and
+        raises only once the member leaves. The slice is not released until the block ends. A block that
+        outlasts the lease, or the drain timeout of a leaving member, is cancelled and raises NotOwned too.
         """
+        check_flag("wait", wait)
         gate, task = self._machine.gate, asyncio.current_task()
         if task is None or not self._ticker.on_loop():
             raise RuntimeError("hold() works only inside `async with member`, on its event loop")
-        if self._manager.informer_error is not None:
-            raise self._manager.informer_error
-        hold = gate.hold(self._point(key), _clock.now())
+        hold = await self._take_hold(key, wait)
         hold.cancel = task.cancel
         cancelling = task.cancelling()
         cancelled = False
-        backend = self._manager.new_backend(hold, None)
+        backend = self._manager.new_backend(key, hold, None)
+        outer = current_backend.get()
         try:
             try:
-                yield Held(key, backend)
+                current_backend.set(backend)
+                with backend.running(task):
+                    yield Held(key, backend)
             finally:
+                current_backend.set(outer)
                 await backend.finish()
         except asyncio.CancelledError:
             cancelled = True
@@ -134,7 +149,7 @@ class Member:
         finally:
             why = hold.revoked_because
             gate.end(hold, _clock.now())
-            if hold.ownership.stage is Stage.DRAINING:
+            if hold.ownership.draining:
                 self._ticker.wake()
             if why and task.uncancel() <= cancelling and cancelled:
                 raise NotOwned(why) from None
@@ -158,6 +173,9 @@ class Member:
         self._users += 1
         try:
             await self._ticker.until(lambda: self._machine.has_joined)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._machine.slices.spec.warm_timeout_seconds):
+                    await self._ticker.until(self._unsharded_informers_have_listed)
             if self._ticker.stopped:
                 await asyncio.shield(task)
         except BaseException:
@@ -177,6 +195,42 @@ class Member:
             with suppress(Exception):
                 await asyncio.shield(self._task)
             raise
+
+    async def _take_hold(self, key: str, wait: bool) -> Hold:
+        """Even without `wait`, this waits out the short pause in which a slice tries to move."""
+        gate = self._machine.gate
+
+        def decided() -> bool:
+            point = self._point(key)
+            if wait:
+                return self.leaving or not gate.refusal(point, _clock.now())
+            ownership = gate.ownerships.at(point)
+            return ownership is None or not ownership.paused
+
+        while True:
+            await self._ticker.until(decided)
+            try:
+                return gate.hold(self._point(key), _clock.now())
+            except NotOwned:
+                if not wait or self.leaving or self._ticker.stopped:
+                    raise
+
+    def _unsharded_informers_have_listed(self) -> bool:
+        """The body of `async with` may read these at once, unless they are refused."""
+        return self.leaving or all(
+            i.late or i.refusal or i.store.is_filled() for i in self._manager.informers
+        )
+
+    def _informer(self, resource: Resource, sharded: bool, namespace: str | None) -> Informer:
+        shared = self._shared_informer(resource, sharded=sharded, namespace=namespace)
+        self._informers = {each: informer for each, informer in self._informers.items() if not each.closed}
+        if shared not in self._informers:
+            self._informers[shared] = Informer(shared, self._ticker, partial(self._close_informer, shared))
+        return self._informers[shared]
+
+    def _close_informer(self, shared: SharedInformer) -> None:
+        self._informers.pop(shared, None)
+        self._manager.close_informer(shared)
 
     def _shared_informer(
         self, resource: Resource, *, sharded: bool, namespace: str | None = None, owner: str = ""

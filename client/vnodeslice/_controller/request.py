@@ -27,9 +27,13 @@ class PermanentError(Exception):
 class CacheReader(Protocol):
     """The caches as one key may see them. Every call returns a new copy."""
 
+    def uid(self) -> str: ...
+
     def own(self) -> Object | None: ...
 
-    def cached(self, resource: str, namespace: str, name: str) -> Object | None: ...
+    def cached(self, resource: str | Resource, namespace: str, name: str) -> Object | None: ...
+
+    def cached_version(self, api_version: str, kind: str, key: str) -> tuple[str, str] | None: ...
 
     def children(self, resource: str) -> list[Object]: ...
 
@@ -46,6 +50,11 @@ class Request(Held):
     def object(self) -> Object | None:
         """A copy of the cached object, or None if it is deleted. A write through this request updates it."""
         return self._reader.own()
+
+    @property
+    def uid(self) -> str:
+        """The object's uid, even if it is deleted. It is empty if this member never saw the object."""
+        return self._reader.uid()
 
     @property
     def deleting(self) -> bool:
@@ -66,10 +75,11 @@ class Request(Held):
         """Read one of this object's own children, or any object of an unsharded informer.
 
         Any other object reads as None, even if it exists. `name` is a name in this request's namespace, or
-        `namespace/name`.
+        `namespace/name`. If several informers watch the resource, pass the Resource of the one to read.
         """
         namespace, slash, name = name.rpartition("/")
-        value = self._reader.cached(as_resource(resource).name, namespace if slash else self.namespace, name)
+        as_resource(resource)  # This checks the name.
+        value = self._reader.cached(resource, namespace if slash else self.namespace, name)
         return value if value is None or model is None else to_model(value, model)
 
     @overload
@@ -142,7 +152,7 @@ class Request(Held):
         """For the request's own object, use the version that the handler saw. The cache may have moved on."""
         if self._stored is not None and self._is_own(api_version, kind, namespace, name):
             return self._stored["metadata"]["uid"], self._stored["metadata"]["resourceVersion"]
-        return super()._known_version(api_version, kind, namespace, name)
+        return self._reader.cached_version(api_version, kind, f"{namespace}/{name}")
 
     async def _send(self, write: Write, based_on: str | None) -> Object:
         answer = await super()._send(write, based_on)

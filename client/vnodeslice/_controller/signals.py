@@ -1,6 +1,7 @@
 """SIGTERM and SIGINT, shared by all the controllers that a process serves."""
 
 import asyncio
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -9,14 +10,17 @@ from typing import Any
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
-_callbacks: list[Callable[[bool], None]] = []
+_callbacks: list[Callable[[str, bool], None]] = []
 _previous: dict[int, Any] = {}
 _received = 0
 
 
 @contextmanager
-def on_termination(callback: Callable[[bool], None]) -> Iterator[None]:
-    """Call back on the event loop, saying whether the signal is a repeat. Off the main thread, do nothing."""
+def on_termination(callback: Callable[[str, bool], None]) -> Iterator[None]:
+    """Call back on the event loop, with the signal's name and whether it is a repeat.
+
+    Off the main thread, do nothing.
+    """
     global _received  # noqa: PLW0603 - signal handlers belong to the process
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -26,7 +30,7 @@ def on_termination(callback: Callable[[bool], None]) -> Iterator[None]:
         _received = 0
         for number in _SIGNALS:
             _previous[number] = signal.getsignal(number)
-            loop.add_signal_handler(number, _handle)
+            loop.add_signal_handler(number, _handle, number)
     _callbacks.append(callback)
     try:
         yield
@@ -39,8 +43,11 @@ def on_termination(callback: Callable[[bool], None]) -> Iterator[None]:
                     signal.signal(number, previous)
 
 
-def _handle() -> None:
+def _handle(number: signal.Signals) -> None:
     global _received  # noqa: PLW0603
     _received += 1
     for callback in list(_callbacks):
-        callback(_received > 1)
+        callback(number.name, _received > 1)
+
+
+os.register_at_fork(after_in_child=_callbacks.clear)

@@ -14,10 +14,13 @@ from vnodeslice._arguments import is_async, takes
 from vnodeslice._controller.gated_backend import BackendFactory
 from vnodeslice._controller.held import Held
 from vnodeslice._kube.backoff import backoff
+from vnodeslice._kube.errors import describe_error
 from vnodeslice._membership.actions import Notification, SliceClosed
+from vnodeslice._membership.deferred_move import DeferredMove
 from vnodeslice._membership.gate import Hold, NotOwned, Ownership
 from vnodeslice._membership.slices import SliceTracker
 from vnodeslice._membership.ticker import Ticker
+from vnodeslice._membership.work_queue import FAILING_ATTEMPTS, FAILING_SECONDS
 
 log = logging.getLogger("vnodeslice")
 
@@ -42,17 +45,34 @@ class Singleton:
         self._executor = ThreadPoolExecutor(thread_name_prefix=f"vnodeslice-{name}")
         self._hold: Hold | None = None
         self._finished_in: Ownership | None = None
+        self._stopped_for: DeferredMove | None = None
         self._failures = 0
+        self._error = ""
         self._not_before = -math.inf
+
+    @property
+    def error(self) -> str:
+        """The latest error, while the singleton keeps failing on this member."""
+        hold, ownership = self._hold, self._gate.ownerships.at(self._point)
+        recovered = hold is not None and _clock.now() - hold.began > FAILING_SECONDS
+        failing = self._failures >= FAILING_ATTEMPTS and ownership is not None and not recovered
+        return self._error if failing else ""
+
+    @property
+    def _point(self) -> int:
+        return point_of(self._slices.spec.shard_by, self.name)
 
     def start_if_owned(self) -> None:
         now = _clock.now()
         if self._hold is not None or now < self._not_before:
             return
-        gate, point = self._gate, point_of(self._slices.spec.shard_by, self.name)
-        if gate.refusal(point, now) or gate.ownerships.at(point) is self._finished_in:
+        gate, point = self._gate, self._point
+        ownership = gate.ownerships.at(point)
+        if ownership is None or ownership is self._finished_in or gate.refusal(point, now):
             return
-        hold = self._hold = gate.hold(point, now, timed=False)
+        if ownership.move is not None and ownership.move is self._stopped_for:
+            return
+        hold = self._hold = gate.hold(point, now, singleton=True)
         log.info("Starting the singleton %r with token %d", self.name, hold.ownership.epoch)
         task = self._ticker.spawn(self._run(hold))
         hold.cancel = task.cancel
@@ -65,7 +85,7 @@ class Singleton:
             self._gate.revoke(hold, hold.ownership.closed_message)
 
     async def _run(self, hold: Hold) -> None:
-        began, backend = _clock.now(), self._new_backend(hold, self._executor)
+        began, backend = _clock.now(), self._new_backend(self.name, hold, self._executor)
         try:
             await backend.call_handler(self._function, Held(self.name, backend))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -75,11 +95,15 @@ class Singleton:
                 self._not_before = _clock.now() + 0.1
                 log.info("Stopped the singleton %r: %s", self.name, hold.revoked_because or error)
                 return
+            self._error = describe_error(error)
             delay = backoff(self._failures, Random(), first=0.5, most=_MAX_RETRY_SECONDS)
             self._not_before = _clock.now() + delay
             log.exception("The singleton %r failed, and starts again in %.1f s", self.name, delay)
         else:
-            if not hold.revoked_because:
+            self._failures = 0
+            if backend.saw_draining:  # It may have stopped early, for a move that is then called off.
+                self._stopped_for = hold.ownership.move
+            elif not hold.revoked_because:
                 self._finished_in = hold.ownership
 
     def _ended(self, hold: Hold) -> None:

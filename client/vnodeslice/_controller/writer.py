@@ -10,7 +10,7 @@ from vnodeslice._informer.resource import Object
 from vnodeslice._kube.connection import JSON, Connection
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice._kube.errors import ApiError
-from vnodeslice._membership.gate import Gate, Hold, Stage
+from vnodeslice._membership.gate import Gate, Hold
 from vnodeslice._membership.ticker import Ticker
 
 _METHODS = {"create": "POST", "patch": "PATCH", "apply": "PATCH", "delete": "DELETE"}
@@ -68,8 +68,10 @@ class GatedWriter:
             return answer
         except ApiError as error:
             known = 400 <= error.code < 500 and error.code != 408  # A write can commit even after a 504.
+            if error.code == 404 and not error.details.get("name"):  # The resource itself was not found.
+                self._discovery.forget(write.api_version)
             raise
         finally:
             self._gate.end_write(pending, _clock.now(), outcome_known=known)
-            if hold.ownership.stage is Stage.DRAINING:
+            if hold.ownership.draining:
                 self._ticker.wake()

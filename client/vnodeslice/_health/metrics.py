@@ -68,11 +68,16 @@ class Metrics:
             max(0.0, gate.lease.deadline - _clock.now()) if machine.registered else 0.0,
         )
         keys = GaugeMetricFamily("vnodeslice_queue_keys", "Keys, by state.", labels=["controller", "state"])
+        failing = GaugeMetricFamily(
+            "vnodeslice_failing_keys", "Keys that keep failing.", labels=["controller"]
+        )
         for name, queue in self._queues.items():
             keys.add_metric([name, "queued"], queue.depth)
             keys.add_metric([name, "delayed"], queue.delayed)
             keys.add_metric([name, "running"], queue.running)
+            failing.add_metric([name], sum(1 for _ in queue.failing(_clock.now())))
         yield keys
+        yield failing
         objects = GaugeMetricFamily("vnodeslice_cached_objects", "Objects in caches.", labels=["resource"])
         lists = CounterMetricFamily("vnodeslice_lists", "Lists that informers began.", labels=["resource"])
         for name in dict.fromkeys(informer.resource.name for informer in self._informers):

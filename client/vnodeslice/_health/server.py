@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import islice
 
 import msgspec
 from aiohttp import web
@@ -14,9 +15,11 @@ from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._kube.errors import ConfigurationError
 from vnodeslice._logging import RateLimitedWarning
 from vnodeslice._membership.gate import LEASE_NOT_RENEWED
+from vnodeslice._membership.health import HealthMonitor
 from vnodeslice._membership.state_machine import MemberStateMachine
 
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+_MAX_FAILING_KEYS = 10_000
 
 
 class HealthServer:
@@ -24,6 +27,7 @@ class HealthServer:
         self,
         machine: MemberStateMachine,
         informers: InformerFactory,
+        monitor: HealthMonitor,
         waiting: RateLimitedWarning,
         host: str | None,
         port: int,
@@ -31,6 +35,7 @@ class HealthServer:
         self.metrics = Metrics(machine, informers)
         self._machine = machine
         self._informers = informers
+        self._monitor = monitor
         self._waiting = waiting
         self._host = host
         self._port = port
@@ -48,6 +53,7 @@ class HealthServer:
         app.router.add_get("/readyz", self._readyz)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/key", self._key)
+        app.router.add_get("/failing", self._failing)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5, keepalive_timeout=30)
         await runner.setup()
         try:
@@ -70,7 +76,15 @@ class HealthServer:
             return _text(self._waiting.text or "joining the ring", 503)
         if not self._machine.gate.in_time(_clock.now()):
             return _text(LEASE_NOT_RENEWED, 503)
+        if problem := self._monitor.problem:
+            return _text(problem, 503)
         return _text("ok")
+
+    async def _failing(self, request: web.Request) -> web.Response:
+        failing = self._monitor.failing_keys(_clock.now())
+        keys = list(islice(failing, _MAX_FAILING_KEYS))
+        body = msgspec.json.encode({"count": len(keys) + sum(1 for _ in failing), "keys": keys})
+        return web.Response(body=body, content_type="application/json", headers=_HEADERS)
 
     async def _metrics(self, request: web.Request) -> web.Response:
         """Serve the member's metrics and the default registry, which has the process's and the user's own."""

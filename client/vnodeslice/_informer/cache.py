@@ -33,6 +33,8 @@ class Change(NamedTuple):
     old: Entry | None
     new: Entry | None
     low_priority: bool = False
+    created: bool = False  # The watch showed the creation of `new` while its slice was open.
+    moved: bool = False  # The object still exists, and has come from another hash or gone to one.
 
     @property
     def entry(self) -> Entry:
@@ -49,6 +51,7 @@ class Segment:
     listed_version: int = -1  # A list has shown everything up to this version.
     warm: bool = False
     grant: int = 0  # This counts how often the range has had to be proven fresh.
+    granted: bool = False
     fresh: bool = False
     open: bool = False  # Changes are delivered to the listeners while the segment is open.
     readable: bool = False  # Users can read the objects from the slice's opening to its release.
@@ -86,10 +89,14 @@ class Cache:
                 for entry in list(segment.entries.values()):
                     listener(Change(None, entry, low_priority=True))
 
-    def put(self, segment: Segment, entry: Entry, *, low_priority: bool = False) -> None:
+    def put(
+        self, segment: Segment, entry: Entry, *, low_priority: bool = False, added: bool | None = None
+    ) -> None:
+        """`added` says whether a watch event was an ADDED. It is None for an item of a list."""
         old = self.entries.get(entry.key)
-        if old is not None and (old.uid != entry.uid or old.point != entry.point):
-            self.remove(old)
+        moved = added is False if old is None else old.uid == entry.uid and old.point != entry.point
+        if old is not None and (old.uid != entry.uid or moved):
+            self.remove(old, moved=moved)
             old = None
         entry.json = bytes(entry.json)
         if old is not None:
@@ -101,16 +108,16 @@ class Cache:
         if entry.parent:
             self._children.setdefault(entry.parent, {})[entry.key] = None
         if segment.open or not low_priority:
-            self.deliver(segment, Change(old, entry))
+            self.deliver(segment, Change(old, entry, created=bool(added), moved=moved))
 
-    def remove(self, old: Entry, last: Entry | None = None) -> None:
+    def remove(self, old: Entry, last: Entry | None = None, *, moved: bool = False) -> None:
         """Remove an object. `last` is its final state, if that is known."""
         segment = self.segments.at(old.point)
         del self.entries[old.key]
         self._unlink(old)
         if segment is not None:
             del segment.entries[old.key]
-            self.deliver(segment, Change(last or old, None))
+            self.deliver(segment, Change(last or old, None, moved=moved))
 
     def deliver(self, segment: Segment, change: Change) -> None:
         if segment.open:
@@ -140,6 +147,11 @@ class Cache:
             del self.entries[entry.key]
             self._unlink(entry)
         segment.entries = {}
+
+    def clear(self) -> None:
+        self.listeners.clear()
+        for segment in self.segments:
+            self.drop(segment)
 
     def _unlink(self, entry: Entry) -> None:
         if entry.parent:

@@ -28,20 +28,35 @@ class InformerFactory:
     def add(self, informer: SharedInformer) -> None:
         self._informers.append(informer)
 
+    def remove(self, informer: SharedInformer) -> None:
+        # A handler's thread may be iterating over the old list.
+        self._informers = [each for each in self if each is not informer]
+        informer.stop()
+
+    def catching_up(self, now: float) -> bool:
+        """Whether some list or barrier is making progress, and so should have priority over reconciles."""
+        return any(each.store.behind and each.store.status.is_active(now) for each in self)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(each.store.status.cpu_seconds for each in self)
+
     def reflectors(self) -> list[Reflector]:
         return [informer.reflector for informer in self if informer.reflector is not None]
 
     async def connect(self, informer: SharedInformer, discovery: Discovery) -> None:
-        await informer.connect(discovery, self._shard_by, self._wake)
+        await informer.connect(discovery, self._shard_by, self._wake, self._relist_children)
         self._wake()
 
     async def connect_all(self, discovery: Discovery) -> None:
         """Report the errors of all informers together, so that the user needs only one restart."""
         errors: dict[str, None] = {}
-        for informer in self:  # This includes informers that are added while the loop waits.
+        tried: list[SharedInformer] = []
+        # Informers may be added and closed while this waits.
+        while informer := next((each for each in self if not each.reflector and each not in tried), None):
+            tried.append(informer)
             try:
-                if informer.reflector is None:
-                    await self.connect(informer, discovery)
+                await self.connect(informer, discovery)
             except ConfigurationError as error:
                 errors[str(error).rstrip(".")] = None
         if errors:
@@ -56,3 +71,10 @@ class InformerFactory:
 
     async def close(self) -> None:
         await asyncio.gather(*(reflector.close() for reflector in self.reflectors()))
+
+    def _relist_children(self, owner: str) -> None:
+        """Children are placed by their owner's kind and scope, and those have changed."""
+        for informer in self:
+            if informer.owner == owner:
+                informer.store.gap()
+        self._wake()

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from random import SystemRandom
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +20,7 @@ from vnodeslice._informer.store import InformerStore, Listing, Probe, Purpose
 from vnodeslice._informer.watch_timing import ReconnectDelay, WatchTiming
 from vnodeslice._kube.backoff import backoff, retry_after
 from vnodeslice._kube.connection import JSON, LineStream, Params, Transport
-from vnodeslice._kube.errors import ApiError, Unreachable, parse_error, printable
+from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, parse_error, printable
 from vnodeslice._logging import RateLimitedWarning
 
 log = logging.getLogger("vnodeslice")
@@ -30,7 +31,10 @@ Operation = Literal["list", "probe", "watch"]
 WATCH_SECONDS = 45.0
 SILENCE_MARGIN_SECONDS = 10.0
 _PAGE_SECONDS = 65.0  # kube-apiserver itself gives up after 60 s.
+_PAGE_ATTEMPTS = 6
+_WATCH_LIST_SECONDS = 3600  # A streamed list may take this long, if it is never silent for `_PAGE_SECONDS`.
 _PROBE_SECONDS = 10.0
+_WATCH_HEALTHY_SECONDS = 1.0  # A watch can be accepted and then end with an error.
 _PAGE_BYTES = 4 << 20
 _FIRST_PAGE_ITEMS = 25
 _MAX_PAGE_ITEMS = 500
@@ -40,6 +44,7 @@ _YIELD_ITEMS = 1000
 
 _METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 _METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
+_NOT_SERVED = "the API server does not serve it. Was its CRD deleted, or is this version no longer served?"
 _RNG = SystemRandom()
 
 
@@ -58,6 +63,7 @@ class Reflector:
     """Its owner calls `sync` after each call of `wake`, after changing the store, and at `store.wake_at()`.
 
     `on_status` is called with True whenever a watch is established, and with False whenever a request fails.
+    A reflector with `rediscover` calls it before it lists again, and is given the collection's new target.
     """
 
     def __init__(
@@ -70,14 +76,16 @@ class Reflector:
         *,
         timing: WatchTiming | None = None,
         on_status: Callable[[bool], object] = lambda healthy: None,
+        rediscover: Callable[[], Awaitable[ListTarget]] | None = None,
     ) -> None:
         self.store = store
         self.warning = RateLimitedWarning()
         self.lists = 0
         self.connected = False
         self._transport = transport
-        self._target = target
-        self._probe_path = "" if "metadata.name" in target.field_selector else target.probe_path
+        self._set_target(target)
+        self._rediscover = rediscover
+        self._was_behind = False
         self._audit_limit = _FIRST_AUDIT_ITEMS
         self._placement = placement
         self._wake = wake
@@ -100,6 +108,11 @@ class Reflector:
             return
         store = self.store
         listing, probe = store.begin_list(now), store.begin_probe()
+        if not store.behind:
+            store.status.succeeded("list")
+        elif not self._was_behind or ((listing or probe) and store.status.failure is None):
+            store.status.active_at = now
+        self._was_behind = store.behind
         watch_id = store.watch_id if store.position is not None else None
         wanted = {"list": store.listing, "probe": store.probe, "watch": watch_id}
         for operation in [each for each, (serves, _) in self._tasks.items() if serves != wanted[each]]:
@@ -115,6 +128,7 @@ class Reflector:
         """Resume the watch on a new connection, as the old one may have died silently."""
         if "watch" in self._tasks:
             self._tasks.pop("watch")[1].cancel()
+            self._note_outage()
 
     def skip_reconnect_delay(self) -> None:
         if self._waiting_to_reconnect:
@@ -132,6 +146,23 @@ class Reflector:
     async def try_list(self) -> Version:
         """List one item with the informer's selectors, and return the version of that consistent read."""
         return await self._read_version(self._target.path, self._selectors)
+
+    def _set_target(self, target: ListTarget) -> None:
+        self._target = target
+        self._probe_path = "" if "metadata.name" in target.field_selector else target.probe_path
+
+    def _note_outage(self) -> None:
+        if self._rediscover is not None:  # Our own server refuses a watch from the future by itself.
+            self.store.watch_interrupted()
+            self._wake()
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        status, began = self.store.status, time.thread_time()
+        try:
+            yield
+        finally:
+            status.cpu_seconds += time.thread_time() - began
 
     async def _current_version(self) -> Version:
         """Ask for one name if possible: kube-apiserver looks that up, but scans all objects for `limit=1`."""
@@ -169,6 +200,8 @@ class Reflector:
     async def _list(self, listing: Listing) -> None:
         self.lists += 1
         try:
+            if self._rediscover is not None and listing.purpose is Purpose.RELIST and self.lists > 1:
+                self._set_target(await self._rediscover())
             version = None
             if self._use_watch_list and listing.purpose is not Purpose.AUDIT:
                 version = await self._watch_list(listing)
@@ -179,6 +212,8 @@ class Reflector:
         except Exception as error:
             await self._back_off("list", error)
             self.store.abandon_list(listing)
+            if _is_not_served(error):
+                self.store.gap()
 
     async def _watch_list(self, listing: Listing) -> Version | None:
         """List by streaming the initial events. Return None if the server does not support that."""
@@ -186,18 +221,21 @@ class Reflector:
         params = {
             "sendInitialEvents": "true",
             "resourceVersionMatch": "NotOlderThan",
+            "timeoutSeconds": str(_WATCH_LIST_SECONDS),
             **self._shards(listing),
         }
         try:
             async with self._stream(params, _PAGE_SECONDS) as lines:
                 while batch := await lines.batch():
-                    for event in map(_decode, batch):
-                        if event.type == "ADDED":
-                            self.store.listed(listing, placement.entry(event.object))
-                        elif event.type != "BOOKMARK":
-                            raise ApiError(400, message="a change came before the initial events had ended")
-                        elif (bookmark := decode_page(event.object)).ends_initial_events:
-                            return bookmark.version
+                    self.store.status.active_at = _clock.now()
+                    with self._decoding():
+                        for event in map(_decode, batch):
+                            if event.type == "ADDED":
+                                self.store.listed(listing, placement.entry(event.object))
+                            elif event.type != "BOOKMARK":
+                                raise ApiError(400, message="a change came before the initial events ended")
+                            elif (bookmark := decode_page(event.object)).ends_initial_events:
+                                return bookmark.version
                     await asyncio.sleep(0)
         except ApiError as error:
             # kube-apiserver answers 422 without the feature, and 500 or 504 if its etcd is too old for it.
@@ -206,22 +244,26 @@ class Reflector:
             log.debug("Listing %s by pages: %s", self._target.name, error)
         self._use_watch_list = False
         listing.items.clear()
+        listing.moved.clear()
         return None
 
     async def _list_by_pages(self, listing: Listing) -> Version:
-        placement, path = self._placement(), self._target.path
+        placement = self._placement()
         audit = listing.purpose is Purpose.AUDIT
         accept = _METADATA_LIST if audit or self._target.metadata_only else JSON
         limit = self._audit_limit if audit else _FIRST_PAGE_ITEMS
         params: dict[str, str | int] = {**self._selectors, **self._shards(listing)}
         while True:
-            body = await self._transport.request(
-                "GET", path, params={**params, "limit": limit}, accept=accept, timeout=_PAGE_SECONDS
-            )
-            page = decode_page(body)
-            for count, item in enumerate(page.items or (), 1):
-                self.store.listed(listing, placement.entry(item))
-                if count % _YIELD_ITEMS == 0:
+            body = await self._read_page({**params, "limit": limit}, accept)
+            with self._decoding():
+                page = decode_page(body)
+            items = page.items or []
+            for start in range(0, len(items), _YIELD_ITEMS):
+                self.store.status.active_at = _clock.now()
+                with self._decoding():
+                    for item in items[start : start + _YIELD_ITEMS]:
+                        self.store.listed(listing, placement.entry(item))
+                if len(items) > _YIELD_ITEMS:
                     await asyncio.sleep(0)
             if not page.metadata.next:
                 return page.version
@@ -232,10 +274,25 @@ class Reflector:
                 if audit:
                     self._audit_limit = limit
 
+    async def _read_page(self, params: Params, accept: str) -> bytes:
+        """A later page is asked for again after a passing failure, so that the earlier ones are not lost."""
+        attempts = _PAGE_ATTEMPTS if "continue" in params else 1
+        while True:
+            try:
+                return await self._transport.request(
+                    "GET", self._target.path, params=params, accept=accept, timeout=_PAGE_SECONDS
+                )
+            except (ApiError, Unreachable) as error:
+                attempts -= 1
+                if not attempts or (isinstance(error, ApiError) and error.code < 500 and error.code != 429):
+                    raise
+                await self._back_off("list", error)
+                self.store.status.succeeded("list")
+
     async def _watch(self) -> None:
         while True:
             began, seconds = _clock.now(), self._timing.timeout_seconds * _RNG.uniform(0.7, 1.3)
-            must_relist = self._timing.relist
+            must_relist, interrupted = self._timing.relist, False
             try:
                 await self._watch_once(seconds)
                 if (ended := _clock.now()) - began < 1.0:
@@ -244,11 +301,16 @@ class Reflector:
             except Exception as error:
                 if (ended := _clock.now()) - began > SILENCE_MARGIN_SECONDS:
                     self._failures["watch"] = 0
-                must_relist = must_relist or _cannot_resume(error)
+                must_relist, interrupted = must_relist or _cannot_resume(error), True
                 await self._back_off("watch", error)
+                if _is_not_served(error):
+                    self.store.gap()
+                    return
             if must_relist:
-                self.store.gap()
+                self.store.watch_expired()
                 return
+            if interrupted or ended - began < seconds - 2.0:
+                self._note_outage()
             delay = self._reconnect_delay.after(began, seconds, ended)
             self.connected = self.connected and not delay
             self._waiting_to_reconnect = True
@@ -265,18 +327,35 @@ class Reflector:
         async with self._stream(params, seconds) as lines:
             self._set_connected(True)
             self._reconnect_delay.opened(_clock.now())
-            if self._warned_of == "watch":
-                self.warning.clear(f"Watching {self._target.name} again")
-            while batch := await lines.batch():
-                progress = store.progress
-                for event in map(_decode, batch):
-                    if event.type == "BOOKMARK":
-                        store.bookmark(decode_page(event.object).version)
-                    else:
-                        store.apply(placement.entry(event.object), deleted=event.type == "DELETED")
-                if store.progress != progress:
-                    self._wake()
-                await asyncio.sleep(0)  # A read that finds bytes waiting does not yield to the event loop.
+            healthy = asyncio.get_running_loop().call_later(_WATCH_HEALTHY_SECONDS, self._watch_recovered)
+            try:
+                while batch := await lines.batch():
+                    progress = store.progress
+                    with self._decoding():
+                        self._apply(batch, placement)
+                    if store.progress != progress:
+                        self._wake()
+                    await asyncio.sleep(
+                        0
+                    )  # A read that finds bytes waiting does not yield to the event loop.
+            finally:
+                healthy.cancel()
+
+    def _apply(self, lines: list[bytes], placement: Placement) -> None:
+        store = self.store
+        if store.waits_for_watch:
+            store.status.active_at = _clock.now()
+        for event in map(_decode, lines):
+            if event.type == "BOOKMARK":
+                store.bookmark(decode_page(event.object).version)
+            else:
+                kind = event.type
+                store.apply(placement.entry(event.object), deleted=kind == "DELETED", added=kind == "ADDED")
+
+    def _watch_recovered(self) -> None:
+        self.store.status.succeeded("watch")
+        if self._warned_of == "watch":
+            self.warning.clear(f"Watching {self._target.name} again")
 
     def _shards(self, listing: Listing) -> dict[str, str]:
         if not self.store.watched_ranges:
@@ -302,6 +381,9 @@ class Reflector:
 
     def _succeeded(self, operation: Operation) -> None:
         self._failures[operation] = 0
+        self.store.status.succeeded(operation)
+        if operation == "list" and self.store.listing is None and self.store.position is not None:
+            self.store.status.forget_refusals()
         if self._warned_of == operation:
             self.warning.clear(f"Reading {self._target.name} again")
 
@@ -309,14 +391,19 @@ class Reflector:
         name = self._target.name
         self._failures[operation] += 1
         self._set_connected(False)
-        if not isinstance(error, ApiError | Unreachable | msgspec.DecodeError):
+        message = _NOT_SERVED if getattr(error, "code", 0) == 404 else printable(str(error))
+        refused = _is_not_served(error) or getattr(error, "code", 0) == 403
+        if operation != "probe":  # A list takes the place of a probe that fails.
+            self.store.status.failed(operation, message, _clock.now(), refused=refused)
+            self._wake()
+        if not isinstance(error, ApiError | Unreachable | ConfigurationError | msgspec.DecodeError):
             log.error("Failed to %s %s", operation, name, exc_info=error)
-        elif self._failures[operation] == 1 and getattr(error, "code", 410) == 410:
+        elif self._failures[operation] == 1 and getattr(error, "code", 410) == 410 and not refused:
             # One broken connection or one expired version is normal.
             log.debug("Cannot %s %s: %s", operation, name, error)
         else:
             self._warned_of = operation
-            self.warning.warn(f"Cannot {operation} {name}, retrying: {printable(str(error))}")
+            self.warning.warn(f"Cannot {operation} {name}, retrying: {message}")
         delay = backoff(self._failures[operation], _RNG, first=0.1, most=5.0)
         await asyncio.sleep(max(delay, retry_after(error, most=60.0)))
 
@@ -352,6 +439,10 @@ def _decode(line: bytes) -> WatchEvent:
     if event.type == "ERROR":
         raise parse_error(bytes(event.object))
     return event
+
+
+def _is_not_served(error: Exception) -> bool:
+    return isinstance(error, ConfigurationError) or (isinstance(error, ApiError) and error.code == 404)
 
 
 def _cannot_resume(error: Exception) -> bool:

@@ -1,6 +1,8 @@
 """The store and reflector of one resource, shared by everything in a member that watches it."""
 
+import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +16,7 @@ from vnodeslice._informer.reflector import ListTarget, Reflector
 from vnodeslice._informer.resource import Object, Resource
 from vnodeslice._informer.store import InformerStore
 from vnodeslice._kube.discovery import ApiResource, Discovery, Permission, missing_permissions
-from vnodeslice._kube.errors import ApiError, ConfigurationError
+from vnodeslice._kube.errors import ApiError, ConfigurationError, printable
 
 log = logging.getLogger("vnodeslice")
 
@@ -27,13 +29,40 @@ class SharedInformer:
         self.namespace = namespace
         self.owner = owner  # If set, each object is placed in the slice of its controller of this resource.
         self.store = InformerStore(
+            resource.name,
             sharded=sharded,
             auditable=resource.key is None or resource.metadata_only,
             # A server can filter only by the hash of an object's own uid.
             server_filters=shard_selector and sharded and not owner and resource.key is None,
         )
         self.api: ApiResource | None = None
+        self.parent: Parent | None = None
         self.reflector: Reflector | None = None
+        self._shard_by: Callable[[], ShardBy] = lambda: "Name"
+        self.late = False  # It was added after start-up.
+        self.closed = False
+        self.used_by_controller = False
+        self.connecting: asyncio.Task[None] | None = None  # This task connects an informer added at run time.
+        self.refused_at = -math.inf
+
+    @property
+    def refusal(self) -> str:
+        """Why the informer cannot read its resource until somebody fixes that, or ""."""
+        failure = self.store.status.failure
+        return f"cannot watch {self.resource.name}: {failure.message}" if failure and failure.refused else ""
+
+    def is_filled(self, point: int | None = None) -> bool:
+        return self.reflector is not None and self.store.is_filled(point)
+
+    def serves(self, api_version: str, kind: str) -> bool:
+        return self.api is not None and (self.api.api_version, self.api.kind) == (api_version, kind)
+
+    def covers(self, namespace: str) -> bool:
+        return not namespace or self.namespace in ("", namespace)
+
+    def point_of(self, entry: Entry) -> int:
+        """Return the hash that this informer would give to another informer's object."""
+        return self._placement().entry(msgspec.Raw(bytes(entry.json))).point
 
     def decode(self, entry: Entry) -> Object:
         try:
@@ -46,22 +75,18 @@ class SharedInformer:
         return value
 
     async def connect(
-        self, discovery: Discovery, shard_by: Callable[[], ShardBy], wake: Callable[[], None]
+        self,
+        discovery: Discovery,
+        shard_by: Callable[[], ShardBy],
+        wake: Callable[[], None],
+        on_changed: Callable[[str], None],
     ) -> None:
-        """Raise ConfigurationError for an unknown resource, a bad selector or too little RBAC."""
+        """Raise ConfigurationError for an unknown resource, a bad selector or too little RBAC.
+
+        `on_changed` is given the resource's name if it later comes back with another kind or scope.
+        """
         resource, name = self.resource, self.resource.name
-        api = await discovery.by_name(name)
-        if not {"list", "watch"} <= set(api.verbs):
-            raise ConfigurationError(f"{name} cannot be listed and watched")
-        parent = None
-        if self.owner:
-            owner = await discovery.by_name(self.owner)
-            if owner.namespaced and not api.namespaced and resource.key is None:
-                raise ConfigurationError(
-                    f"{self.owner} is namespaced, so it cannot own the cluster-scoped {name}; "
-                    "give that a key="
-                )
-            parent = Parent(owner.group, owner.kind, owner.namespaced)
+        api, self.parent = await self._discover(discovery)
         namespace = self.namespace if api.namespaced else ""
         needed = [Permission(verb, api.group, api.plural, namespace) for verb in ("list", "watch")]
         # With a selector on one name, permission for that name is enough. The trial list below checks it.
@@ -76,19 +101,20 @@ class SharedInformer:
                 f"Grant that with a {'Role' if namespace else 'ClusterRole'}{hint}"
             )
 
-        def placement() -> Placement:
-            key = self._key if resource.key is not None else None
-            return Placement(shard_by() if self.store.sharded else None, parent, key)
+        async def rediscover() -> ListTarget:
+            discovery.forget(name.rpartition("/")[0])
+            found, self.parent = await self._discover(discovery)
+            old, self.api = self.api, found
+            if old is not None and (old.kind, old.namespaced) != (found.kind, found.namespaced):
+                scope = "namespaced" if found.namespaced else "cluster-scoped"
+                log.warning("%s has changed: it is now the %s kind %s", name, scope, printable(found.kind))
+                on_changed(name)
+            return self._target(found)
 
-        target = ListTarget(
-            name,
-            api.path(namespace),
-            resource.label_selector,
-            resource.field_selector,
-            resource.metadata_only,
-            probe_path=api.path(namespace or "default"),
+        self._shard_by, target = shard_by, self._target(api)
+        reflector = Reflector(
+            discovery.transport, target, self.store, self._placement, wake, rediscover=rediscover
         )
-        reflector = Reflector(discovery.transport, target, self.store, placement, wake)
         try:
             await reflector.try_list()
         except ApiError as error:
@@ -96,6 +122,48 @@ class SharedInformer:
                 raise ConfigurationError(f"a selector for {name} is refused: {error}") from None
             raise
         self.api, self.reflector = api, reflector
+
+    def stop(self) -> None:
+        self.closed = True
+        if self.connecting is not None:
+            self.connecting.cancel()
+        if self.reflector is not None:
+            self.reflector.stop()
+        self.store.cache.clear()
+
+    async def _discover(self, discovery: Discovery) -> tuple[ApiResource, Parent | None]:
+        name = self.resource.name
+        api = await discovery.by_name(name)
+        if not {"list", "watch"} <= set(api.verbs):
+            raise ConfigurationError(f"{name} cannot be listed and watched")
+        if not self.owner:
+            return api, None
+        try:
+            owner = await discovery.by_name(self.owner)
+        except ConfigurationError:
+            if self.api is None:
+                raise
+            return api, self.parent  # The owner's own informer says that the owner is gone.
+        if owner.namespaced and not api.namespaced and self.resource.key is None:
+            raise ConfigurationError(
+                f"{self.owner} is namespaced, so it cannot own the cluster-scoped {name}; give that a key="
+            )
+        return api, Parent(owner.group, owner.kind, owner.namespaced)
+
+    def _placement(self) -> Placement:
+        key = self._key if self.resource.key is not None else None
+        return Placement(self._shard_by() if self.store.sharded else None, self.parent, key)
+
+    def _target(self, api: ApiResource) -> ListTarget:
+        resource = self.resource
+        return ListTarget(
+            resource.name,
+            api.path(self.namespace),
+            resource.label_selector,
+            resource.field_selector,
+            resource.metadata_only,
+            probe_path=api.path(self.namespace or "default"),
+        )
 
     def _key(self, value: Mapping[str, Any]) -> str | None:
         try:

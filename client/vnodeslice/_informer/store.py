@@ -22,6 +22,7 @@ from enum import Enum
 from vnodeslice._api.ranges import EVERYTHING, Range
 from vnodeslice._informer.cache import Cache, Change, Entry, Segment, Version
 from vnodeslice._informer.shard_selector import WatchedRanges
+from vnodeslice._informer.status import InformerStatus
 
 _WATCH_GRACE_SECONDS = 0.05  # The watch has this long to pass a probe, before an audit races it.
 
@@ -36,6 +37,7 @@ class Purpose(Enum):
 class Probe:
     # The read covers these segments. Each value is the segment's grant number when the read began.
     grants: dict[Segment, int]
+    newest: int = -1  # The store had seen this version when the read began.
     version: int = -1
     answered_at: float = math.inf
 
@@ -44,9 +46,12 @@ class Probe:
 class Listing:
     purpose: Purpose
     grants: dict[Segment, int]
+    newest: int = -1  # The store had seen this version when the list began, or when the watch was lost.
+    received: int = 0  # This counts the items so far, other members' included.
     items: dict[str, Entry] = field(default_factory=dict)
     # These are the tombstones: the latest version of each key that the watch has shown during the list.
     watched: dict[str, int] = field(default_factory=dict)
+    moved: dict[str, None] = field(default_factory=dict)  # These cached keys were listed with another hash.
 
 
 class _Debounce:
@@ -71,7 +76,10 @@ class InformerStore:
     Cancel a read once it is no longer `listing` or `probe`, and restart the watch when `watch_id` changes.
     """
 
-    def __init__(self, *, sharded: bool = True, auditable: bool = True, server_filters: bool = False) -> None:
+    def __init__(
+        self, name: str = "", *, sharded: bool = True, auditable: bool = True, server_filters: bool = False
+    ) -> None:
+        self.status = InformerStatus(name)
         self.sharded = sharded
         self.watched_ranges = WatchedRanges() if server_filters else None
         self.cache = Cache()
@@ -81,6 +89,12 @@ class InformerStore:
         self.probe: Probe | None = None
         # This grows whenever a range becomes warm or fresh, or the running reads may need to change.
         self.progress = 0
+        # This grows whenever a list gets further than those that have failed since the last complete one.
+        self.list_progress = 0
+        self._furthest_list = 0
+        self._newest = -1  # This is the highest version that a read or an event has shown.
+        self._may_be_restored = False
+        self._unfilled: dict[Segment, None] = {}
         self.proofs_need_lists = False  # This says whether the latest proof for a warm range needed a list.
         self._auditable = auditable  # An audit works only if metadata is enough to find an object's slice.
         self._ordered = True
@@ -120,6 +134,10 @@ class InformerStore:
         """A lagging watch must not bring back an object that a list has since shown to be gone."""
         return version <= segment.listed_version
 
+    def went_back(self, read: Probe | Listing, version: int) -> bool:
+        """A consistent read that is older than the cache shows that the cluster's etcd was restored."""
+        return version < read.newest
+
     def watch_all_that_is_kept(self) -> None:
         """A range is warm only if the watch has asked for it since before its list began."""
         if self.watched_ranges and self.watched_ranges.fit(segment.range for segment in self.cache.segments):
@@ -140,13 +158,14 @@ class InformerStore:
             if self.watched_ranges:
                 self.watched_ranges.too_wide = True
             self._cold.pop(segment, None)
+            self._unfilled.pop(segment, None)
             self._stop_proving(segment)
 
     def require_fresh(self, span: Range, now: float) -> None:
         """The range has been granted, so it is not fresh until a read that begins from now on proves it."""
         if self.sharded and (segment := self._segment(span)):
             segment.grant += 1
-            segment.fresh = False
+            segment.fresh, segment.granted = False, True
             self._grants.note(now, first=not self._unproven)
             self._unproven[segment] = None
 
@@ -162,9 +181,15 @@ class InformerStore:
         segment = self._segment(span)
         return segment is not None and (segment.fresh if self.sharded else segment.open)
 
+    def mark_unfilled(self, span: Range) -> None:
+        """Work runs in this range although this store has yet to prove it fresh."""
+        if self.sharded and (segment := self._segment(span)):
+            self._unfilled[segment] = None
+
     def make_readable(self, span: Range) -> None:
         if self.sharded and (segment := self._segment(span)):
             segment.readable = True
+            self._unfilled.pop(segment, None)
 
     def open(self, span: Range) -> None:
         """Deliver the range's objects to the listeners, and from now on its changes."""
@@ -179,11 +204,37 @@ class InformerStore:
 
     def release(self, span: Range) -> None:
         if self.sharded and (segment := self._segment(span)):
-            segment.fresh = segment.readable = False
+            segment.fresh = segment.readable = segment.granted = False
+            self._unfilled.pop(segment, None)
+            self._stop_proving(segment)
+
+    # Readers call these methods.
+
+    def is_filled(self, point: int | None = None) -> bool:
+        """Whether a miss at this hash, or at any, really means that the object is not in an open slice."""
+        if not self.sharded:
+            return self.is_fresh(EVERYTHING)
+        return not self._unfilled or (
+            point is not None and self.cache.segments.at(point) not in self._unfilled
+        )
+
+    @property
+    def behind(self) -> bool:
+        """Whether some range waits for a list, or for a proof that it is fresh."""
+        return bool(self._cold or self._unproven)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a granted range has yet to become readable."""
+        return any(segment.granted and not segment.readable for segment in self.cache.segments)
+
+    @property
+    def waits_for_watch(self) -> bool:
+        return bool(self._probes)
 
     # The reflector passes in the watch's events through these methods.
 
-    def apply(self, entry: Entry, *, deleted: bool) -> None:
+    def apply(self, entry: Entry, *, deleted: bool, added: bool = False) -> None:
         version = entry.version
         if not self._note_order(version):
             return
@@ -206,18 +257,31 @@ class InformerStore:
             else:
                 cache.remove(old, entry if entry.point == old.point else None)
         elif segment is not None and not superseded:
-            cache.put(segment, entry)
+            cache.put(segment, entry, added=added)
         elif old is not None:
-            cache.remove(old)
+            cache.remove(old, moved=not deleted and old.uid == entry.uid and old.point != entry.point)
         self._move_to(version)
 
     def bookmark(self, version: Version) -> None:
         if self._note_order(version):
             self._move_to(version)
 
+    def watch_interrupted(self) -> None:
+        """Probe after an outage. A restored server accepts a watch from its future, and then says nothing."""
+        self._may_be_restored = True
+
+    def watch_expired(self) -> None:
+        """The watch cannot resume. A running FILL goes on, and the watch restarts from its version."""
+        listing = self.listing
+        self.gap()
+        if listing is not None and listing.purpose is Purpose.FILL and self._ordered:
+            listing.purpose, listing.newest = Purpose.RELIST, self._newest
+            self.listing = listing
+
     def gap(self) -> None:
         """Events have been lost, so no range is warm. Work in open ranges goes on with the cached objects."""
         self.position = self.listing = self.probe = None
+        self._may_be_restored = False
         self.watch_id += 1
         self.progress += 1
         self._probes.clear()
@@ -258,16 +322,25 @@ class InformerStore:
             purpose = Purpose.RELIST
         else:
             purpose = Purpose.FILL if self._cold or not self._auditable else Purpose.AUDIT
-        self.listing = Listing(purpose, {segment: segment.grant for segment in self._cold | self._unproven})
+        grants = {segment: segment.grant for segment in self._cold | self._unproven}
+        self.listing = Listing(purpose, grants, -1 if purpose is Purpose.RELIST else self._newest)
         return self.listing
 
     def listed(self, listing: Listing, item: Entry) -> None:
         """Collect an item aside, so that nobody sees half a list. Other members' items are dropped."""
         if not isinstance(item.version, int):
             self._lose_order()
-        if listing is not self.listing or self.cache.segments.at(item.point) not in listing.grants:
+        if listing is not self.listing:
             return
+        listing.received += 1
+        if listing.received > self._furthest_list:
+            self._furthest_list = listing.received
+            self.list_progress += 1
         old = self.cache.entries.get(item.key)
+        if old is not None and old.point != item.point and old.uid == item.uid:
+            listing.moved[item.key] = None
+        if self.cache.segments.at(item.point) not in listing.grants:
+            return
         if old is not None and (old.version, old.uid, old.point) == (item.version, item.uid, item.point):
             item = old
         else:
@@ -279,8 +352,13 @@ class InformerStore:
             self._lose_order()
         if listing is not self.listing:
             return
+        if self._ordered and self.went_back(listing, _number(version)):
+            self.gap()
+            return
         self.listing = None
         self.progress += 1
+        self._furthest_list = 0
+        self._newest = _number(version) if self.position is None else max(self._newest, _number(version))
         listed: dict[Segment, list[Entry]] = {s: [] for s in listing.grants if self._segment(s.range) is s}
         for item in listing.items.values():
             if (segment := self.cache.segments.at(item.point)) in listed:
@@ -312,16 +390,19 @@ class InformerStore:
 
     def begin_probe(self) -> Probe | None:
         # While the watch is quiet, one waiting probe is enough to notice when events come again.
-        if self.probe is not None or not self._ordered or (self.proofs_need_lists and self._probes):
+        waiting = self.proofs_need_lists and self._probes and not self._may_be_restored
+        if self.probe is not None or not self._ordered or waiting:
             return None
         grants = {s: s.grant for s in self._unproven if s.warm and self._probed.get(s) != s.grant}
-        if grants:
-            self.probe = Probe(grants)
+        if grants or self._may_be_restored:
+            self.probe, self._may_be_restored = Probe(grants, self._newest), False
         return self.probe
 
     def finish_probe(self, probe: Probe, version: Version, now: float) -> None:
         if not isinstance(version, int):
             self._lose_order()
+        elif probe is self.probe and self.went_back(probe, version):
+            self.gap()
         elif probe is self.probe:
             self.probe = None
             self._probe_failed = False
@@ -335,7 +416,7 @@ class InformerStore:
     def abandon_probe(self, probe: Probe) -> None:
         if probe is self.probe:
             self.probe = None
-            self._probe_failed = True
+            self._probe_failed = self._may_be_restored = True
 
     def _add(self, span: Range) -> None:
         segment = Segment(span)
@@ -362,6 +443,7 @@ class InformerStore:
     def _move_to(self, version: Version) -> None:
         if not self._ordered or _number(version) > _number(self.position):
             self.position = version
+            self._newest = max(self._newest, _number(version))
         if self._probes:
             self._check_probes()
 
@@ -402,7 +484,7 @@ class InformerStore:
         keys = {item.key for item in items}
         for key, entry in list(segment.entries.items()):
             if key not in keys and (replace or _number(entry.version) <= version):
-                self.cache.remove(entry)
+                self.cache.remove(entry, moved=key in listing.moved)
         for item in items:
             if item is not self.cache.entries.get(item.key) and (
                 replace or not self._has_seen(item, listing)

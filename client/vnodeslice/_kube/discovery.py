@@ -70,10 +70,15 @@ class Discovery:
     async def by_kind(self, api_version: str, kind: str) -> ApiResource:
         return await self._find(api_version, "kind", kind)
 
+    def forget(self, api_version: str) -> None:
+        """Ask the server again next time, because a resource may have been deleted or changed."""
+        self._known.pop(api_version, None)
+
     async def _find(self, api_version: str, field: str, value: str) -> ApiResource:
-        if not any(getattr(known, field) == value for known in self._known.get(api_version, ())):
-            self._known[api_version] = await self._fetch(api_version, value)
-        known = {getattr(resource, field): resource for resource in self._known[api_version]}
+        resources = self._known.get(api_version, [])
+        if not any(getattr(resource, field) == value for resource in resources):
+            resources = self._known[api_version] = await self._fetch(api_version, value)
+        known = {getattr(resource, field): resource for resource in resources}
         if value in known:
             return known[value]
         hint = "See `kubectl api-resources`."

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 _MAX_MESSAGE_LENGTH = 2000
+_MAX_DESCRIPTION_LENGTH = 500
 
 
 def printable(text: str) -> str:
@@ -18,6 +19,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe_error(error: BaseException) -> str:
+    """Describe a handler's error. This must not raise, or its key would stay held."""
+    try:
+        text = str(error)
+    except Exception:
+        text = "its message cannot be shown"
+    return printable(f"{type(error).__name__}: {text}"[:_MAX_DESCRIPTION_LENGTH])
 
 
 class ConfigurationError(Exception):

@@ -128,6 +128,13 @@ class SliceOpened:
 
 
 @dataclass(frozen=True)
+class MoveDeferred:
+    """The slice stays open until a moment when none of its work runs."""
+
+    ownership: Ownership
+
+
+@dataclass(frozen=True)
 class SliceClosed:
     """This is the last chance for a work queue to add to the ownership's pending deletes."""
 
@@ -146,6 +153,11 @@ class StateChanged:
 
 
 @dataclass(frozen=True)
+class AskedToLeave:
+    why: str
+
+
+@dataclass(frozen=True)
 class Retrying:
     """A request failed, and will be sent again. The message is for the log."""
 
@@ -153,5 +165,7 @@ class Retrying:
 
 
 WatchAction = StartWatches | ReconnectWatches | ResumeMemberWatch | StopWatches
-Notification = SliceOpened | SliceClosed | SliceReleased | StateChanged | Retrying
+Notification = (
+    SliceOpened | MoveDeferred | SliceClosed | SliceReleased | StateChanged | AskedToLeave | Retrying
+)
 Action = ApiRequest | HeartbeatAction | WatchAction | CancelWork | OpenStore | Notification

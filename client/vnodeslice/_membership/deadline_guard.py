@@ -1,53 +1,135 @@
-"""The thread that ends the process if work outlasts the deadline; see safety rule 4.
+"""Ends the process if the users' code still runs at the deadline; see safety rule 4.
 
-The thread does nothing else, and does not even log: whatever blocks heartbeats may block a log handler too.
+Only code that has really begun counts, so nothing that merely waits in one of our queues can cause an exit.
+On Linux a kernel timer does the exit, and needs no GIL. A thread stands by in case that timer's thread cannot
+be started, and on other systems. The exit itself logs nothing, since a log handler can block: another thread
+names the keys and stacks beforehand.
 """
 
+import faulthandler
 import logging
+import math
 import os
+import signal
+import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from vnodeslice import _clock
+from vnodeslice._kube.errors import ConfigurationError
 from vnodeslice._membership.gate import Gate
+from vnodeslice._membership.kernel_timer import KernelTimer
+from vnodeslice._membership.running_work import RunningWork, describe
 
 log = logging.getLogger("vnodeslice")
 
 EXIT_OVERDUE = 70
+USE_KERNEL_TIMERS = sys.platform == "linux"
+
+# These are fractions of the time between telling work to stop and the exit.
+_WARN_AFTER = 0.2
+_DUMP_STACKS_AFTER = 0.75
+_STARVED_SECONDS = 0.25
+_STACKS_SIGNAL_BELOW_RTMAX = 3
 
 
 class DeadlineGuard:
+    """Any thread may call `running` and `update`."""
+
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._running: dict[RunningWork, None] = {}
+        self._timers: list[KernelTimer] = []  # The first exits, and the second has the stacks dumped.
+        self._armed_for = math.inf
+        self._warned_for = math.inf
         self._stopped = threading.Event()
+        gate.on_shut_down = self.update
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="vnodeslice-deadline", daemon=True).start()
+        self._pid = os.getpid()
+        if USE_KERNEL_TIMERS:
+            number = signal.SIGRTMAX - _STACKS_SIGNAL_BELOW_RTMAX
+            faulthandler.register(number, file=2)
+            try:
+                self._timers = [KernelTimer.exiting(EXIT_OVERDUE), KernelTimer.signalling(number)]
+            except OSError as error:
+                raise ConfigurationError(f"cannot create the timer for the deadline: {error}") from None
+        for name, step in (("deadline", self._exit_if_overdue), ("overdue-work", self._warn_if_overdue)):
+            threading.Thread(
+                target=self._repeat, args=(step,), name=f"vnodeslice-{name}", daemon=True
+            ).start()
 
     def stop_if_idle(self) -> None:
         """If work still runs, as after a repeated cancellation, the guard stays on."""
         if not self._gate.working:
             self._stopped.set()
+            with self._lock:
+                while self._timers:
+                    self._timers.pop().delete()
 
-    def _run(self) -> None:
+    @contextmanager
+    def running(self, work: RunningWork) -> Iterator[None]:
+        self._running[work] = None
+        try:
+            self.update()
+            yield
+        finally:
+            del self._running[work]
+            self.update()
+
+    def update(self) -> None:
+        """Set the timers. Call this after each renewal of the lease."""
+        if os.getpid() != self._pid:  # In a forked child the timers' ids mean nothing.
+            return
+        with self._lock:
+            exit_at = self._gate.exit_at if self._running else math.inf
+            if self._timers and exit_at != self._armed_for:
+                self._timers[0].set(exit_at)
+                self._timers[1].set(self._part_way(_DUMP_STACKS_AFTER) if exit_at < math.inf else math.inf)
+                self._armed_for = exit_at
+
+    def _part_way(self, fraction: float) -> float:
         gate = self._gate
+        told_at = gate.lease.stop_at if gate.lease.deadline <= gate.give_up_at else gate.cancel_all_at
+        return told_at + fraction * (gate.exit_at - told_at)
+
+    def _repeat(self, step: Callable[[float, float], float]) -> None:
+        """Call a step with the time and with how late it is. The step returns when to call it again."""
+        due = _clock.now()
         while not self._stopped.is_set():
             now = _clock.now()
-            if gate.must_exit(now):
-                end_process()
-            ahead = [at - now for at in (gate.lease.deadline, gate.give_up_at) if at > now]
-            self._stopped.wait(min([_clock.TICK_SECONDS, *ahead]))
+            wanted = step(now, now - due)
+            due = wanted if now < wanted < now + _clock.TICK_SECONDS else now + _clock.TICK_SECONDS
+            self._stopped.wait(due - now)
+
+    def _exit_if_overdue(self, now: float, late: float) -> float:
+        if self._running and now >= self._gate.exit_at:
+            end_process()
+        return self._gate.exit_at
+
+    def _warn_if_overdue(self, now: float, late: float) -> float:
+        """A thread that has to queue for the GIL warns early, as it may not get another turn."""
+        exit_at, warn_at = self._gate.exit_at, self._part_way(-1 if late > _STARVED_SECONDS else _WARN_AFTER)
+        if now >= warn_at and exit_at != self._warned_for and (running := list(self._running)):
+            self._warned_for = exit_at
+            cause = (
+                "the shutdown timeout ends" if exit_at == self._gate.give_up_at else "its lease may expire"
+            )
+            log.critical(
+                "Work has not stopped. Unless it does within %.1f s, when %s, the process exits with status "
+                "%d. Handlers must let cancellation through, and plain functions must call check() every so "
+                "often. %s",
+                *(max(0.0, exit_at - now), cause, EXIT_OVERDUE, describe(running)),
+            )
+            with self._lock:
+                if self._timers and self._armed_for == exit_at:
+                    self._timers[1].set(math.inf)
+        return warn_at
 
 
 def end_process() -> NoReturn:
-    message = (
-        "Ending the process: a handler is still running, and its slice may soon be another member's. "
-        "Handlers must let cancellation through, and plain functions must call check() every so often"
-    )
-    # The message is logged from another thread, because the stuck handler may hold the logger's lock.
-    logger = threading.Thread(target=log.critical, args=(message,), daemon=True)
-    try:
-        logger.start()
-        logger.join(0.1)
-    finally:
-        os._exit(EXIT_OVERDUE)
+    os._exit(EXIT_OVERDUE)

@@ -20,7 +20,7 @@ from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, HeartbeatAction, Notification, State
 from vnodeslice._membership.heartbeats import Gone, Renewed
 from vnodeslice._membership.ring_client import RingClient
-from vnodeslice._membership.state_machine import MemberStateMachine
+from vnodeslice._membership.state_machine import LEAVE_CALLED, MemberStateMachine
 from vnodeslice._membership.ticker import Ticker
 
 P = ParamSpec("P")
@@ -66,8 +66,8 @@ class MemberDriver:
         if self._machine.failure is not None:
             raise self._machine.failure
 
-    def leave(self, *, at_once: bool = False) -> None:
-        self._handle(self._machine.leave, _clock.now(), at_once=at_once)
+    def leave(self, *, at_once: bool = False, why: str = LEAVE_CALLED) -> None:
+        self._handle(self._machine.leave, _clock.now(), at_once=at_once, why=why)
 
     def abort(self) -> None:
         self._handle(self._machine.abort, _clock.now())
@@ -145,7 +145,7 @@ class MemberDriver:
             case actions.GetMember(name):
                 return await self._client.get_member(name)
             case actions.ReadRing():
-                ring = await self._client.get_ring()
+                ring = await self._client.get_ring(create=not self._machine.has_joined)
                 for check in self.ring_checks:
                     check(ring.spec)
                 return ring

@@ -4,14 +4,17 @@ An ownership is this member's possession of one slice in one epoch. Its stage ne
 
     OPENING ── barrier passed ──► OPEN ── closed ──► DRAINING ── all work has ended ──► RELEASED
        └───────────────────── closed ──────────────────┘
+
+A slice that is draining only for balance stays OPEN, with a `move`, until none of its work runs.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 
 from vnodeslice._api.ranges import Range, RangeMap
+from vnodeslice._membership.deferred_move import DeferredMove
 from vnodeslice._membership.lease import Lease
 from vnodeslice._membership.load_meter import LoadMeter, Usage
 
@@ -22,6 +25,11 @@ LEASE_NOT_RENEWED = "the lease has not been renewed in time"
 
 class NotOwned(Exception):
     """This member may not work on the key now. The message says why."""
+
+    def __init__(self, *args: object, paused: bool = False) -> None:
+        super().__init__(*args)
+        self.paused = paused
+        """Whether the key's slice is this member's all the same, so that work may be allowed again soon."""
 
 
 class Stage(Enum):
@@ -43,8 +51,18 @@ class Ownership:
     revoked: bool = False  # Running work is cancelled, and is not allowed to finish.
     close_announced: bool = False  # The work queues have had the chance to add to `pending_deletes`.
     pending_deletes: int = 0  # So many queued deletions must still be reconciled before the release.
+    move: DeferredMove | None = None  # This is set while the open slice is draining only for balance.
     holds: "dict[Hold, None]" = field(default_factory=dict)
     writes: "dict[PendingWrite, None]" = field(default_factory=dict)
+
+    @property
+    def draining(self) -> bool:
+        return self.move is not None or self.stage in (Stage.DRAINING, Stage.RELEASED)
+
+    @property
+    def paused(self) -> bool:
+        """Whether the open slice admits no new work for a moment, in order to move."""
+        return self.move is not None and self.move.paused
 
     @property
     def closed_message(self) -> str:
@@ -57,6 +75,8 @@ class Hold:
 
     ownership: Ownership
     usage: Usage
+    began: float
+    singleton: bool = False  # It may run for ever, so it is told to stop once a move waits for nothing else.
     cancel: Callable[[], object] | None = None  # The driver calls this for a CancelWork action.
     revoked_because: str = ""
 
@@ -71,7 +91,7 @@ class PendingWrite:
 
 
 class Gate:
-    """Decides whether work may run. Only `check` and `must_exit` may be called from other threads."""
+    """Decides whether work may run. Only `check` and `exit_at` may be called from other threads."""
 
     def __init__(self) -> None:
         self.lease = Lease(0)
@@ -80,11 +100,12 @@ class Gate:
         self.ownerships: RangeMap[Ownership] = RangeMap()
         self.open_count = 0
         self.meter = LoadMeter()
+        self.on_shut_down: Callable[[], object] = lambda: None
+        self.cancel_all_at = math.inf
         self._drain_timeout = 30.0
-        self._cancel_all_at = math.inf
-        self._blocked_because = ""
         self._closed_epochs: dict[str, int] = {}
         self._draining: dict[Ownership, None] = {}
+        self._deferred: dict[Ownership, None] = {}
         self._holds: dict[Hold, None] = {}
         self._to_cancel: list[Hold] = []
 
@@ -113,21 +134,16 @@ class Gate:
         """Work is stopped early enough that it has ended by the deadline."""
         return now < self.lease.stop_at
 
-    def overdue(self, now: float) -> bool:
-        return self.working and now >= self.lease.deadline
-
-    def must_exit(self, now: float) -> bool:
+    @property
+    def exit_at(self) -> float:
         """The process must end if work still runs at the deadline, or at the end of the shutdown timeout."""
-        return self.overdue(now) or (self.working and now >= self.give_up_at)
+        return min(self.lease.deadline, self.give_up_at)
 
     # Handlers and their writes call these methods.
 
     @property
     def working(self) -> bool:
         return bool(self._holds)
-
-    def admits(self, now: float) -> bool:
-        return not self._blocked_because and self.in_time(now)
 
     def refusal(self, point: int, now: float, *, final_delete: bool = False) -> str:
         """Return why no work may begin on that hash, or "". A draining slice still admits a final delete."""
@@ -138,14 +154,16 @@ class Gate:
             return f"slice {ownership.slice} is waiting at the freshness barrier"
         if ownership.stage is not Stage.OPEN and (not final_delete or ownership.revoked):
             return ownership.closed_message
-        return self._blocked_because if self.in_time(now) else LEASE_NOT_RENEWED
+        if ownership.paused and not final_delete:
+            return f"slice {ownership.slice} is about to be handed over"
+        return "" if self.in_time(now) else LEASE_NOT_RENEWED
 
-    def hold(self, point: int, now: float, *, final_delete: bool = False, timed: bool = True) -> Hold:
+    def hold(self, point: int, now: float, *, final_delete: bool = False, singleton: bool = False) -> Hold:
         why = self.refusal(point, now, final_delete=final_delete)
         ownership = self.ownerships.at(point)
         if why or ownership is None:
-            raise NotOwned(why)
-        hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=timed))
+            raise NotOwned(why, paused=ownership is not None and ownership.stage is not Stage.DRAINING)
+        hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=not singleton), now, singleton)
         ownership.holds[hold] = self._holds[hold] = None
         return hold
 
@@ -168,6 +186,7 @@ class Gate:
         hold.revoked_because = hold.revoked_because or "the work that held it has ended"
         hold.cancel = None
         del hold.ownership.holds[hold], self._holds[hold]
+        self._update_move(hold.ownership, now)  # A pause must begin before the next key can start.
 
     def begin_write(self, hold: Hold, now: float) -> PendingWrite:
         self.check(hold, now)
@@ -197,14 +216,11 @@ class Gate:
     def set_drain_timeout(self, seconds: float) -> None:
         self._drain_timeout = seconds
 
-    def block(self, why: str) -> None:
-        """Admit no new work in any slice, until this is called again with an empty reason."""
-        self._blocked_because = why
-
     def shut_down(self, *, cancel_at: float, give_up_at: float) -> None:
         """A later call can only bring these times forward."""
-        self._cancel_all_at = min(self._cancel_all_at, cancel_at)
+        self.cancel_all_at = min(self.cancel_all_at, cancel_at)
         self.give_up_at = min(self.give_up_at, give_up_at)
+        self.on_shut_down()
 
     def grant(self, ownership: Ownership) -> None:
         self.ownerships.add(ownership.range, ownership)
@@ -219,7 +235,27 @@ class Gate:
         self.open_count += 1
         self.meter.open(ownership.slice, ownership.epoch, now)
 
+    def defer_move(self, ownership: Ownership, now: float) -> None:
+        """Have the open slice move at the first moment when that cancels nothing."""
+        if ownership.move is None:
+            ownership.move, self._deferred[ownership] = DeferredMove(), None
+            self._update_move(ownership, now)
+
+    def call_off_move(self, ownership: Ownership) -> None:
+        ownership.move = None
+        self._deferred.pop(ownership, None)
+
+    def idle_moves(self, now: float) -> list[Ownership]:
+        """Return the slices with a deferred move that can be closed without cancelling anything."""
+        for ownership in self._deferred:
+            self._update_move(ownership, now)
+        return [each for each in self._deferred if each.paused and self.is_idle(each, now)]
+
+    def is_idle(self, ownership: Ownership, now: float) -> bool:
+        return not ownership.holds and all(now >= write.settled_at for write in ownership.writes)
+
     def close(self, ownership: Ownership, now: float, why: str) -> None:
+        self.call_off_move(ownership)
         self.open_count -= ownership.stage is Stage.OPEN
         ownership.stage = Stage.DRAINING
         ownership.closed_at = now
@@ -262,10 +298,21 @@ class Gate:
     def wake_at(self, now: float) -> float:
         """Return when `advance` next has something to do, unless something else happens first."""
         times = [self.lease.stop_at, self.give_up_at]
-        for ownership in self._draining:
-            times.append(self._cancel_at(ownership))
+        for ownership in self._draining | self._deferred:
+            times.append(ownership.move.pause_ends_at if ownership.move else self._cancel_at(ownership))
             times.extend(write.settled_at for write in ownership.writes)
         return min((time for time in times if time > now), default=math.inf)
 
+    def _update_move(self, ownership: Ownership, now: float) -> None:
+        if ownership.move is None:
+            return
+        awaited: dict[Hashable, float] = {
+            hold: hold.began for hold in ownership.holds if hold.revoked_because or not hold.singleton
+        }
+        ownership.move.update(awaited, now)
+        if ownership.paused and not awaited:
+            for hold in ownership.holds:
+                self.revoke(hold, f"slice {ownership.slice} is being handed over")
+
     def _cancel_at(self, ownership: Ownership) -> float:
-        return min(ownership.closed_at + self._drain_timeout, self._cancel_all_at)
+        return min(ownership.closed_at + self._drain_timeout, self.cancel_all_at)

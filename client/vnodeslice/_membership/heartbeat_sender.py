@@ -67,8 +67,8 @@ class HeartbeatSender:
                 continue
             outcome = await self._send(step)
             if answer := scheduler.finish(step, outcome, _clock.now()):
+                self._on_answer(answer)  # This comes first, since a log handler may block.
                 self._warning.clear("Heartbeats get through again" if isinstance(answer, Renewed) else "")
-                self._on_answer(answer)
             elif scheduler.failures > 1 or not isinstance(outcome, ApiError | Unreachable):
                 self._warning.warn(f"Cannot renew the lease, retrying: {outcome}")
 

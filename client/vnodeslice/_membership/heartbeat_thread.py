@@ -13,17 +13,19 @@ from vnodeslice._membership.heartbeats import Gone, Renewed
 
 
 class HeartbeatThread:
-    """`why_suspend` is called on the heartbeat thread, and `on_answer` on the member's event loop."""
+    """`on_answer` is called on the member's event loop, and the other callbacks on the heartbeat thread."""
 
     def __init__(
         self,
         credentials: Credentials,
         namespace: str,
         why_suspend: Callable[[float], str],
+        on_renewed: Callable[[], None],
         on_answer: Callable[[Renewed | Gone], None],
     ) -> None:
         self._connection = Connection(credentials)
         self._sender = HeartbeatSender(self._connection, namespace, why_suspend, self._pass_on)
+        self._on_renewed = on_renewed
         self._on_answer = on_answer
         self._member_loop = asyncio.get_running_loop()
         self._loop = asyncio.new_event_loop()
@@ -52,6 +54,7 @@ class HeartbeatThread:
             self._sender.perform(StopHeartbeats())
 
     def _pass_on(self, answer: Renewed | Gone) -> None:
+        self._on_renewed()
         try:
             self._member_loop.call_soon_threadsafe(self._on_answer, answer)
         except RuntimeError:  # The member's event loop was closed while the member was running.

@@ -5,10 +5,18 @@ This part of the state machine is an object of its own, because the client runs 
 
 import heapq
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from vnodeslice._api.kinds import HeartbeatSpec, HeartbeatStatus, LoadReport, MemberReference, Report
+from vnodeslice._api.kinds import (
+    HeartbeatSpec,
+    HeartbeatStatus,
+    LoadReport,
+    MemberHealth,
+    MemberReference,
+    Report,
+)
 from vnodeslice._kube.backoff import backoff, retry_after
 from vnodeslice._kube.errors import ApiError
 from vnodeslice._membership.lease import RENEW_FRACTION, Lease
@@ -17,6 +25,11 @@ MAX_REPORTS = 128  # Each report costs an etcd transaction, and the heartbeat's 
 _REPEAT_SECONDS = 1.0
 _REPEAT_FAILED_SECONDS = 0.25
 _SUSPENDED_POLL_SECONDS = 0.1
+# However long the lease is, a problem is reported this often. Its end is repeated too, since the server
+# stores at most one report in 15 s.
+_HEALTH_SECONDS = 8.0
+_REPEAT_RECOVERY_SECONDS = 30.0
+HEALTHY = MemberHealth()
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,13 @@ class Gone:
 class HeartbeatScheduler:
     """Schedules the heartbeats of one registration, one at a time. A report repeats until it is withdrawn."""
 
-    def __init__(self, member: MemberReference, lease: Lease, rng: Random) -> None:
+    def __init__(
+        self,
+        member: MemberReference,
+        lease: Lease,
+        rng: Random,
+        health: Callable[[float], MemberHealth] = lambda now: HEALTHY,
+    ) -> None:
         self.member = member
         self.lease = lease
         self.failures = 0
@@ -68,6 +87,8 @@ class HeartbeatScheduler:
         self._load_sent: LoadReport | None = None
         self._not_before = -math.inf
         self._without_reports = False
+        self._health = health
+        self._health_sent_at = self._unhealthy_at = -math.inf
 
     def set_reports(self, reports: Reports) -> None:
         wanted = [(True, r) for r in reports.released] + [(False, r) for r in reports.ready]
@@ -82,7 +103,12 @@ class HeartbeatScheduler:
 
     def poll(self, now: float, *, suspended: bool) -> Attempt | float:
         """Return the heartbeat to send now, or else the time at which to poll again."""
-        if now < (due_at := self.due_at()):
+        if self._health(now) != HEALTHY:
+            self._unhealthy_at = now
+        due_at = self.due_at()
+        if now < self._unhealthy_at + _REPEAT_RECOVERY_SECONDS:
+            due_at = min(due_at, max(self._not_before, self._health_sent_at + _HEALTH_SECONDS))
+        if now < due_at:
             return due_at
         return now + _SUSPENDED_POLL_SECONDS if suspended else self.begin(now)
 
@@ -102,7 +128,9 @@ class HeartbeatScheduler:
             ready=[report for is_release, report in chosen if not is_release],
             released=[report for is_release, report in chosen if is_release],
             load=load,
+            health=self._health(now),
         )
+        self._health_sent_at = now
         return Attempt(spec, now, timeout)
 
     def finish(
@@ -131,6 +159,9 @@ class HeartbeatScheduler:
         self._not_before = now + max(delay, retry_after(error, most=affordable))
         self.renew_at = now
         # The reports may be what failed or took too long. They must not cost the member its lease.
-        self._without_reports = bool(attempt.spec.ready or attempt.spec.released or attempt.spec.load)
+        spec = attempt.spec
+        self._without_reports = bool(
+            spec.ready or spec.released or spec.load or (spec.health or HEALTHY) != HEALTHY
+        )
         for key, due in self._due.items():
             self._due[key] = min(due, now + _REPEAT_FAILED_SECONDS)

@@ -50,23 +50,23 @@ class RingClient:
                 f"--namespace {self.namespace} --clusterrole vnodeslice-member "
                 "--serviceaccount NAMESPACE:ACCOUNT"
             )
-        if self._config.create_ring:
-            try:
-                await self.get_ring()
-            except NotYet:
-                await self._create_ring()
 
-    async def get_ring(self) -> kinds.Ring:
+    async def get_ring(self, *, create: bool = False) -> kinds.Ring:
+        """With `create`, a missing Ring is created if the member has `create_ring`."""
         name, namespace = self._ring, self.namespace
         try:
             return msgspec.json.decode(await self._call("GET", "rings", name), type=kinds.Ring)
         except ApiError as error:
             if error.code != 404 or error.reason != "NotFound":
                 raise
+        if create and self._config.create_ring:
+            await self._create_ring()
+            return await self.get_ring()
+        advice = "Create it" if self._config.create_ring else "Pass create_ring=True, or create it"
         spec = ", spec: {shardBy: UID}" if self._config.shard_selector else ""
         manifest = f"{{apiVersion: {API_VERSION}, kind: Ring, metadata: {{name: {name}}}{spec}}}"
         raise NotYet(
-            f"the Ring {namespace}/{name}, which does not exist. Pass create_ring=True, or create it: "
+            f"the Ring {namespace}/{name}, which does not exist. {advice}: "
             f"printf '%s\\n' --- '{manifest}' | kubectl create --namespace {namespace} --filename -"
         )
 

@@ -4,7 +4,9 @@ This is the part of the state machine that deals with single slices.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 from vnodeslice._api.hashing import parse_bound
 from vnodeslice._api.kinds import LoadReport, Report, Ring, RingSpec, SlicePhase, VirtualNodeSlice
@@ -13,17 +15,19 @@ from vnodeslice._informer.store import InformerStore
 from vnodeslice._membership.actions import (
     Action,
     CancelWork,
-    OpenStore,
+    MoveDeferred,
     SliceClosed,
     SliceOpened,
     SliceReleased,
 )
+from vnodeslice._membership.barrier import Barrier
 from vnodeslice._membership.gate import Gate, Ownership, Stage
 from vnodeslice._membership.handoff_batcher import HandoffBatcher, Progress
 from vnodeslice._membership.heartbeats import Reports
 from vnodeslice._membership.lease import Lease
 
 LEAVE_WARMING_SECONDS = 10.0
+_HANDED_OVER = "it is being handed over"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +40,15 @@ class ObservedSlice:
     owned: bool
     targeted: bool
     since: float  # The slice was first seen in this phase at this time.
+    deferrable: bool  # It is draining only for balance, so its work must not be cancelled.
 
 
 class SliceTracker:
     def __init__(self, *, shutdown_timeout: float = 25.0) -> None:
         self.gate = Gate()
+        self.barrier = Barrier()
+        self.deletion_checks: list[Callable[[Ownership], bool]] = []
+        """Each work queue says here whether a deletion in that slice is waiting for a worker."""
         self.spec = RingSpec()
         self.ring_uid = ""
         self.uid = ""  # This is the Member's uid, or empty while there is no registration.
@@ -50,8 +58,8 @@ class SliceTracker:
         self._close_all_at = math.inf
         self._actions: list[Action] = []
         self._may_release = False  # A close has been announced since the last `advance`.
-        self._stores: list[InformerStore] = []
-        self._at_barrier: dict[Ownership, float] = {}  # Each value is the time when the wait began.
+        self._stores = self.barrier.stores
+        self._advanced_at = -math.inf
         self._warming: dict[str, Report] = {}
         self._batcher = HandoffBatcher()
         self._released: dict[str, Report] = {}
@@ -61,25 +69,16 @@ class SliceTracker:
         self._retained: dict[str, Range] = {}  # These stay cached after a lost lease, as they may return.
         self._retained_until = math.inf
 
-    def barrier_passed(self, ownership: Ownership) -> bool:
-        """Whether every informer's cache of the slice is proven fresh; see safety rule 6."""
-        return all(store.is_fresh(ownership.range) for store in self._stores)
-
     @property
     def stopped(self) -> bool:
         """Whether a leaving member has released all its slices. It accepts no new ones."""
         return self.leaving and not self.gate.owned
 
-    def add_store(self, store: InformerStore, now: float) -> None:
-        """Add an informer's store. Open slices admit no new work until it has passed the barrier too."""
-        self._stores.append(store)
+    def add_store(self, store: InformerStore, now: float, *, late: bool = False) -> None:
+        """Add an informer's store. A late one holds up no work but that which reads it."""
         for span in self._cached.values():
             store.keep(span, now)
-        for ownership in self.gate.owned.values():
-            if ownership.stage is not Stage.DRAINING:
-                store.require_fresh(ownership.range, now)
-                self._at_barrier[ownership] = now
-        self._update_block()
+        self.barrier.add_store(store, list(self.gate.owned.values()), now, late=late)
 
     def set_ring(self, ring: Ring) -> None:
         """A Ring with another uid empties the caches. The member must own no slice at that point."""
@@ -138,6 +137,7 @@ class SliceTracker:
             owned=status.owner is not None and status.owner.uid == self.uid,
             targeted=status.target is not None and status.target.uid == self.uid,
             since=old.since if old is not None and old.phase == status.phase else now,
+            deferrable=status.deferrable,
         )
         self._sync(name, now, paused_since=old.since if old and old.phase == "Draining" else now)
 
@@ -149,20 +149,17 @@ class SliceTracker:
             self._sync(name, now)
 
     def advance(self, now: float) -> None:
-        gate, self._may_release = self.gate, False
+        gate, self._may_release, self._advanced_at = self.gate, False, now
         # Without a renewed lease no work runs, so waiting for the successors would gain nothing.
         if self.leaving and (now >= self._close_all_at or not gate.in_time(now)):
             for ownership in gate.owned.values():
                 self._close(ownership, now, "the member is leaving")
-        for ownership, since in list(self._at_barrier.items()):
-            if self.barrier_passed(ownership):
-                self._open(ownership, now)
-            elif now - since >= self.spec.warm_timeout_seconds:
-                self._close(ownership, now, "its caches could not be filled within the warm timeout")
-        self._update_block()
+        self._advance_barrier(now)
+        for ownership in gate.idle_moves(now):
+            if not any(has_deletions(ownership) for has_deletions in self.deletion_checks):
+                self._close(ownership, now, _HANDED_OVER)
         for ownership in gate.advance(now):
-            for store in self._stores:
-                store.release(ownership.range)
+            self.barrier.release(ownership)
             self._actions.append(SliceReleased(ownership))
             self._sync(ownership.slice, now)
         if now >= self._retained_until:
@@ -197,17 +194,37 @@ class SliceTracker:
         ready = tuple(self._warming[name] for name in self._batcher.requested if self._is_warm(name))
         return Reports(ready, tuple(self._released.values()), self.stopped, self._load, self._load_at)
 
-    def longest_at_barrier(self, since: float) -> Ownership | None:
-        """Return the slice that has waited longest at the barrier, if it has waited since that time."""
-        return next((ownership for ownership, began in self._at_barrier.items() if began <= since), None)
+    def is_warming_slowly(self, now: float) -> bool:
+        """Whether a list for arriving slices is making progress, but may outlast the warm timeout."""
+        timeout = self.spec.warm_timeout_seconds
+        slow = any(now - self.observed[name].since >= timeout / 4 for name in self._warming)
+        return slow and self.barrier.listing_since(now - timeout / 2)
 
     def wake_at(self, now: float) -> float:
         if self._may_release:
             return now
         times = [self._close_all_at, self._retained_until, self._batcher.wake_at, self.gate.meter.due_at]
-        if self._at_barrier:
-            times.append(min(self._at_barrier.values()) + self.spec.warm_timeout_seconds)
+        times += (self._warm_timeout_at(ownership) for ownership in islice(self.barrier.waiting, 1))
         return min(self.gate.wake_at(now), min((time for time in times if time > now), default=math.inf))
+
+    def _advance_barrier(self, now: float) -> None:
+        self._actions += self.barrier.advance(now)
+        for ownership in list(self.barrier.waiting):
+            if self.barrier.passed(ownership, now):
+                self.gate.open(ownership, now)
+                self._actions += [SliceOpened(ownership), *self.barrier.open(ownership)]
+            elif now >= self._warm_timeout_at(ownership):
+                self._close(ownership, now, "its caches could not be filled within the warm timeout")
+
+    def _warm_timeout_at(self, ownership: Ownership) -> float:
+        return self.barrier.stalled_since(ownership) + self.spec.warm_timeout_seconds
+
+    def _drain(self, ownership: Ownership, vslice: ObservedSlice, now: float) -> None:
+        if not vslice.deferrable or self.leaving or ownership.stage is not Stage.OPEN:
+            self._close(ownership, now, _HANDED_OVER)
+        elif ownership.move is None:
+            self.gate.defer_move(ownership, now)
+            self._actions.append(MoveDeferred(ownership))
 
     def _sync(self, name: str, now: float, paused_since: float | None = None) -> None:
         """Bring one slice's ownership, reports and caches in line with what the watch last showed."""
@@ -216,7 +233,9 @@ class SliceTracker:
             if vslice is None or not vslice.owned or vslice.epoch != ownership.epoch:
                 self._close(ownership, now, "it is no longer this member's", revoke=True)
             elif vslice.phase == "Draining":
-                self._close(ownership, now, "it is being handed over")
+                self._drain(ownership, vslice, now)
+            else:
+                self.gate.call_off_move(ownership)
         elif vslice is not None and vslice.owned and self.gate.may_open(name, vslice.epoch):
             if vslice.phase == "Draining" or self.leaving or self.gate.ownerships.overlapping(vslice.range):
                 self.gate.decline(name, vslice.epoch)
@@ -257,29 +276,17 @@ class SliceTracker:
         ownership = Ownership(name, vslice.range, vslice.epoch, paused_since)
         self.gate.grant(ownership)
         self._cache(name, vslice.range, now)
-        for store in self._stores:
-            store.require_fresh(vslice.range, now)
-        self._at_barrier[ownership] = now
+        self.barrier.grant(ownership, now)
         return ownership
-
-    def _open(self, ownership: Ownership, now: float) -> None:
-        del self._at_barrier[ownership]
-        for store in self._stores:
-            store.make_readable(ownership.range)
-        if ownership.stage is Stage.OPENING:
-            self.gate.open(ownership, now)
-            self._actions.append(SliceOpened(ownership))
-        self._actions += [OpenStore(store, ownership.range) for store in self._stores]
 
     def _close(self, ownership: Ownership, now: float, why: str, *, revoke: bool = False) -> None:
         # If some informer has not passed the barrier, not even a final delete may run.
-        if self._at_barrier.pop(ownership, None) is not None or revoke:
+        if ownership.stage is Stage.OPENING or revoke:
             self.gate.revoke_all(ownership, f"slice {ownership.slice} is closed: {why}")
         if ownership.stage is Stage.DRAINING:
             return
         self.gate.close(ownership, now, why)
-        for store in self._stores:
-            store.close(ownership.range)
+        self.barrier.close(ownership)
         self._actions.append(SliceClosed(ownership))
 
     def _count_objects(self, name: str) -> int:
@@ -288,16 +295,13 @@ class SliceTracker:
         return sum(len(segment.entries) for segment in segments if segment is not None)
 
     def _is_warm(self, name: str) -> bool:
-        return all(store.is_warm(self.observed[name].range) for store in self._stores)
+        vslice = self.observed[name]
+        return self.barrier.is_warm(vslice.range, self._advanced_at - vslice.since)
 
     def _progress(self, name: str) -> Progress:
-        if self.gate.owned.get(name) in self._at_barrier:
+        if self.gate.owned.get(name) in self.barrier.waiting:
             return Progress.AT_BARRIER
         vslice = self.observed.get(name)
         if vslice is None or not vslice.targeted:
             return Progress.DONE
         return Progress.DRAINING if vslice.phase == "Draining" else Progress.REQUESTED
-
-    def _update_block(self) -> None:
-        waiting = any(ownership.stage is Stage.OPEN for ownership in self._at_barrier)
-        self.gate.block("a new informer is filling its cache" if waiting else "")

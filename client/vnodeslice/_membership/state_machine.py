@@ -23,22 +23,33 @@ The client library, the load generator and the simulator all drive this class. A
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import API_VERSION, Member, MemberReference, MemberSpec, Ring, VirtualNodeSlice
+from vnodeslice._api.kinds import (
+    API_VERSION,
+    Member,
+    MemberHealth,
+    MemberReference,
+    MemberSpec,
+    Ring,
+    VirtualNodeSlice,
+    Watches,
+)
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice._kube.errors import ApiError, ConfigurationError
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, State
-from vnodeslice._membership.heartbeats import Gone, HeartbeatScheduler, Renewed, Reports
+from vnodeslice._membership.heartbeats import HEALTHY, Gone, HeartbeatScheduler, Renewed, Reports
 from vnodeslice._membership.join_retry import NotYet, fatal_error, retry_delay, waiting_message
 from vnodeslice._membership.lease import Lease
 from vnodeslice._membership.ring_watch_timing import member_watch_timing, slice_watch_timing
 from vnodeslice._membership.slices import SliceTracker
 
+LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
 _RING_REFRESH_SECONDS = 5.0
 _DELETE_RETRY_SECONDS = 0.5
@@ -66,6 +77,11 @@ class MemberStateMachine:
         self.namespace = ""
         self.member = MemberReference(name="", uid="")  # This is the latest registration, even if it is gone.
         self.failure: Exception | None = None  # The member could not join because of this error.
+        self.watches: Watches | None = None  # The member works on these now.
+        self.registered_watches: Watches | None = None
+        self.members_differ = ""  # The Ring's MembersDiffer condition has this message.
+        self.report_health: Callable[[float], MemberHealth] = lambda now: HEALTHY
+        """The heartbeat thread calls this."""
         self._rng = rng
         self._actions: list[Action] = []
         self._request: ApiRequest | None = None  # The current state is waiting for the answer to this.
@@ -112,14 +128,21 @@ class MemberStateMachine:
             return f"the watch on this member's slices has failed for over {timeout} s"
         return ""
 
+    def slice_watch_overdue(self, now: float) -> float:
+        """For how long the watch on the member's slices has failed, not counting its delays to reconnect."""
+        delay = slice_watch_timing(self.slices.spec, self.gate.lease.duration).max_reconnect_delay
+        return now - self._slice_watch_failing_since - 2 * delay if self.registered else -math.inf
+
     # The owner of the member and the clock cause these events.
 
     def start(self, namespace: str, now: float) -> None:
         self.namespace = namespace
         self._enter(State.LEFT if self.leaving else State.CHECKING, now)
 
-    def leave(self, now: float, *, at_once: bool = False) -> None:
+    def leave(self, now: float, *, at_once: bool = False, why: str = LEAVE_CALLED) -> None:
         """Hand the slices over. With `at_once`, cancel running work instead of waiting for it."""
+        if not self.leaving and self.has_joined:
+            self._actions.append(actions.AskedToLeave(why))
         self.slices.leave(now, at_once=at_once)
         if self.state is State.ACTIVE:
             self._enter(State.LEAVING, now)
@@ -193,8 +216,9 @@ class MemberStateMachine:
             self._enter(State.EXPIRED if self.state is State.ACTIVE else State.RELEASING, now)
             return
         self.gate.meter.schedule(answer.status.load_after_seconds, now)
+        self.members_differ = answer.status.members_differ
         if answer.status.phase == "Leaving":
-            self.leave(now)
+            self.leave(now, why=self._why_deleted(answer.status.reason))
         if answer.after_outage:
             self._actions.append(actions.ReconnectWatches())
 
@@ -213,11 +237,16 @@ class MemberStateMachine:
 
     def member_changed(self, member: Member, now: float, *, deleted: bool) -> None:
         if member.status.phase == "Leaving" or member.metadata.deletion_timestamp:
-            self.leave(now)
+            self.leave(now, why=self._why_deleted(member.status.reason))
         if deleted or member.status.phase == "Evicted":
             self.heartbeat_answered(Gone(member.metadata.uid), now)
             if self.state is State.EXPIRED:
                 self._enter(State.RELEASING, now)
+
+    def _why_deleted(self, reason: str) -> str:
+        if reason == "RingDeleted":
+            return f"the Ring {self.namespace}/{self.config.spec.ring} was deleted"
+        return f"its Member {self.member.name} was deleted"
 
     # These methods make the transitions.
 
@@ -269,7 +298,9 @@ class MemberStateMachine:
                 api_version=API_VERSION,
                 kind="Member",
                 metadata=ObjectMeta(name=self._unconfirmed_name),
-                spec=replace(spec, ring_uid=ring.metadata.uid),
+                spec=replace(
+                    spec, ring_uid=ring.metadata.uid, watches=self.watches, replaces=self.member.uid
+                ),
             )
             self._enter(State.REGISTERING, now)
             self._send(actions.CreateMember(member, sent_at=now))
@@ -284,13 +315,17 @@ class MemberStateMachine:
         if isinstance(request, actions.CreateMember):
             lease.renewed(request.sent_at, lease.duration)
         self.member = MemberReference(name=member.metadata.name, uid=member.metadata.uid)
+        if isinstance(request, actions.CreateMember):
+            self.registered_watches = request.member.spec.watches
+        else:
+            self.registered_watches = member.spec.watches
         self.slices.register(self.member.uid, lease, now)
         self._failures, self._reports = 0, Reports()
         self._advanced_at, self._slice_watch_failing_since = now, math.inf
         self._enter(State.ACTIVE, now)
         spec = self.slices.spec
         self._actions += [
-            actions.StartHeartbeats(HeartbeatScheduler(self.member, lease, self._rng)),
+            actions.StartHeartbeats(HeartbeatScheduler(self.member, lease, self._rng, self.report_health)),
             actions.StartWatches(
                 self.member.name,
                 slice_watch_timing(spec, lease.duration),

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 
-from vnodeslice._informer.factory import InformerFactory
+from vnodeslice._kube.errors import printable
 from vnodeslice._logging import RateLimitedWarning
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Notification, State
@@ -18,16 +18,16 @@ _SLOW_BARRIER_SECONDS = 5.0
 
 
 class StatusLog:
-    def __init__(self, machine: MemberStateMachine, informers: InformerFactory) -> None:
+    def __init__(self, machine: MemberStateMachine) -> None:
         self.waiting = RateLimitedWarning()
         """This says what the member is waiting for in order to join or to leave."""
         self._machine = machine
-        self._informers = informers
         self._changes: Counter[str] = Counter()
         self._summarized_at = -math.inf
         self._lease_warning = RateLimitedWarning()
         self._barrier_warning = RateLimitedWarning()
         self._idle_warning = RateLimitedWarning()
+        self._difference_warning = RateLimitedWarning()
         self._idle_since = math.inf
 
     def observe(self, notification: Notification) -> None:
@@ -40,6 +40,10 @@ class StatusLog:
                 log.debug("Closed slice %s: %s", ownership.slice, ownership.closed_because)
             case actions.SliceReleased(ownership):
                 log.debug("Released slice %s", ownership.slice)
+            case actions.AskedToLeave(why):
+                log.info(
+                    "Leaving the ring, as %s: handing over %d slices", why, len(self._machine.gate.owned)
+                )
             case actions.Retrying(message):
                 self.waiting.warn(message)
             case actions.StateChanged(old, new):
@@ -58,8 +62,12 @@ class StatusLog:
             self._lease_warning.warn(f"Work is paused: {LEASE_NOT_RENEWED}")
         else:
             self._lease_warning.clear("Work resumes: the lease is renewed" if machine.registered else "")
-        if slow := slices.longest_at_barrier(since=now - _SLOW_BARRIER_SECONDS):
-            names = [each.resource.name for each in self._informers if not each.store.is_fresh(slow.range)]
+        if machine.members_differ and machine.registered:
+            self._difference_warning.warn(f"The ring's members differ: {printable(machine.members_differ)}")
+        else:
+            self._difference_warning.clear("The ring's members agree again" if machine.registered else "")
+        lagging = slices.barrier.lagging(granted_before=now - _SLOW_BARRIER_SECONDS)
+        if names := dict.fromkeys(store.status.name for _, store in lagging):
             self._barrier_warning.warn(f"Slices are waiting for the caches of {', '.join(names)}")
         else:
             self._barrier_warning.clear()
@@ -80,8 +88,6 @@ class StatusLog:
         if new is State.ACTIVE:
             ring = f"{machine.namespace}/{machine.config.spec.ring}"
             log.info("Joined the ring %s as %s", ring, machine.member.name)
-        elif new is State.LEAVING:
-            log.info("Leaving the ring: handing over %d slices", len(machine.gate.owned))
         elif new is State.EXPIRED:
             name = machine.member.name
             log.warning("The Member %s is gone or evicted: stopping all work in order to join again", name)

@@ -4,16 +4,20 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
 
 from vnodeslice._kube.backoff import backoff
-from vnodeslice._membership.actions import Notification, SliceClosed, SliceReleased
+from vnodeslice._membership.actions import MoveDeferred, Notification, SliceClosed, SliceReleased
 from vnodeslice._membership.gate import Gate, Hold, Ownership, Stage
 
 FIRST_RETRY_SECONDS = 0.05
 MAX_RETRY_SECONDS = 300.0
 _LOW_PRIORITY_TURN = 8  # Every eighth key is a low-priority one, so that those cannot starve.
+FAILING_ATTEMPTS = 3
+FAILING_SECONDS = 5.0
+"""A key is reported as failing after so many failures in a row, over at least this long."""
 
 Fifo = OrderedDict["WorkItem", None]
 
@@ -25,13 +29,16 @@ class WorkItem:
     key: str
     point: int
     ownership: Ownership
+    uid: str = ""  # This is the uid that the key's object had when it was last seen.
     fifo: Fifo | None = None
+    queued_at: float = math.inf
+    waiting: bool = False  # Its `fifo` holds keys that may not start yet.
     hold: Hold | None = None  # This is set while the key is being reconciled.
     dirty: bool = False  # The key was added again while it was being reconciled.
     deleted: bool = False  # The object's deletion has not been reconciled yet.
     final_delete: bool = False  # The item counts among the pending deletes of its closed slice.
     due: float = math.inf
-    due_at_low_priority: bool = False
+    low_priority: bool = False
     failures: int = 0
     error: str = ""
 
@@ -40,7 +47,7 @@ class WorkItem:
         if self.hold is not None:
             return "running"
         if self.fifo is not None:
-            return "queued"
+            return "waiting" if self.waiting else "queued"
         if self.due < math.inf:
             return "retrying" if self.failures else "delayed"
         return "failed" if self.error else "idle"
@@ -49,25 +56,61 @@ class WorkItem:
 class WorkQueue:
     """Changed objects go before resyncs, and before the initial reconciles of a newly opened slice."""
 
-    def __init__(self, gate: Gate, rng: Random, *, resync: float | None = None) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        rng: Random,
+        *,
+        resync: float | None = None,
+        is_filled: Callable[[int], bool] = lambda point: True,
+    ) -> None:
+        """`is_filled` says whether all of the controller's informers have passed the barrier at a hash."""
         self._gate = gate
+        self._is_filled = is_filled
         self._rng = rng
         self._resync = resync
         self._items: dict[Ownership, dict[tuple[str, int], WorkItem]] = {}
         self._normal: Fifo = OrderedDict()
         self._low_priority: Fifo = OrderedDict()
+        # Keys wait for their slice to admit work, for its move to be called off, or for another uid's work.
+        self._not_admitted: dict[Ownership, Fifo] = {}
+        self._stopped_early: dict[Ownership, Fifo] = {}
+        self._running: dict[str, Fifo] = {}
+        self._failing: dict[WorkItem, float] = {}  # Each value is the time of the first failure in a row.
+        self._now = math.inf  # This is the latest time that the queue was told.
         # An entry is stale once its item's `due` differs.
         self._timers: list[tuple[float, int, WorkItem]] = []
         self._order = itertools.count()
         self._turn = 0
         self.delayed = 0
-        self.running = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
 
     @property
     def depth(self) -> int:
-        return len(self._normal) + len(self._low_priority)
+        return len(self._normal) + len(self._low_priority) + sum(map(len, self._not_admitted.values()))
 
-    def add(self, key: str, point: int, *, low_priority: bool = False, deleted: bool | None = None) -> None:
+    def longest_wait(self, now: float) -> float:
+        """For how long the oldest queued key has waited for a worker. Call it every second or so."""
+        self._now = now
+        heads = (next(iter(fifo)).queued_at for fifo in (self._normal, self._low_priority) if fifo)
+        return now - min(heads, default=now)
+
+    def failing(self, now: float) -> Iterator[WorkItem]:
+        for item, since in self._failing.items():
+            permanent = not item.failures
+            if permanent or (item.failures >= FAILING_ATTEMPTS and now - since >= FAILING_SECONDS):
+                yield item
+
+    def has_deletions(self, ownership: Ownership) -> bool:
+        items = self._items.get(ownership, {}).values()
+        return any(item.deleted and item.state == "queued" for item in items)
+
+    def add(
+        self, key: str, point: int, *, low_priority: bool = False, deleted: bool | None = None, uid: str = ""
+    ) -> None:
         """Queue a key once. A key of a slice that is not open is dropped, as opening the slice queues it."""
         ownership = self._gate.ownerships.at(point)
         if ownership is None or ownership.stage is not Stage.OPEN:
@@ -76,6 +119,7 @@ class WorkQueue:
         item = items.get((key, point))
         if item is None:
             item = items[key, point] = WorkItem(key, point, ownership)
+        item.uid = uid or item.uid
         if deleted is not None:
             item.deleted = deleted
         if item.hold is not None:
@@ -85,12 +129,17 @@ class WorkQueue:
 
     def take(self, now: float) -> tuple[WorkItem, Hold] | None:
         """Return the next key with its hold on the gate. Finish it with `done`, `failed` or `interrupted`."""
-        if not self._gate.admits(now):
+        if not self._gate.in_time(now):
             return None
+        self._now = now
+        for ownership in [each for each in self._not_admitted if each.revoked or self._admits(each)]:
+            self._resume(self._not_admitted.pop(ownership))
+        for ownership in [each for each in self._stopped_early if each.move is None]:
+            self._resume(self._stopped_early.pop(ownership))
         while self._timers and self._timers[0][0] <= now:
             due, _, item = heapq.heappop(self._timers)
             if item.due == due:
-                self._enqueue(item, low_priority=item.due_at_low_priority)
+                self._enqueue(item, low_priority=item.low_priority)
         while self._normal or self._low_priority:
             self._turn += 1
             low_priority_turn = self._low_priority and self._turn % _LOW_PRIORITY_TURN == 0
@@ -98,11 +147,15 @@ class WorkQueue:
                 last=False
             )
             item.fifo = None
-            final_delete, item.final_delete = item.final_delete, False
-            item.ownership.pending_deletes -= final_delete
-            if not item.ownership.revoked:
-                item.hold = self._gate.hold(item.point, now, final_delete=final_delete)
-                self.running += 1
+            ownership = item.ownership
+            if not ownership.revoked and (fifo := self._must_wait_in(item)) is not None:
+                self._wait(item, fifo)
+                continue
+            ownership.pending_deletes -= item.final_delete
+            item.final_delete = False
+            if not ownership.revoked:
+                item.hold = self._gate.hold(item.point, now, final_delete=item.deleted)
+                self._running[item.key] = OrderedDict()
                 return item, item.hold
         return None
 
@@ -116,6 +169,7 @@ class WorkQueue:
         item.failures = 0
         item.error = error if exists else ""
         item.deleted = item.deleted and item.dirty
+        self._note_failure(item, now)
         resync = math.inf
         if self._resync is not None and exists:
             resync = self._resync * self._rng.uniform(0.9, 1.1)
@@ -128,25 +182,62 @@ class WorkQueue:
         """Schedule a retry, and return its delay."""
         item.failures += 1
         item.error = error
+        self._note_failure(item, now)
         delay = backoff(item.failures, self._rng, first=FIRST_RETRY_SECONDS, most=MAX_RETRY_SECONDS)
         delay = max(delay, min(retry_after or 0.0, MAX_RETRY_SECONDS))
         self._finish(item, now, now + delay, low_priority=False)
         return delay
+
+    def stopped_early(self, item: WorkItem, now: float) -> None:
+        """The handler saw that its slice wants to move. If the move is called off, the key runs again."""
+        self._finish(item, now, now, low_priority=False)
+        if item.due < math.inf and item.ownership.move is not None:
+            self._wait(item, self._stopped_early.setdefault(item.ownership, OrderedDict()))
 
     def interrupted(self, item: WorkItem, now: float) -> None:
         """The gate stopped the reconcile. If the slice stays, the key runs again when the gate allows."""
         self._finish(item, now, now + FIRST_RETRY_SECONDS, low_priority=False)
 
     def observe(self, notification: Notification) -> None:
-        if isinstance(notification, SliceClosed):
+        if isinstance(notification, MoveDeferred):
+            for item in self._items.get(notification.ownership, {}).values():
+                if item.deleted and item.hold is None:
+                    self._enqueue_first(item)
+        elif isinstance(notification, SliceClosed):
             self._closed(notification.ownership)
         elif isinstance(notification, SliceReleased):
             for item in self._items.pop(notification.ownership, {}).values():
                 self._unschedule(item)
+                self._failing.pop(item, None)
+            self._not_admitted.pop(notification.ownership, None)
 
     def find(self, key: str, point: int) -> WorkItem | None:
         ownership = self._gate.ownerships.at(point)
         return self._items.get(ownership, {}).get((key, point)) if ownership is not None else None
+
+    def _admits(self, ownership: Ownership) -> bool:
+        return not ownership.paused and self._is_filled(ownership.range.start)
+
+    def _must_wait_in(self, item: WorkItem) -> Fifo | None:
+        """A deletion runs even while its slice is paused, because the next owner could not see it."""
+        if (item.ownership.paused and not item.deleted) or not self._is_filled(item.point):
+            return self._not_admitted.setdefault(item.ownership, OrderedDict())
+        return self._running.get(item.key)
+
+    def _wait(self, item: WorkItem, fifo: Fifo) -> None:
+        self._unschedule(item)
+        item.fifo, item.waiting, fifo[item] = fifo, True, None
+
+    def _resume(self, waiting: Fifo) -> None:
+        """Put keys that had to wait back at the front of their queues."""
+        for item in list(reversed(waiting)):
+            self._enqueue_first(item, low_priority=item.low_priority)
+
+    def _note_failure(self, item: WorkItem, now: float) -> None:
+        if item.error:
+            self._failing.setdefault(item, now)
+        else:
+            self._failing.pop(item, None)
 
     def _closed(self, ownership: Ownership) -> None:
         """Drop the slice's keys, except queued deletes: the next owner's list cannot show it those."""
@@ -163,7 +254,7 @@ class WorkQueue:
         if item.hold is not None:
             self._gate.end(item.hold, now)
         item.hold = None
-        self.running -= 1
+        self._resume(self._running.pop(item.key))
         dirty, item.dirty = item.dirty, False
         if item.ownership.stage is not Stage.OPEN:
             if item.final_delete:
@@ -184,23 +275,24 @@ class WorkQueue:
         self._unschedule(item)
         item.fifo = self._low_priority if low_priority else self._normal
         item.fifo[item] = None
+        item.low_priority, item.queued_at = low_priority, self._now
 
-    def _enqueue_first(self, item: WorkItem) -> None:
-        self._enqueue(item, low_priority=False)
-        self._normal.move_to_end(item, last=False)
+    def _enqueue_first(self, item: WorkItem, *, low_priority: bool = False) -> None:
+        self._enqueue(item, low_priority=low_priority)
+        (self._low_priority if low_priority else self._normal).move_to_end(item, last=False)
 
     def _set_timer(self, item: WorkItem, due: float, low_priority: bool) -> None:
         if len(self._timers) > 2 * self.delayed + 64:
             live = {timer[2]: timer for timer in self._timers if timer[2].due == timer[0]}
             self._timers = sorted(live.values())
-        item.due, item.due_at_low_priority = due, low_priority
+        item.due, item.low_priority = due, low_priority
         self.delayed += 1
         heapq.heappush(self._timers, (due, next(self._order), item))
 
     def _unschedule(self, item: WorkItem) -> None:
         if item.fifo is not None:
             del item.fifo[item]
-            item.fifo = None
+            item.fifo, item.waiting = None, False
         if item.due < math.inf:
             item.due = math.inf
             self.delayed -= 1

@@ -287,7 +287,8 @@ async def test_work_that_cannot_be_stopped_ends_the_process_before_its_lease_run
     proxy.inject("heartbeats", answer(503))
     await wait_for_async(lambda: process.poll() is not None, "the exit")
     assert process.returncode == 70
-    assert "Ending the process" in process.output()
+    assert f"Keys: '{env.namespace}/a'" in process.output()
+    assert "line 5, in reconcile" in process.output()
 
 
 HANGING_LOG = """

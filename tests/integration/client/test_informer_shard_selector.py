@@ -27,10 +27,10 @@ async def test_ranges_change_under_writes_without_a_gap(env, api, proxy, monkeyp
         api.create(path, {"metadata": {"name": name, "labels": {"n": "0"}}, **body})
     acknowledged, stale, foreign, informers = dict.fromkeys(names, 0), [], [], {}
 
-    def apply(store, event, *, deleted, real=InformerStore.apply):
+    def apply(store, event, real=InformerStore.apply, **kind):
         if store.watched_ranges and store.cache.segments.at(event.point) is None:
             foreign.append(event.key)
-        real(store, event, deleted=deleted)
+        real(store, event, **kind)
 
     def count(value):
         return int(value["metadata"]["labels"]["n"])

@@ -98,7 +98,7 @@ async def test_objects_of_one_and_a_half_megabytes(env, proxy):
     ] * 2
 
 
-async def test_work_waits_for_an_informer_added_later_which_can_return_models(env):
+async def test_an_informer_added_later_can_be_awaited_and_can_return_models(env):
     from kubernetes.client import V1Namespace
 
     env.create_ring()
@@ -109,8 +109,8 @@ async def test_work_waits_for_an_informer_added_later_which_can_return_models(en
     namespaces = member.informer(
         Resource("v1/namespaces", field_selector=f"metadata.name={env.namespace}"), sharded=False
     )
-    assert not member.owns(key)
-    await wait_for_async(lambda: member.owns(key), "the barrier")
+    await config_maps.ready()
+    await namespaces.ready()
     assert config_maps.get(key) == env.read("a")
     assert namespaces.get(env.namespace, model=V1Namespace).status.phase == "Active"
     assert member.informer("v1/configmaps") is config_maps

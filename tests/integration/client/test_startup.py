@@ -101,11 +101,3 @@ async def test_a_health_port_that_is_in_use_is_reported(env):
         member = env.member(health_port=taken.getsockname()[1], health_host="127.0.0.1")
         with pytest.raises(ConfigurationError, match="cannot listen on health_port"):
             await env.join(member)
-
-
-async def test_an_invalid_informer_added_later_stops_the_member(env):
-    env.create_ring(slices=1)
-    with pytest.raises(ConfigurationError, match="v1/podz"):
-        async with env.member() as member:
-            member.informer("v1/podz")
-            await member.wait()

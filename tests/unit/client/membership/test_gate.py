@@ -86,9 +86,8 @@ def test_work_stops_before_the_deadline_and_resumes_after_a_renewal():
     member.advance(7)
     assert "lease" in hold.revoked_because
     assert "lease" in member.gate.refusal(A.start, 7)
-    assert (member.gate.must_exit(8.9), member.gate.must_exit(9)) == (False, True)
+    assert member.gate.exit_at == 9
     member.gate.end(hold, 0)
-    assert not member.gate.must_exit(60)
     member.gate.lease.renewed(60, 10)
     assert member.gate.hold(A.start, 61).ownership.epoch == 5
     with pytest.raises(NotOwned):

@@ -58,8 +58,8 @@ def test_a_charge_replaces_the_measured_cost_but_not_the_busy_time(member):
 
 
 def test_a_singleton_costs_only_what_it_charges(member):
-    work(member, A, 100, 120, timed=False)
-    work(member, B, 100, 120, 5, timed=False)
+    work(member, A, 100, 120, singleton=True)
+    work(member, B, 100, 120, 5, singleton=True)
     load = report(member)
     assert (costs(load), load.busy) == ({"s0": 0, "s1": 0.25}, 0)
 
@@ -77,7 +77,7 @@ def test_a_new_slice_s_first_pass_and_a_closed_slice_do_not_count():
 
 def test_objects_are_counted(member):
     store = InformerStore()
-    member.add_store(store, 100)
+    member.add_store(store, 100, late=True)
     run_list(store, 103, 9, entry("a", 1), entry("b", 2), entry("c", 3, B))
     assert [(each.slice, each.objects) for each in report(member).slices] == [("s0", 2), ("s1", 1)]
 

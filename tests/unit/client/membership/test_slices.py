@@ -38,13 +38,12 @@ def test_a_leaving_member_keeps_working_for_a_limited_time_while_its_targets_war
     member.advance(20)
     assert hold.revoked_because
     assert not member.stopped
-    assert (member.gate.must_exit(24.9), member.gate.must_exit(25)) == (False, True)
+    assert member.gate.exit_at == 25
 
 
 def with_store(**spec):
-    member, store = joined(**spec), InformerStore()
-    member.add_store(store, 0)
-    return member, store
+    store = InformerStore()
+    return joined(stores=[store], **spec), store
 
 
 def test_a_target_is_ready_once_warm_and_opens_only_after_the_barrier():
@@ -76,14 +75,6 @@ def test_objects_stay_cached_until_the_last_handler_has_ended():
     member.gate.end(hold, 0)
     member.advance(3)
     assert not store.cache.entries
-
-
-def test_a_new_informer_holds_back_new_work_until_it_has_listed():
-    member, store = with_store(owning=[0])
-    assert "informer" in member.gate.refusal(A.start, 1)
-    run_list(store, 1, 10)
-    member.advance(1)
-    assert not member.gate.refusal(A.start, 1)
 
 
 def test_a_slice_that_cannot_be_opened_within_the_warm_timeout_is_released():

@@ -1,0 +1,163 @@
+"""The Informer and Event classes, through which users read a cache."""
+
+import asyncio
+import builtins
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, overload
+
+from vnodeslice._arguments import check_function, object_key
+from vnodeslice._controller.gated_backend import current_backend
+from vnodeslice._informer.cache import Change
+from vnodeslice._informer.resource import Model, Object, to_model
+from vnodeslice._informer.shared import SharedInformer
+from vnodeslice._kube.errors import ConfigurationError
+from vnodeslice._membership.gate import NotOwned
+from vnodeslice._membership.ticker import Ticker
+
+log = logging.getLogger("vnodeslice")
+
+
+class NotReady(NotOwned):
+    """An informer cannot tell whether an object exists, because its cache has not filled yet."""
+
+
+def check_filled(informer: SharedInformer, point: int | None = None) -> None:
+    """Raise an error unless a miss in the informer's cache means that the object is not there."""
+    name = informer.resource.name
+    if informer.closed:
+        raise RuntimeError(f"this informer of {name} is closed")
+    if not informer.is_filled(point):
+        if informer.refusal:
+            raise ConfigurationError(informer.refusal)
+        raise NotReady(f"the cache of {name} has not filled yet; await the informer's ready() first")
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change in an informer's cache. The objects of a slice that has just opened are all `added`."""
+
+    type: Literal["added", "modified", "deleted"]
+    key: str
+    object: Object
+    """This is the object's new state or, if it was deleted, its last known state."""
+    old: Object | None = None
+    initial: bool = False
+    """An `added` object is only seen for the first time. It may have existed for long."""
+    moved: bool = False
+    """The object was neither created nor deleted, but is now placed with another key."""
+
+
+class Informer:
+    """A cache of one resource, made by `Member.informer`. Every read returns a new copy.
+
+    A sharded informer shows only the objects in this member's slices. Any thread may read it. A read
+    raises NotReady rather than leave out an object that the cache has not received yet.
+    """
+
+    def __init__(self, shared: SharedInformer, ticker: Ticker, close: Callable[[], None]) -> None:
+        self._shared = shared
+        self._ticker = ticker
+        self._close = close
+        self._closed = False
+        self._listeners: builtins.list[Callable[[Change], None]] = []
+
+    def ready(self) -> Any:
+        """Wait until the cache has filled. Await it on the event loop; on a thread it blocks.
+
+        Raises ConfigurationError if the resource does not exist or may not be read.
+        """
+        loop = self._ticker.loop
+        if loop is None or self._ticker.on_loop():
+            return self._wait_until_ready()
+        if (backend := current_backend.get()) is not None:
+            return backend.run_on_loop(self._wait_until_ready())
+        return asyncio.run_coroutine_threadsafe(self._wait_until_ready(), loop).result()
+
+    def close(self) -> None:
+        """Stop the callbacks and, unless a controller uses it, the watch. Any thread may call it."""
+        if not self._closed:
+            self._closed = True
+            self._ticker.call_soon(self._detach)
+
+    @overload
+    def get(self, key: str) -> Object | None: ...
+    @overload
+    def get(self, key: str, *, model: type[Model]) -> Model | None: ...
+    def get(self, key: str, *, model: type[Model] | None = None) -> Object | Model | None:
+        """Return the cached object `namespace/name`, or `name` if it is cluster-scoped."""
+        key = object_key(key)
+        if (entry := self._shared.store.cache.get(key)) is None or self._closed:
+            self._check_filled()
+            # On a thread, the cache may have filled since the first look.
+            if (entry := self._shared.store.cache.get(key)) is None:
+                return None
+        value = self._shared.decode(entry)
+        return value if model is None else to_model(value, model)
+
+    @overload
+    def list(self) -> builtins.list[Object]: ...
+    @overload
+    def list(self, *, model: type[Model]) -> builtins.list[Model]: ...
+    def list(self, *, model: type[Model] | None = None) -> builtins.list[Any]:
+        """Return every cached object, in no particular order."""
+        self._check_filled()
+        values = []
+        for entry in self._shared.store.cache.readable():
+            try:
+                values.append(self._shared.decode(entry))
+            except ValueError as error:
+                log.error("Leaving out an object: %s", error)
+        return [value if model is None else to_model(value, model) for value in values]
+
+    def on_event(self, callback: Callable[[Event], object]) -> None:
+        """Call a plain function on the event loop for each change. It must not block, and is not gated."""
+        check_function("callback", callback, "event", plain=True)
+        if self._closed:
+            self._check_filled()
+
+        def listener(change: Change) -> None:
+            try:
+                if not self._closed:
+                    callback(self._event(change))
+            except Exception:
+                log.exception("An event callback for %s failed", self._shared.resource.name)
+
+        self._listeners.append(listener)
+        self._ticker.call_soon(partial(self._shared.store.cache.subscribe, listener))
+
+    def _event(self, change: Change) -> Event:
+        key, decode = change.entry.key, self._shared.decode
+        if change.new is None:
+            return Event("deleted", key, decode(change.entry), moved=change.moved)
+        if change.old is None:
+            return Event("added", key, decode(change.new), initial=not change.created, moved=change.moved)
+        return Event("modified", key, decode(change.new), decode(change.old))
+
+    def _check_filled(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"this informer of {self._shared.resource.name} is closed")
+        shared = self._shared
+        # Until a sharded informer from start-up has connected no slice is open, so it is rightly empty.
+        if shared.reflector is not None or shared.late or not shared.store.sharded:
+            check_filled(shared)
+
+    async def _wait_until_ready(self) -> None:
+        shared = self._shared
+
+        def decided() -> bool:
+            refused = shared.refusal and (shared.connecting is None or shared.used_by_controller)
+            return bool(self._closed or refused or (shared.is_filled() and not shared.store.awaited))
+
+        await self._ticker.until(decided)
+        self._check_filled()
+        if shared.refusal and shared.store.awaited:
+            raise ConfigurationError(shared.refusal)
+        check_filled(shared)
+
+    def _detach(self) -> None:
+        cache = self._shared.store.cache
+        cache.listeners = [each for each in cache.listeners if each not in self._listeners]
+        self._close()
