@@ -22,6 +22,7 @@ def run_seeds(seeds):
             failures.append(f"seed {seed}: {traceback.format_exc()}")
             continue
         failures += [f"seed {seed}: {finding}" for finding in verdict.findings[:1]]
+        failures += [f"seed {seed}: balancing closed a busy slice"] * bool(run.deferred_closes["busy"])
         totals.update(
             {
                 "faults": run.faults.total(),

@@ -37,8 +37,7 @@ class Process:
         self._rate = 1 + self.sim.between(-_MAX_DRIFT, _MAX_DRIFT)
         self._clock_offset = self.sim.between(100, 10_000)
         # A member that does not defer moves stands for one of version 0.1.0.
-        self.defers_moves = self.sim.chance(run.deferring)
-        spec = MemberSpec(ring="web", identity=identity, defers_moves=self.defers_moves)
+        spec = MemberSpec(ring="web", identity=identity, defers_moves=self.sim.chance(run.deferring))
         config = MemberConfig(spec, _SHUTDOWN_SECONDS)
         self.machine = MemberStateMachine(config, self.sim.rng)
         self.gate = self.machine.gate
@@ -146,8 +145,6 @@ class Process:
             case actions.OpenStore(store, span):
                 store.open(span)
             case actions.CancelWork(hold):
-                if self.defers_moves and not self.machine.leaving and "to drain" in hold.revoked_because:
-                    self.run.cancelled_for_balance.append((self.name, hold))
                 if hold.cancel:
                     hold.cancel()
             case actions.StartHeartbeats() | actions.SetReports() | actions.StopHeartbeats():
@@ -165,7 +162,15 @@ class Process:
             case _:
                 if isinstance(action, actions.StateChanged):
                     self.run.transitions.add((action.old, action.new))
+                if isinstance(action, actions.SliceClosed):
+                    self._check_close(action.ownership)
                 self.queue.observe(action)
+
+    def _check_close(self, ownership):
+        """Work in a closed slice has a deadline, so a move for balance must close it only when it is idle."""
+        seen = self.machine.slices.observed.get(ownership.slice)
+        if seen and seen.deferrable and seen.epoch == ownership.epoch and not self.machine.leaving:
+            self.run.deferred_closes["busy" if ownership.holds else "idle"] += 1
 
     def _send(self, request):
         pending = [request]

@@ -29,7 +29,7 @@ class Run:
         sim = self.sim = Simulator(seed)
         rng = sim.rng
         self.works, self.freezes, self.faults = [], [], Counter()
-        self.cancelled_for_balance = []
+        self.deferred_closes = Counter()
         self.transitions, self.heartbeat_suspensions = set(), set()
         self.by_load = seed % _SEEDS_PER_LOAD_RING == _SEEDS_PER_LOAD_RING - 1
         self._scale = 2 if self.by_load else 1

@@ -55,12 +55,13 @@ REMOVALS = {
 
 def test_the_guarantees_hold_under_every_kind_of_fault():
     faults, handoffs, writes_planned_by_load = Counter(), 0, 0
-    states, suspensions = set(), set()
+    states, suspensions, deferred_closes = set(), set(), Counter()
     for seed in range(250):
         run = Run(seed)
         verdict = run.verdict()
         assert not verdict.findings, f"seed {seed}: {verdict.findings[0]}"
         faults += run.faults
+        deferred_closes += run.deferred_closes
         states |= {new for _, new in run.transitions}
         suspensions |= run.heartbeat_suspensions
         handoffs += len(verdict.handoffs)
@@ -69,6 +70,8 @@ def test_the_guarantees_hold_under_every_kind_of_fault():
     assert states == set(State) - {State.NEW}
     assert suspensions == {"", "the event loop", "the watch on this member's slices"}
     assert handoffs > 500
+    assert deferred_closes["idle"] > 100
+    assert deferred_closes["busy"] == 0
     assert writes_planned_by_load > 10
 
 
@@ -87,6 +90,11 @@ def test_keys_are_forgotten_if_a_filtered_watch_is_not_widened(monkeypatch):
     monkeypatch.setattr(InformerStore, "watch_all_that_is_kept", always(None))
     runs = (run for run in map(Run, range(50)) if run.filtering)
     assert any(run.verdict().of(Kind.UNRECONCILED) for run in runs)
+
+
+def test_balancing_closes_busy_slices_if_it_does_not_wait_for_an_idle_moment(monkeypatch):
+    monkeypatch.setattr(Gate, "is_idle", always(True))
+    assert any(run.verdict() and run.deferred_closes["busy"] for run in map(Run, range(50)))
 
 
 def test_a_seed_replays_exactly_in_another_process():
