@@ -53,6 +53,7 @@ chaos: install
 	$(BIN)/python -m tests.chaos $(CHAOS)
 
 bench: install
+	$(BIN)/python benchmarks/busy_takeover.py
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
 	$(BIN)/python benchmarks/etcd_transport.py
