@@ -219,3 +219,41 @@ def interleave(rng):
         deliver()
     assert versions(store) == {key: version for key, (version, span) in states[-1].items() if span in kept}
     return len(proofs)
+
+
+@pytest.mark.parametrize("read", ["a probe after an outage", "a probe for a grant", "a list"])
+def test_a_consistent_read_that_is_older_than_the_cache_is_a_gap(read):
+    store = warm(entry("undone", 9))
+    if read == "a list":
+        store.keep(B, 2)
+        run_list(store, 3, 5)
+    else:
+        store.watch_interrupted() if read == "a probe after an outage" else store.require_fresh(A, 2)
+        store.finish_probe(store.begin_probe(), 5, 2)
+    assert (store.position, store.is_warm(A), store.is_fresh(A)) == (None, False, False)
+    run_list(store, 4, 6)
+    assert (store.position, versions(store)) == (6, {})
+    store.watch_interrupted()
+    store.finish_probe(store.begin_probe(), 6, 5)
+    assert store.position == 6
+
+
+def test_a_probe_that_the_watch_has_overtaken_is_no_gap():
+    store = warm()
+    store.watch_interrupted()
+    probe = store.begin_probe()
+    store.apply(entry("a", 20), deleted=False)
+    store.finish_probe(probe, 15, 2)
+    assert (store.position, store.begin_probe()) == (20, None)
+
+
+@pytest.mark.parametrize(("watched", "kept"), [(12, True), (16, False)])
+def test_a_running_list_outlives_an_expired_watch_unless_the_watch_was_ahead_of_it(watched, kept):
+    store = warm()
+    store.keep(B, 2)
+    listing = store.begin_list(3)
+    store.listed(listing, entry("b", 4, B))
+    store.bookmark(watched)
+    store.watch_expired()
+    store.finish_list(listing, 15)
+    assert (store.position, store.is_warm(B), store.is_warm(A)) == (15 if kept else None, kept, False)

@@ -1,0 +1,31 @@
+import pytest
+
+from vnodeslice._membership.list_priority import ListPriority
+
+
+def starts_in_a_minute(cpu_each, seconds_each, other_cpu=0.0):
+    """Run one reconcile at a time whenever it is allowed. `other_cpu` is the share that is always in use."""
+    priority, now, used, starts = ListPriority(), 0.0, 0.0, 0
+    while now < 60:
+        if (start_at := priority.next_start(now, used + other_cpu * now, working=False)) > now:
+            now = start_at + 1e-9
+        else:
+            priority.started(now)
+            now, used, starts = now + seconds_each, used + cpu_each, starts + 1
+    return starts
+
+
+def test_handlers_that_compute_get_a_tenth_of_the_cpu():
+    assert starts_in_a_minute(0.05, 0.05) * 0.05 / 60 == pytest.approx(0.1, rel=0.05)
+
+
+def test_handlers_that_mostly_wait_are_not_delayed():
+    assert starts_in_a_minute(0.001, 0.125) == 480
+
+
+def test_cpu_that_is_used_while_no_handler_runs_is_not_charged():
+    assert starts_in_a_minute(0.001, 0.001, other_cpu=0.5) > 3000
+
+
+def test_even_the_costliest_handlers_start_every_few_seconds():
+    assert starts_in_a_minute(1, 1) == 20
