@@ -110,6 +110,8 @@ class Reflector:
         listing, probe = store.begin_list(now), store.begin_probe()
         if not store.behind:
             store.status.succeeded("list")
+            if store.position is None:  # With no range to cache, nothing is read, and so nothing fails.
+                store.status.succeeded("watch")
         elif not self._was_behind or ((listing or probe) and store.status.failure is None):
             store.status.active_at = now
         self._was_behind = store.behind

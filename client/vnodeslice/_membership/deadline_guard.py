@@ -18,7 +18,6 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from vnodeslice import _clock
-from vnodeslice._kube.errors import ConfigurationError
 from vnodeslice._membership.gate import Gate
 from vnodeslice._membership.kernel_timer import KernelTimer
 from vnodeslice._membership.running_work import RunningWork, describe
@@ -57,7 +56,9 @@ class DeadlineGuard:
             try:
                 self._timers = [KernelTimer.exiting(EXIT_OVERDUE), KernelTimer.signalling(number)]
             except OSError as error:
-                raise ConfigurationError(f"cannot create the timer for the deadline: {error}") from None
+                log.error(
+                    "Cannot create a kernel timer, so the exit at the deadline needs the GIL: %s", error
+                )
         for name, step in (("deadline", self._exit_if_overdue), ("overdue-work", self._warn_if_overdue)):
             threading.Thread(
                 target=self._repeat, args=(step,), name=f"vnodeslice-{name}", daemon=True

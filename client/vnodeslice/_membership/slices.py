@@ -21,6 +21,7 @@ from vnodeslice._membership.actions import (
     SliceReleased,
 )
 from vnodeslice._membership.barrier import Barrier
+from vnodeslice._membership.deferred_move import FIRST_PAUSE_SECONDS
 from vnodeslice._membership.gate import Gate, Ownership, Stage
 from vnodeslice._membership.handoff_batcher import HandoffBatcher, Progress
 from vnodeslice._membership.heartbeats import Reports
@@ -139,7 +140,7 @@ class SliceTracker:
             since=old.since if old is not None and old.phase == status.phase else now,
             deferrable=status.deferrable,
         )
-        self._sync(name, now, paused_since=old.since if old and old.phase == "Draining" else now)
+        self._sync(name, now, paused_since=_paused_since(old, now))
 
     def forget(self, vslice: VirtualNodeSlice, now: float) -> None:
         """The slice has left the watch, so this member is neither its owner nor its target."""
@@ -305,3 +306,11 @@ class SliceTracker:
         if vslice is None or not vslice.targeted:
             return Progress.DONE
         return Progress.DRAINING if vslice.phase == "Draining" else Progress.REQUESTED
+
+
+def _paused_since(before_grant: ObservedSlice | None, now: float) -> float:
+    """When the last owner stopped work. One that deferred the move for long worked until about now."""
+    if before_grant is None or before_grant.phase != "Draining":
+        return now
+    deferred = before_grant.deferrable and now - before_grant.since > FIRST_PAUSE_SECONDS
+    return now if deferred else before_grant.since

@@ -134,7 +134,8 @@ def reconcile(request):
     else:
         return globals()[request.name](request)
 controller = vnodeslice.Controller(
-    ring="web", namespace=sys.argv[1], watch_namespace=sys.argv[1], resource="v1/configmaps", reconcile=reconcile
+    ring="web", namespace=sys.argv[1], watch_namespace=sys.argv[1],
+    resource="v1/configmaps", reconcile=reconcile,
 )
 controller.run()
 """
