@@ -22,10 +22,11 @@ def run_seeds(seeds):
             failures.append(f"seed {seed}: {traceback.format_exc()}")
             continue
         failures += [f"seed {seed}: {finding}" for finding in verdict.findings[:1]]
-        failures += [f"seed {seed}: balancing closed a busy slice"] * bool(run.deferred_closes["busy"])
+        failures += [f"seed {seed}: {problem}" for problem in run.problems]
         totals.update(
             {
                 "faults": run.faults.total(),
+                "poison deaths": len(run.poisoned_at),
                 "works": len(run.works),
                 "handoffs": len(verdict.handoffs),
                 "woke late": len(verdict.woke_late),
@@ -54,7 +55,15 @@ def main():
             if totals["seeds"] % (50 * _CHUNK) == 0 or totals["seeds"] == len(seeds):
                 figures = ", ".join(
                     f"{totals[name]:,} {name}"
-                    for name in ("seeds", "failed", "faults", "works", "handoffs", "woke late")
+                    for name in (
+                        "seeds",
+                        "failed",
+                        "faults",
+                        "works",
+                        "handoffs",
+                        "woke late",
+                        "poison deaths",
+                    )
                 )
                 print(f"{time.monotonic() - began:.0f} s: {figures}", flush=True)
     sys.exit(1 if totals["failed"] else 0)

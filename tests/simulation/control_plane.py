@@ -5,12 +5,13 @@ Each replica has a cache that lags behind etcd. Unlike in production, several ma
 
 import itertools
 import math
+from collections import Counter
 from functools import partial
 
 from tests.simulation.simulator import Stream
 from tests.support.model_etcd import ModelEtcd
 from tests.support.model_registry import CALLER, STAMP, create_write, delete_write
-from vnodeslice._api.kinds import Heartbeat, Member, Ring
+from vnodeslice._api.kinds import RETRY_ANNOTATION, Heartbeat, Member, Ring, VirtualNodeSlice
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
@@ -27,7 +28,7 @@ from vnodeslice_server.storage.cache import WatchCache
 from vnodeslice_server.storage.entries import Selection
 from vnodeslice_server.storage.errors import Unavailable
 from vnodeslice_server.storage.raft_terms import RaftTermTracker
-from vnodeslice_server.storage.records import EtcdLease
+from vnodeslice_server.storage.records import EtcdLease, with_metadata
 from vnodeslice_server.storage.watchers import Watcher
 
 GONE = "gone"
@@ -63,6 +64,9 @@ class ControlPlane:
         self.model = ModelEtcd()
         self.decoded = {}
         self.writes_planned_by_load = 0
+        self.changes = Counter()
+        """How often moves were called off, slices entered each state of a crash loop, and so on."""
+        self._had_to_release = set()  # The uids of the members that have had a drain that was not deferrable.
         self.latest = _SharedCache(self.decoded)
         """This cache never lags, so it shows what a consistent read would."""
         self._leases = {}  # For each lease id, its duration and when it was last renewed.
@@ -78,7 +82,9 @@ class ControlPlane:
         return self.latest[MEMBERS.stored].get("ns", name)
 
     def commit(self, write):
+        old = self.latest[SLICES.stored].items.get(write.key)
         if revision := self.model.commit(write):
+            self._count_change(old and old.obj, write.value)
             self._changed()
         return revision
 
@@ -92,6 +98,14 @@ class ControlPlane:
     def delete_member(self, name):
         if (member := self.member(name)) and not member.obj.metadata.deletion_timestamp:
             self.commit(delete_write(MEMBERS, member))
+
+    def retry_slices(self):
+        """Annotate every slice that has a crash loop record, as an operator would."""
+        for vslice in list(self.latest[SLICES.stored]):
+            if vslice.obj.status.crash_loop and not vslice.obj.metadata.annotations:
+                self.commit(
+                    vslice.replaced_by(with_metadata(vslice.obj, annotations={RETRY_ANNOTATION: "now"}))
+                )
 
     def register(self, name, spec, answer):
         """Create a Member, and answer with it. A request that is refused gets no answer."""
@@ -139,6 +153,18 @@ class ControlPlane:
         self._leases[lease.id] = [seconds, self.sim.now]
         self.sim.after(seconds, self._expire, lease.id)
         return lease
+
+    def _count_change(self, old, new):
+        if isinstance(new, Member) and new.status.phase == "Evicted":
+            self.changes["evicted for balance"] += new.metadata.uid not in self._had_to_release
+        elif old and isinstance(new, VirtualNodeSlice):
+            before, after = old.status, new.status
+            if after.phase == "Draining" and not after.deferrable:
+                self._had_to_release.add(after.owner.uid)
+            if before.deferrable and after.phase == "Active" and after.epoch == before.epoch:
+                self.changes["called off"] += 1
+            if after.crash_loop != before.crash_loop:
+                self.changes[after.crash_loop.state if after.crash_loop else "cleared"] += 1
 
     def _admit(self, member, uid, answer, attempts):
         """The commit comes later than the admission, so that the Ring can change in between."""
@@ -189,8 +215,8 @@ class Replica:
         self.cache = _SharedCache(plane.decoded)
         self.etcd_watch = Stream(self._sim, plane.model.log, self._apply)
         self.views = RingViews(self.cache, lambda key: self._plan_soon(0.02))
-        self.loads = MemberReports(self.cache)
-        self.cache.observers.append(self.loads)
+        self.reports = MemberReports(self.cache)
+        self.cache.observers.append(self.reports)
         self._plan_at, self._in_round = math.inf, False
         self._syncs = []  # For each SyncCache in progress, the revision that it waits for and its callback.
         self._raft_terms, self._polling = RaftTermTracker(), False
@@ -201,12 +227,12 @@ class Replica:
         return self.views in self.cache.observers
 
     def start_planning(self):
-        self.cache.observers[:] = [self.loads, self.views]
+        self.cache.observers[:] = [self.reports, self.views]
         self.views.restart(self._sim.now)
         self._plan_soon(0)
 
     def stop_planning(self):
-        self.cache.observers[:] = [self.loads]
+        self.cache.observers[:] = [self.reports]
 
     def heartbeat(self, spec, answer):
         """Answer with a HeartbeatStatus, with GONE after a 410 or a completed stop, or None on failure."""
@@ -218,7 +244,7 @@ class Replica:
                 self._sim.send(answer, GONE if outcome is GONE else None)
 
         heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
-        self._drive(heartbeat_steps(heartbeat, CALLER, self.cache, self.loads, self._sim.now), respond)
+        self._drive(heartbeat_steps(heartbeat, CALLER, self.cache, self.reports, self._sim.now), respond)
 
     def _drive(self, steps, finish, sent=None):
         """Run `steps` on simulated time, and call `finish` with their result, with GONE, or with _FAILED."""

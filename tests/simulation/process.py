@@ -300,6 +300,8 @@ class Process:
             False,
         )
         index = self._running[hold] = self.run.record(record)
+        if entry and item.key == self.run.poison:
+            sim.after(0.005, self._crash)
         seconds = sim.between(0.01, self.run.work_seconds)
         if sim.chance(self.run.uncancellable):
             seconds = sim.between(1, 10)
@@ -309,6 +311,11 @@ class Process:
         if entry and sim.chance(self.run.writing):
             sim.after(seconds * sim.rng.random(), self.loop, self._write, hold, index, entry)
         sim.after(seconds, self.loop, self._finish, item, hold)
+
+    def _crash(self):
+        if self.alive:
+            self.run.poisoned_at.append(self.sim.now)
+            self.end()
 
     def _finish(self, item, hold):
         if (index := self._running.pop(hold, None)) is None:

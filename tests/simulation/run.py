@@ -20,7 +20,11 @@ from vnodeslice_tools.history import Kind
 _FAULT_SECONDS = 12
 _LOAD_FAULT_SECONDS = 75  # This is long enough for several rounds of load reports.
 _SEEDS_PER_LOAD_RING = 50
+_POISON_FAULT_SECONDS = 15  # With this much more, the other faults also meet trials.
 _MAX_RECOVERY_SECONDS = 90
+_MAX_CRASH_LOOP_SECONDS = 450  # This outlasts the first two delays of a slice that is held back.
+_MAX_DEATHS = 10
+_QUIET_SECONDS = 10
 _STILL_RECOVERING = (Kind.UNOWNED, Kind.UNRECONCILED, Kind.CACHE_DIFFERS)
 
 
@@ -30,6 +34,8 @@ class Run:
         rng = sim.rng
         self.works, self.freezes, self.faults = [], [], Counter()
         self.deferred_closes = Counter()
+        self.poison, self.poisoned_at = None, []  # The key that ends whoever works on it, and when it did.
+        self._poison_was_contained = True
         self.transitions, self.heartbeat_suspensions = set(), set()
         self.by_load = seed % _SEEDS_PER_LOAD_RING == _SEEDS_PER_LOAD_RING - 1
         self._scale = 2 if self.by_load else 1
@@ -63,15 +69,47 @@ class Run:
     def verdict(self):
         sim, fault_seconds = self.sim, _LOAD_FAULT_SECONDS if self.by_load else _FAULT_SECONDS
         sim.run_until(fault_seconds)
+        if self.poison and sim.chance(0.5):
+            sim.run_until(fault_seconds + _POISON_FAULT_SECONDS)
         self._injecting_faults = self.busy = False
         sim.loss = sim.delay = sim.repeat = self.writing = self.uncancellable = self.slow = self.read_lag = 0
         self.plane.replicas[0].start_planning()
-        for second in range(fault_seconds + 2, fault_seconds + _MAX_RECOVERY_SECONDS):
-            sim.run_until(second)
+        if self.poison in self.objects.present:
+            self._check_poison_is_contained()
+        self.poison = None
+        lifts, began = sim.chance(0.9), sim.now
+        sim.run_until(began + 1)
+        while True:
+            if lifts:
+                self.plane.retry_slices()
+            sim.run_until(sim.now + 1)
             settled = self._settled()
             if self._looks_settled(settled) and not (verdict := self._check(settled)).of(*_STILL_RECOVERING):
                 return verdict
-        return self._check(settled)
+            waits = not lifts and self.plane.changes["Suspected"]
+            if sim.now >= began + (_MAX_CRASH_LOOP_SECONDS if waits else _MAX_RECOVERY_SECONDS):
+                return self._check(settled)
+
+    @property
+    def problems(self):
+        """The broken promises that a history of work does not show."""
+        broken = {
+            "balancing closed a busy slice": self.deferred_closes["busy"],
+            "balancing evicted a member": self.plane.changes["evicted for balance"],
+            "a poison key cost more than its slice": not self._poison_was_contained,
+        }
+        return [problem for problem, happened in broken.items() if happened]
+
+    def _check_poison_is_contained(self):
+        """After a few more deaths, the processes must stay alive and serve the keys of all other slices."""
+        sim, began, deaths = self.sim, self.sim.now, len(self.poisoned_at)
+        while sim.now < began + _MAX_CRASH_LOOP_SECONDS and len(self.poisoned_at) <= deaths + _MAX_DEATHS:
+            sim.run_until(sim.now + 1)
+            if sim.now >= max([began, *self.poisoned_at]) + _QUIET_SECONDS:
+                settled = self._settled(without_slice_of=self.poison)
+                if self._looks_settled(settled) and not self._check(settled).of(*_STILL_RECOVERING):
+                    return
+        self._poison_was_contained = False
 
     def record(self, work):
         self.works.append(work)
@@ -132,21 +170,28 @@ class Run:
                 fault(self, sim.rng.choice(running), sim.now + sim.between(0.2, 5))
             sim.after(sim.between(0, self._fault_gap), self._inject_fault)
 
-    def _settled(self):
+    def _settled(self, without_slice_of=None):
         """An owner counts only if its gate would let the key through."""
         running = {p.machine.slices.uid: p for p in self.processes.values() if p.alive}
-        owners = {}
+        owners, left_out = {}, set()
         for vslice in self.plane.latest[SLICES.stored]:
             spec, owner = vslice.obj.spec, vslice.obj.status.owner
-            for stored in self.objects.present.values():
-                inside = parse_bound(spec.start) <= stored.point < parse_bound(spec.end)
-                process = running.get(owner.uid) if owner and inside else None
-                if process and not process.gate.refusal(stored.point, process.now):
-                    owners[stored.key] = process.name
+            start, end = parse_bound(spec.start), parse_bound(spec.end)
+            inside = {key: point for key, point in self.objects.points.items() if start <= point < end}
+            if without_slice_of in inside:
+                left_out = set(inside)
+            elif owner and (process := running.get(owner.uid)):
+                for key, point in inside.items():
+                    if key in self.objects.present and not process.gate.refusal(point, process.now):
+                        owners[key] = process.name
+
+        def versions(objects):
+            return {each.key: each.version for each in objects.values() if each.key not in left_out}
+
         return history.Settled(
-            {stored.key: stored.version for stored in self.objects.present.values()},
+            versions(self.objects.present),
             owners,
-            {p.name: {e.key: e.version for e in p.store.cache.entries.values()} for p in running.values()},
+            {p.name: versions(p.store.cache.entries) for p in running.values()},
         )
 
     def _looks_settled(self, settled):
@@ -238,6 +283,15 @@ def recreate_ring(run, process, until):
         run.create_ring()
 
 
+def poison(run, process, until):
+    """One key ends whoever works on it, even after the other faults have stopped."""
+    if run.poison is None:
+        run.poison = run.sim.rng.choice([*run.objects.points])
+        run.objects.change(run.poison)
+    elif run.sim.chance(0.1):
+        run.plane.retry_slices()
+
+
 FAULTS = [
     crash,
     terminate,
@@ -255,4 +309,5 @@ FAULTS = [
     change_planners,
     freeze_etcd_leader,
     recreate_ring,
+    poison,
 ]
