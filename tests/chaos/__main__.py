@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from tests.chaos import faults
+from tests.chaos import faults, solo_faults
 from tests.chaos.control_plane import SANDBOX
 from tests.chaos.run import Run
 from vnodeslice_tools.errors import ToolError
@@ -22,7 +22,17 @@ from vnodeslice_tools.sandbox import Sandbox, _binaries
 
 _ROUND_SECONDS = 120
 _ROUNDS_PER_OUTAGE = 2
-_MINIMUM_PER_HOUR = {"faults": 300, "handoffs": 10_000}
+_MINIMUM_PER_HOUR = {
+    "faults": 300,
+    "handoffs": 10_000,
+    "members saturated by async handlers": 1,
+    "members saturated by threaded handlers": 1,
+    "handlers that held the GIL past the deadline": 1,
+    "process pools in handlers": 1,
+    "long handlers that a move waited for": 1,
+    "poison objects held back": 1,
+    "owned resources lost and restored": 2,
+}
 
 
 def _require_recent_etcd():
@@ -49,7 +59,7 @@ def _until(sequence, end):
 
 
 async def _rounds(run, seconds, chosen):
-    members, network, plane, outages = (
+    members, network, plane, outages, solos = (
         (
             _shuffled_forever([fault for fault in kinds if fault in chosen], run.rng(f"order of {name}")),
             run.rng(name),
@@ -59,6 +69,7 @@ async def _rounds(run, seconds, chosen):
             ("network and clock", faults.NETWORK_AND_CLOCK_FAULTS),
             ("plane", faults.CONTROL_PLANE_FAULTS),
             ("outages", faults.OUTAGES),
+            ("solos", faults.SOLO_FAULTS),
         ]
     )
     end = now() + seconds
@@ -71,12 +82,15 @@ async def _rounds(run, seconds, chosen):
         run.measure()
         if number % _ROUNDS_PER_OUTAGE == 0 and (fault := next(outages[0], None)):
             await run.outage(fault, outages[1])
+        if number % _ROUNDS_PER_OUTAGE == 1 and (fault := next(solos[0], None)):
+            await run.run_round(([fault], solos[1]))
         if now() >= end or len(run.violations) > 1000:
             break
         await run.plane.compact(await run.api_checker.caught_up(await run.plane.etcd_leader()))
-    run.spared = []  # The last two faults must reach every member and both servers.
-    if faults.roll_members in chosen:
-        await run.run_round(([faults.roll_members], members[1]))
+    run.spared = []  # The last faults must reach every member and both servers.
+    for fault, (_, rng) in ((solo_faults.poison_object, solos), (faults.roll_members, members)):
+        if fault in chosen:
+            await run.run_round(([fault], rng))
     if faults.outage_of_both_servers in chosen:
         await run.outage(faults.outage_of_both_servers, outages[1])
 
@@ -96,6 +110,8 @@ def _report(run, options):
     print(f"\nSeed {options.seed}, {options.minutes:g} minutes")
     figures = {
         **run.counts,
+        **run.tally,
+        "most members killed by one poison object": run.most_deaths,
         "slowest recovery, in seconds": round(run.slowest_recovery),
         "most slices handed to one member after an outage": run.largest_share,
         **dict(sorted(run.faults.items())),
@@ -107,7 +123,7 @@ def _report(run, options):
         failures += [] if flat else [f"resource usage keeps growing: {text}"]
     if options.minutes >= 60 and not options.only:
         failures += [
-            f"fewer than {n} {what}" for what, n in _MINIMUM_PER_HOUR.items() if run.counts[what] < n
+            f"fewer than {n} {what}" for what, n in _MINIMUM_PER_HOUR.items() if figures.get(what, 0) < n
         ]
     print(f"{len(failures)} violations", *failures[:50], sep="\n")
     return failures

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
+from tests.chaos import handler_faults, solo_faults
 from tests.chaos.control_plane import APISERVER, ETCDS, QUOTA_MIB, SERVERS
+from tests.chaos.member import LEASE_SECONDS
 from tests.support import wait_for_async
 from tests.support.links import BOTH, DOWN, UP
 
-# This is the default. With a shorter lease, a busy machine can keep a cancelled handler past its deadline.
-LEASE_SECONDS = 10
 _LINK_FAULTS = [("cut", BOTH), *((how, way) for how in ("stall", "drop") for way in (UP, DOWN, BOTH))]
 
 
@@ -102,7 +102,7 @@ async def _hang(run, rng, style):
     await asyncio.sleep(1)
     if then == "drained":
         with run.workload.draining(pod.identity):
-            await pod.sleep_while_running(3 * LEASE_SECONDS if how == "uncancellable" else LEASE_SECONDS)
+            await pod.sleep_while_running(LEASE_SECONDS)
     elif then == "terminated":
         await pod.terminate()
     else:
@@ -264,6 +264,10 @@ MEMBER_FAULTS = [
     hang_async_handler,
     hang_threaded_handler,
     roll_members,
+    handler_faults.compute_in_async_handlers,
+    handler_faults.compute_in_threaded_handlers,
+    handler_faults.hold_the_gil,
+    handler_faults.fork_in_handler,
 ]
 NETWORK_AND_CLOCK_FAULTS = [disrupt_member_link, disrupt_some_member_connections, jump_wall_clock]
 CONTROL_PLANE_FAULTS = [
@@ -279,7 +283,13 @@ CONTROL_PLANE_FAULTS = [
     fill_etcd,
 ]
 OUTAGES = [outage_of_kube_apiserver, outage_of_both_servers, outage_of_the_network]
+SOLO_FAULTS = [
+    solo_faults.long_handler,
+    solo_faults.poison_object,
+    solo_faults.stop_serving_crd_version,
+    solo_faults.delete_crd,
+]
 BY_NAME = {
     fault.__name__: fault
-    for fault in [*MEMBER_FAULTS, *NETWORK_AND_CLOCK_FAULTS, *CONTROL_PLANE_FAULTS, *OUTAGES]
+    for fault in [*MEMBER_FAULTS, *NETWORK_AND_CLOCK_FAULTS, *CONTROL_PLANE_FAULTS, *OUTAGES, *SOLO_FAULTS]
 }

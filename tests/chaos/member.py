@@ -3,13 +3,15 @@
 Each slice has a busy key and a quiet key. The busy key is reconciled back to back, so that any overlap shows
 in the records. The quiet key is reconciled only when it changes, so that no later run can hide a lost event.
 Handlers also append to the ledger, a file that stands for an external store with fencing token checks.
-Commands arrive as lines on standard input.
+Commands arrive as lines on standard input, and the member notes in a file when it has carried one out.
 """
 
 import asyncio
 import contextlib
+import ctypes
 import json
 import logging
+import multiprocessing
 import os
 import random
 import sys
@@ -21,6 +23,11 @@ from vnodeslice import Controller, NotOwned, Requeue
 from vnodeslice_tools.fleet.records import Recorder, now
 
 NAMESPACE = RING = "chaos"
+PARTS = "chaos.test/v1/parts"
+POISON = "poison-"  # An object whose name begins with this ends the process, with the status below.
+POISON_STATUS = 99
+# This is the default. With a shorter lease, a busy machine can keep a cancelled handler past its deadline.
+LEASE_SECONDS = 10
 _WORK_SECONDS = 0.6
 _WRITE_PERIOD_SECONDS = 0.3
 
@@ -43,6 +50,30 @@ class _Reconcile:
 
     def __exit__(self, kind, *_):
         self._member.recorder.ended(self._number, finished=kind is None)
+
+    def misbehave(self):
+        """Do the part of the handler that never yields: crash, compute, hold the GIL or fork, if told to."""
+        member, request = self._member, self._request
+        if request.name.startswith(POISON):
+            os._exit(POISON_STATUS)
+        for child in request.children(PARTS):
+            member.note_once(f"child {child['metadata']['uid']}")
+        if self.busy and member.compute_seconds:
+            member.note_once("computing")
+            began = time.thread_time()
+            while time.thread_time() < began + member.compute_seconds:
+                sum(range(1000))
+        if self.hang == "gil":
+            member.note("holding the GIL")
+            ctypes.PyDLL(None).sleep(3 * LEASE_SECONDS)  # Unlike CDLL, this keeps the GIL during a call.
+        elif self.hang == "fork":
+            member.note("forking")
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.apply_async(time.sleep, [0.5])  # Only a worker that is still alive is sent SIGTERM.
+                pool.apply(abs, [0])
+            member.note("forked")
+        elif self.hang:
+            member.note(f"hanging {request.name}")
 
     def finish(self):
         """Write to the ledger without asking the gate, and return the patch to send if one is due."""
@@ -77,6 +108,9 @@ class _Member:
         self.ledger = os.open(folder / "ledger", os.O_WRONLY | os.O_APPEND)
         self.writing = True
         self.next_write = 0.0
+        self.compute_seconds = 0.0
+        self._notes = os.open(folder / f"{identity}.notes", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self._noted = set()
         self._hangs = []
         self._hanging = False
         self._cache_file = folder / f"{identity}.cache"
@@ -85,6 +119,7 @@ class _Member:
             namespace=NAMESPACE,
             watch_namespace=NAMESPACE,
             resource="v1/configmaps",
+            owns=[PARTS],
             reconcile=self._reconcile_on_thread if threaded else self._reconcile,
             identity=identity,
             workers=256,
@@ -95,6 +130,14 @@ class _Member:
         threading.Thread(target=self._read_commands, args=[asyncio.get_running_loop()], daemon=True).start()
         await self._controller.serve()
 
+    def note(self, text):
+        os.write(self._notes, f"{text}\n".encode())
+
+    def note_once(self, text):
+        if text not in self._noted:
+            self._noted.add(text)
+            self.note(text)
+
     def take_hang(self):
         with contextlib.suppress(IndexError):
             return self._hangs.pop()
@@ -103,11 +146,14 @@ class _Member:
         if request.object is None:
             return None
         with _Reconcile(self, request) as run:
+            run.misbehave()
             try:
                 await asyncio.sleep(run.seconds)
                 while run.hang and self._hanging:
                     with contextlib.suppress(*[asyncio.CancelledError] * (run.hang == "uncancellable")):
                         await asyncio.sleep(0.1)
+                if run.hang:
+                    self.note("hang is over")
             finally:  # A cancelled handler writes too, to test that the gate refuses the write.
                 if patch := run.finish():
                     with run.gated() as wrote:
@@ -118,11 +164,14 @@ class _Member:
         if request.object is None:
             return None
         with _Reconcile(self, request) as run:
+            run.misbehave()
             time.sleep(run.seconds)
             while run.hang and self._hanging:
                 if run.hang != "uncancellable":
                     request.check()
                 time.sleep(0.1)
+            if run.hang:
+                self.note("hang is over")
             if patch := run.finish():
                 with run.gated() as wrote:
                     wrote(request.patch(patch))
@@ -136,6 +185,13 @@ class _Member:
                         loop.call_soon_threadsafe(time.sleep, float(seconds))
                     case ["hang", how]:
                         self._hanging, self._hangs = True, [how]
+                    case ["fork"]:
+                        self._hanging, self._hangs = False, ["fork"]
+                    case ["compute", seconds]:
+                        self._noted.discard("computing")
+                        self.compute_seconds = float(seconds)
+                    case ["report"]:
+                        self.note(f"leaving {self._controller.member.leaving}")
                     case ["unhang"]:
                         self._hanging, self._hangs = False, []
                     case ["jump", seconds]:
@@ -163,8 +219,8 @@ def _jump_wall_clock(seconds):
     time_machine.travel(_STARTED_WALL + now() - _STARTED + seconds).start()
 
 
-class _SlowExitHandler(logging.Handler):
-    """Delays an overdue member's exit for as long as the client allows, so that handlers wake and write."""
+class _BlockedLogHandler(logging.Handler):
+    """Blocks the log when work is overdue, which must not delay the exit."""
 
     def handle(self, record):
         time.sleep(1)
@@ -174,5 +230,5 @@ _STARTED, _STARTED_WALL = now(), time.time()
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger().addHandler(_SlowExitHandler(logging.CRITICAL))
+    logging.getLogger().addHandler(_BlockedLogHandler(logging.CRITICAL))
     asyncio.run(_Member(sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "threaded").serve())

@@ -14,7 +14,7 @@ from tests.support.links import HOST, Link
 from vnodeslice_tools.fleet.records import now
 from vnodeslice_tools.history import Freeze
 
-_EXIT_OVERDUE = 70
+EXIT_OVERDUE = 70
 _START_SECONDS = 20
 
 
@@ -24,7 +24,7 @@ class Pod:
     def __init__(self, replica, style, link):
         self.replica, self.style, self.link = replica, style, link
         self.identity = replica.identity
-        self.allowed_statuses = set()
+        self.allowed_statuses = {member.POISON_STATUS}
 
     @property
     def running(self):
@@ -32,7 +32,7 @@ class Pod:
 
     def allow_overdue_exit(self):
         """From now on the member may exit by itself, as it must when its work outlasts its deadline."""
-        self.allowed_statuses.add(_EXIT_OVERDUE)
+        self.allowed_statuses.add(EXIT_OVERDUE)
 
     async def kill(self):
         self.allowed_statuses.add(-signal.SIGKILL)
@@ -51,6 +51,23 @@ class Pod:
     async def wait_for_first_reconcile(self):
         """Wait for the first record, because a fault would test little while the process is starting."""
         await self.sleep_while_running(_START_SECONDS, until=lambda: self.replica.records.path.stat().st_size)
+
+    def notes(self, prefix):
+        """Return the rest of each line with this prefix that the member has noted."""
+        file = self.replica.log.with_suffix(".notes")
+        lines = file.read_text().splitlines() if file.exists() else []
+        return [line.removeprefix(prefix).strip() for line in lines if line.startswith(prefix)]
+
+    async def order(self, command, prefix, seconds):
+        """Send a command, and return the rest of the next note with this prefix, or None if none comes."""
+        before = len(self.notes(prefix))
+        self.replica.send(command)
+        await self.sleep_while_running(seconds, until=lambda: len(self.notes(prefix)) > before)
+        return next(iter(self.notes(prefix)[before:]), None)
+
+    def last_finished(self, key):
+        self.replica.records.catch_up()
+        return self.replica.records.last_finished.get(key)
 
     async def cache(self):
         """Return the resourceVersion of each key in the member's cache, or None if it does not answer."""

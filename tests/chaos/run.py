@@ -13,11 +13,14 @@ from tests.chaos.pods import Pods
 from tests.chaos.resource_usage import ResourceUsage
 from tests.chaos.work_checker import WorkChecker
 from tests.chaos.workload import BUSY, SLICES, Workload
+from tests.support import wait_for_async
 from vnodeslice_tools.fleet.records import now
 from vnodeslice_tools.fleet.replicas import Fleet
 from vnodeslice_tools.history import Settled, check
+from vnodeslice_tools.shipped import condition
 
 _STYLES = ["async", "threaded"] * 2
+_HEALTHY_CONDITIONS = {"Ready": "True", "MembersDiffer": "False"}
 _RECOVERY_SECONDS = 150
 # This is longer than recovery may take, so that no recovery can depend on a TCP reset.
 _SILENCE_SECONDS = 240
@@ -29,11 +32,13 @@ class Run:
     def __init__(self, sandbox, seed, *, log=print, silence_seconds=_SILENCE_SECONDS):
         self.violations = []
         self.faults = Counter()
+        self.tally = Counter()  # This counts what the faults are seen to have brought about.
         self.resources = ResourceUsage()
         # No fault may stop these servers and members, so that a leak in them has time to show.
         self.spared = []
         self.slowest_recovery = 0.0
         self.largest_share = 0
+        self.most_deaths = 0
         self.plane = ControlPlane(sandbox)
         self._seed, self._log, self._silence_seconds = seed, log, silence_seconds
         self._began = now()
@@ -71,6 +76,18 @@ class Run:
 
     def log(self, text):
         self._log(f"{now() - self._began:7.1f}  {text}")
+
+    def violate(self, text):
+        self.violations.append(text)
+        self.log(f"VIOLATION: {text}")
+
+    async def expect(self, condition, what, seconds):
+        """Wait for a condition, and return whether it came true. It is a violation if it did not."""
+        try:
+            return bool(await wait_for_async(condition, what, timeout=seconds, interval=0.5))
+        except AssertionError as error:
+            self.violate(str(error))
+            return False
 
     def spare_some_processes(self):
         self.spared = [SERVERS[0], *self.pods.live[:2]]
@@ -149,6 +166,8 @@ class Run:
         """Return the current state, and the first reason why the ring does not yet count as recovered."""
         await self.pods.replace_exited()
         self._send_to_all("writes off")
+        # Members that are killed one after another look like a crash loop, whose delay outlasts a recovery.
+        self.tally["holds lifted after other faults"] += await self.workload.lift_holds()
         live = {pod.identity: pod for pod in self.pods.live}
         registered = sorted(member["spec"]["identity"] for member in await self.workload.members())
         if registered != sorted(live):
@@ -166,6 +185,10 @@ class Run:
             return settled, str(findings[0])
         if idle := [name for name in BUSY if last[f"{NAMESPACE}/{name}"].start < since]:
             return settled, f"{len(idle)} keys have not been reconciled again, such as {idle[0]}"
+        ring = await self.workload.ring()
+        for name, healthy in _HEALTHY_CONDITIONS.items():
+            if (found := condition(ring, name)).get("status", "False") != healthy:
+                return settled, f"every key is at work, but the Ring says {found}"
         return settled, self.api_checker.lag()
 
     async def _check_work(self, settled):

@@ -6,27 +6,35 @@ import itertools
 
 from tests.chaos.api_checker import BASE
 from tests.chaos.control_plane import FAILURES, ROUTES
-from tests.chaos.faults import LEASE_SECONDS
-from tests.chaos.member import NAMESPACE, RING
+from tests.chaos.member import LEASE_SECONDS, NAMESPACE, RING
+from tests.chaos.parts import Parts
+from tests.support import wait_for_async
 from vnodeslice._api.hashing import hash_key
+from vnodeslice._api.kinds import RETRY_ANNOTATION
 from vnodeslice._kube.errors import ApiError
 from vnodeslice_tools.fleet.namespace import prepare_namespace
 
 SLICES = 96
+DRAIN_SECONDS = 5
 _RING = {
     "slices": SLICES,
     "leaseDurationSeconds": LEASE_SECONDS,
-    "drainTimeoutSeconds": 5,
+    "drainTimeoutSeconds": DRAIN_SECONDS,
     "warmTimeoutSeconds": 12,
 }
 _CONFIGMAPS = f"/api/v1/namespaces/{NAMESPACE}/configmaps"
+
+
+def index_of(name):
+    """Return the index of the slice that the ConfigMap with this name is in."""
+    return hash_key("Name", f"{NAMESPACE}/{name}") * SLICES >> 64
 
 
 def _one_in_each_slice(prefix):
     names, candidates = {}, (f"{prefix}-{number}" for number in itertools.count())
     while len(names) < SLICES:
         name = next(candidates)
-        names.setdefault(hash_key("Name", f"{NAMESPACE}/{name}") * SLICES >> 64, name)
+        names.setdefault(index_of(name), name)
     return [names[index] for index in range(SLICES)]
 
 
@@ -37,22 +45,60 @@ class Workload:
     def __init__(self, plane, api_checker, rng):
         self._plane, self._api_checker, self._rng = plane, api_checker, rng
         self._drained = set()
+        self.parts = Parts(plane)
 
     async def create(self):
-        """Create the Ring and the ConfigMaps, and return the members' kubeconfig."""
-        sandbox = self._plane.sandbox
-        return await asyncio.to_thread(prepare_namespace, sandbox, NAMESPACE, RING, _RING, BUSY + QUIET)
+        """Create the Ring, the ConfigMaps and the owned resource, and return the members' kubeconfig."""
+        await self.parts.define()
+        kubeconfig = await asyncio.to_thread(
+            prepare_namespace, self._plane.sandbox, NAMESPACE, RING, _RING, BUSY + QUIET
+        )
+        await self.parts.let_members_watch()
+        await wait_for_async(self.parts.are_served, "the owned resource to be served")
+        return kubeconfig
 
     def jobs(self):
         return [self._every(0.4, self._change_quiet_key), self._every(2, self._change_weight)]
 
     @contextlib.contextmanager
-    def draining(self, identity):
-        self._drained.add(identity)
+    def draining(self, *identities):
+        self._drained.update(identities)
         try:
             yield
         finally:
-            self._drained.remove(identity)
+            self._drained.difference_update(identities)
+
+    async def create_object(self, name):
+        return await self._plane.call("POST", _CONFIGMAPS, {"metadata": {"name": name}})
+
+    async def delete_object(self, name):
+        await self._plane.call("DELETE", f"{_CONFIGMAPS}/{name}")
+
+    async def change(self, name):
+        """Change a ConfigMap, or create it if it has been deleted, and return its new version."""
+        try:
+            stored = await self._plane.call(
+                "PATCH", f"{_CONFIGMAPS}/{name}", {"data": {"value": str(self._rng.random())}}
+            )
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            stored = await self.create_object(name)
+        return int(stored["metadata"]["resourceVersion"])
+
+    async def lift_holds(self):
+        """End the delay of each slice that is held back, as an operator would. Return how many there were."""
+        held = [s for s in await self.slices() if s["status"].get("crashLoop", {}).get("state") == "HeldBack"]
+        for each in held:
+            patch = {"metadata": {"annotations": {RETRY_ANNOTATION: "now"}}}
+            await self._plane.call("PATCH", f"{BASE}/virtualnodeslices/{each['metadata']['name']}", patch)
+        return len(held)
+
+    async def ring(self):
+        return await self._plane.call("GET", f"{BASE}/rings/{RING}")
+
+    async def slices(self):
+        return (await self._plane.call("GET", f"{BASE}/virtualnodeslices"))["items"]
 
     async def versions(self):
         items = (await self._plane.call("GET", _CONFIGMAPS))["items"]
@@ -64,7 +110,7 @@ class Workload:
     async def owners(self):
         """Return the identity of the owner of each key whose slice is Active."""
         owners = {}
-        for item in (await self._plane.call("GET", f"{BASE}/virtualnodeslices"))["items"]:
+        for item in await self.slices():
             if item["status"]["phase"] == "Active":
                 index, identity = item["spec"]["index"], item["status"]["owner"]["identity"]
                 owners |= {f"{NAMESPACE}/{names[index]}": identity for names in (BUSY, QUIET)}
@@ -77,15 +123,8 @@ class Workload:
             await asyncio.sleep(seconds)
 
     async def _change_quiet_key(self):
-        name, change = self._rng.choice(QUIET), {"data": {"value": str(self._rng.random())}}
-        try:
-            if self._rng.random() < 0.1:
-                await self._plane.call("DELETE", f"{_CONFIGMAPS}/{name}")
-            else:
-                await self._plane.call("PATCH", f"{_CONFIGMAPS}/{name}", change)
-        except ApiError as error:
-            if error.code == 404:
-                await self._plane.call("POST", _CONFIGMAPS, {"metadata": {"name": name}})
+        name = self._rng.choice(QUIET)
+        await (self.delete_object(name) if self._rng.random() < 0.1 else self.change(name))
 
     async def _change_weight(self):
         """Change a weight, so that faults hit slices that are moving. Then read the write back at once."""
