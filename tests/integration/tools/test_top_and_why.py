@@ -16,10 +16,11 @@ import pytest
 import yaml
 from aiohttp import web
 
+from tests.integration.operations.doctor_client import wait_for_result
 from tests.support import wait_for, wait_for_async
 from tests.support.commands import COMMAND, call
 from tests.support.proxy import answer
-from vnodeslice import PermanentError
+from vnodeslice import PermanentError, Resource
 from vnodeslice_tools.errors import ToolError
 
 
@@ -108,6 +109,51 @@ async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handle
     assert ">" in (await command("top", "web")).splitlines()[4]
     finish.set()
     await why("web-1, because it has no health_port", slow)
+
+
+async def test_why_top_and_the_doctor_name_the_problems_that_real_members_report(
+    env, sandbox, proxy, command, why
+):
+    """In one ring the only member cannot list. In the other, all keys fail and two members differ."""
+
+    async def fail(request):
+        raise PermanentError(f"[red]no image in {request.name}")
+
+    async def printed(expected, *args):
+        async def output():
+            text = await command(*args)
+            return expected in text and text
+
+        return await wait_for_async(output, repr(expected), timeout=45, interval=0.5)
+
+    env.create_ring()
+    env.create_ring("jobs")
+    keys = env.create(*(f"job-{number:02}" for number in range(40)))
+    proxy.inject("configmaps", answer(403, "Forbidden"), lambda r: r.query.get("limit") != "1")
+    await env.start(fail, identity="web-0", kubeconfig=proxy.kubeconfig)
+    await env.start(fail, ring="jobs", identity="jobs-0", **health())
+    fewer = Resource("v1/configmaps", label_selector="team=b")
+    await env.start(fail, ring="jobs", identity="jobs-1", resource=fewer, weight=0)
+
+    text = await printed("40 keys are failing.", "why", "jobs", "--failing")
+    assert [line.split()[0] for line in text.splitlines()[1:-2]] == keys
+    assert "[red]no image in job-39" in text
+    assert json.loads(await command("why", "jobs", "--failing", "-o", "json"))["complete"]
+    text = await printed("Degraded: ", "top", "jobs")
+    assert all(part in text for part in ("Failing keys: 40", "MembersDiffer: ", "team=b")), text
+
+    assert "Forbidden" in await why("web-0 was granted its slice, but has not opened it", keys[0])
+    text = await printed("SlicesNotOpen: ", "top", "web")
+    assert all(part in text for part in ("Not open: 8", "!" * 64, "v1/configmaps")), text
+
+    for status, expected in (
+        ("failed", "web is not Ready (SlicesNotOpen)"),
+        ("warning", "jobs is degraded (KeysFailing)"),
+        ("warning", "jobs has members that watch different things"),
+    ):
+        await asyncio.to_thread(
+            wait_for_result, sandbox.kubeconfig, "rings", status, f"{env.namespace}/{expected}"
+        )
 
 
 async def test_why_distinguishes_two_members_with_the_same_identity(env, why):
