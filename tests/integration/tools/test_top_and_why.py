@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import socket
 import struct
 import subprocess
@@ -106,7 +107,7 @@ async def test_why_follows_a_key_from_no_owner_through_the_barrier_to_its_handle
     await env.start(reconcile, identity="web-1")
     env.api.merge(f"{env.base}/members/{member.name}", {"spec": {"weight": 0}})
     await why("moving from web-0 to web-1", slow)
-    assert ">" in (await command("top", "web")).splitlines()[4]
+    assert re.search(r"^0x00 .*>", await command("top", "web"), re.M)
     finish.set()
     await why("web-1, because it has no health_port", slow)
 
