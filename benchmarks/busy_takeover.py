@@ -21,15 +21,15 @@ from vnodeslice_tools.sandbox import Sandbox
 HANDLERS = ("idle", "async", "plain")
 
 
-def trial(sandbox: Sandbox, cluster: Cluster, name: str, handler: str) -> float:
+def trial(sandbox: Sandbox, cluster: Cluster, name: str, handler: str, workers: int) -> float:
     program = Path(__file__).with_name("busy_takeover_replica.py")
     cluster.create(
         [{"apiVersion": API_VERSION, "kind": "Ring", "metadata": {"name": name, "namespace": "default"}}]
     )
     with Fleet(sandbox.directory / name, sandbox.kubeconfig) as fleet:
-        victim = fleet.launch("victim", program, name, "victim")
+        victim = fleet.launch("victim", program, name, "victim", 1)
         wait_for_event(victim, "opened-all")
-        survivor = fleet.launch("survivor", program, name, handler)
+        survivor = fleet.launch("survivor", program, name, handler, workers)
         wait_for_event(survivor, "opened-half")
         members = f"{resource_path('members', 'default')}?fieldSelector=spec.ring%3D{name}"
         victim.kill()
@@ -43,6 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--objects", type=int, default=50_000, help="how many ConfigMaps of 2 KB")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=8)
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -61,7 +62,7 @@ def main() -> None:
         )
         seconds: dict[str, list[float]] = {handler: [] for handler in HANDLERS}
         for number, (_, handler) in enumerate(itertools.product(range(options.rounds), HANDLERS)):
-            seconds[handler].append(trial(sandbox, cluster, f"trial-{number}", handler))
+            seconds[handler].append(trial(sandbox, cluster, f"trial-{number}", handler, options.workers))
         print("| survivor | seconds | median, over the idle one's |\n|---|---|---|")
         for handler, times in seconds.items():
             ratio = statistics.median(times) / statistics.median(seconds["idle"])

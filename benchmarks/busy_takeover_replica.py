@@ -10,7 +10,7 @@ from vnodeslice import Controller, Member, Request, Requeue
 
 SLICES = 256  # This is the default for a Ring.
 
-ring, role = sys.argv[1:]
+ring, role, workers = sys.argv[1:]
 
 
 class OpenedSlices(logging.Handler):
@@ -53,5 +53,10 @@ if role == "victim":
 else:
     reconcile = {"idle": idle, "async": compute_on_the_loop, "plain": compute}[role]
     Controller(
-        ring=ring, namespace="default", watch_namespace="bench", resource="v1/configmaps", reconcile=reconcile
+        ring=ring,
+        namespace="default",
+        watch_namespace="bench",
+        resource="v1/configmaps",
+        reconcile=reconcile,
+        workers=int(workers),
     ).run()

@@ -24,6 +24,7 @@ from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, d
 from vnodeslice._membership.gate import Hold, NotOwned, Stage
 from vnodeslice._membership.list_priority import ListPriority
 from vnodeslice._membership.slices import SliceTracker
+from vnodeslice._membership.start_limit import StartLimit
 from vnodeslice._membership.ticker import Ticker
 from vnodeslice._membership.work_queue import WorkItem, WorkQueue
 
@@ -63,6 +64,7 @@ class Dispatcher:
         self._informers = informers
         self._new_backend = new_backend
         self._priority = priority
+        self._start_limit = StartLimit(workers)
         self._owned = owned
         self._reconcile = reconcile
         self._workers = workers
@@ -109,6 +111,9 @@ class Dispatcher:
         queue, now = self.queue, _clock.now()
         yielding = self._informers.catching_up(now)
         while queue.running < self._workers:
+            if self._start_limit.reached(one_at_a_time=yielding):
+                self._start_work_at(-math.inf)
+                return
             if yielding and (start_at := self._next_start(now)) > now:
                 self._start_work_at(start_at)
                 return
@@ -118,10 +123,8 @@ class Dispatcher:
                     self._start_work_at(queue.wake_at())
                 return
             self._begin(*taken)
-            if yielding:  # The next one starts in a later turn of the loop, when this one's cost is known.
+            if yielding:
                 self._priority.started(now)
-                self._start_work_at(-math.inf)
-                return
 
     def _next_start(self, now: float) -> float:
         cpu_seconds = time.process_time() - self._informers.cpu_seconds
@@ -175,6 +178,9 @@ class Dispatcher:
         reader = KeyReader(self._informers, self.informer, self._owned, item)
         backend = self._new_backend(item.key, hold, self._executor)
         began = _clock.now()
+        # Callbacks run in order, so this one runs just before the task's first step.
+        self._start_limit.starting += 1
+        asyncio.get_running_loop().call_soon(lambda: self._start_limit.began(_clock.now() - began))
         task = asyncio.create_task(self._attempt(Request(item.key, backend, reader), backend, reader))
         hold.cancel = task.cancel  # This reference also keeps the task alive.
 
