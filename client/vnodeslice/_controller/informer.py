@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any, Literal, Protocol, overload
 
 from vnodeslice._arguments import check_function, object_key
 from vnodeslice._controller.gated_backend import current_backend
@@ -50,6 +50,18 @@ class Event:
     """The object was neither created nor deleted, but is now placed with another key."""
 
 
+class InformerOwner(Protocol):
+    """What an Informer needs from its member."""
+
+    ticker: Ticker
+
+    def connect_informer(self, informer: SharedInformer) -> None: ...
+
+    def close_informer(self, informer: SharedInformer) -> None: ...
+
+    def expects_first_slices(self) -> bool: ...
+
+
 class Informer:
     """A cache of one resource, made by `Member.informer`. Every read returns a new copy.
 
@@ -57,10 +69,10 @@ class Informer:
     raises NotReady rather than leave out an object that the cache has not received yet.
     """
 
-    def __init__(self, shared: SharedInformer, ticker: Ticker, close: Callable[[], None]) -> None:
+    def __init__(self, shared: SharedInformer, owner: InformerOwner) -> None:
         self._shared = shared
-        self._ticker = ticker
-        self._close = close
+        self._owner = owner
+        self._ticker = owner.ticker
         self._closed = False
         self._listeners: builtins.list[Callable[[Change], None]] = []
 
@@ -145,19 +157,29 @@ class Informer:
             check_filled(shared)
 
     async def _wait_until_ready(self) -> None:
-        shared = self._shared
+        shared, owner = self._shared, self._owner
+        # Work needs only the slices that are open, and must not wait for others to pass the barrier.
+        in_work = current_backend.get() is not None
+
+        def slices_arriving() -> bool:
+            return (
+                shared.store.sharded
+                and not in_work
+                and (shared.store.awaited or owner.expects_first_slices())
+            )
 
         def decided() -> bool:
             refused = shared.refusal and (shared.connecting is None or shared.used_by_controller)
-            return bool(self._closed or refused or (shared.is_filled() and not shared.store.awaited))
+            return bool(self._closed or refused or (shared.is_filled() and not slices_arriving()))
 
+        owner.connect_informer(shared)
         await self._ticker.until(decided)
         self._check_filled()
-        if shared.refusal and shared.store.awaited:
+        if shared.refusal and slices_arriving():
             raise ConfigurationError(shared.refusal)
         check_filled(shared)
 
     def _detach(self) -> None:
         cache = self._shared.store.cache
         cache.listeners = [each for each in cache.listeners if each not in self._listeners]
-        self._close()
+        self._owner.close_informer(self._shared)

@@ -27,12 +27,12 @@ class LateInformers:
     def connect(self, informer: SharedInformer) -> None:
         """Begin to connect it, unless that is done or under way. A refused one is tried again on demand."""
         idle = informer.reflector is None and informer.connecting is None and not informer.closed
-        if idle and self.discovery is not None and not self._ticker.stopped:
+        due = _clock.now() >= informer.refused_at + _RETRY_REFUSED_SECONDS
+        if idle and due and self.discovery is not None and not self._ticker.stopped:
             informer.connecting = self._ticker.spawn(self._connect(informer, self.discovery))
 
     async def _connect(self, informer: SharedInformer, discovery: Discovery) -> None:
         name, status, warning = informer.resource.name, informer.store.status, RateLimitedWarning()
-        await asyncio.sleep(max(0.0, informer.refused_at + _RETRY_REFUSED_SECONDS - _clock.now()))
         try:
             for failures in count(1):
                 try:

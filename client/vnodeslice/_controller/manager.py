@@ -98,8 +98,14 @@ class Manager:
             informer.store.status.needed = not informer.late
             self.informers.add(informer)
             self.machine.slices.add_store(informer.store, _clock.now(), late=informer.late)
-        self._late.connect(informer)
+        self.connect_informer(informer)
         return informer
+
+    def connect_informer(self, informer: SharedInformer) -> None:
+        self._late.connect(informer)
+
+    def expects_first_slices(self) -> bool:
+        return self.machine.expects_first_slices(_clock.now())
 
     def close_informer(self, informer: SharedInformer) -> None:
         if not informer.used_by_controller and not informer.closed:

@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from typing import Self, cast
 
 from vnodeslice import _clock
@@ -223,14 +222,14 @@ class Member:
 
     def _informer(self, resource: Resource, sharded: bool, namespace: str | None) -> Informer:
         shared = self._shared_informer(resource, sharded=sharded, namespace=namespace)
-        self._informers = {each: informer for each, informer in self._informers.items() if not each.closed}
+        self._informers = {
+            each: informer
+            for each, informer in self._informers.items()
+            if not informer._closed and not each.closed
+        }
         if shared not in self._informers:
-            self._informers[shared] = Informer(shared, self._ticker, partial(self._close_informer, shared))
+            self._informers[shared] = Informer(shared, self._manager)
         return self._informers[shared]
-
-    def _close_informer(self, shared: SharedInformer) -> None:
-        self._informers.pop(shared, None)
-        self._manager.close_informer(shared)
 
     def _shared_informer(
         self, resource: Resource, *, sharded: bool, namespace: str | None = None, owner: str = ""

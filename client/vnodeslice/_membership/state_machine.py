@@ -52,6 +52,7 @@ from vnodeslice._membership.slices import SliceTracker
 LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
 _RING_REFRESH_SECONDS = 5.0
+_FIRST_SLICES_SECONDS = 5.0
 _DELETE_RETRY_SECONDS = 0.5
 _CREATE_ANSWER_SECONDS = 0.5
 _MEMBER_WATCH_ANSWER_SECONDS = 1.0
@@ -90,6 +91,7 @@ class MemberStateMachine:
         self._timeout_at = math.inf  # The current state stops waiting at this time.
         self._unconfirmed_name = ""  # A Member with this name may or may not have been created.
         self._ring_read_at = -math.inf
+        self._joined_at = math.inf
         self._reports = Reports()
         self._advanced_at = -math.inf
         self._slice_watch_failing_since = math.inf
@@ -127,6 +129,12 @@ class MemberStateMachine:
         if now - self._slice_watch_failing_since >= timeout + WATCH_RETRY_SECONDS:
             return f"the watch on this member's slices has failed for over {timeout} s"
         return ""
+
+    def expects_first_slices(self, now: float) -> bool:
+        """Whether the member has only just joined, so that its having no slice means nothing yet."""
+        if self.leaving or self.gate.open_count or not self.config.spec.weight:
+            return False
+        return now < self._joined_at + 5 * self.slices.spec.settle_seconds + _FIRST_SLICES_SECONDS
 
     def slice_watch_overdue(self, now: float) -> float:
         """For how long the watch on the member's slices has failed, not counting its delays to reconnect."""
@@ -320,7 +328,7 @@ class MemberStateMachine:
         else:
             self.registered_watches = member.spec.watches
         self.slices.register(self.member.uid, lease, now)
-        self._failures, self._reports = 0, Reports()
+        self._failures, self._reports, self._joined_at = 0, Reports(), now
         self._advanced_at, self._slice_watch_failing_since = now, math.inf
         self._enter(State.ACTIVE, now)
         spec = self.slices.spec

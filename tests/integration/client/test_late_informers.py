@@ -86,6 +86,35 @@ async def test_an_informer_that_does_not_fill_holds_up_nothing_and_reports_nothi
     assert informer.get(f"{env.namespace}/missing") is None
 
 
+async def test_a_sharded_informer_is_not_ready_before_a_new_members_first_slices(env):
+    env.create_ring(slices=4, settleSeconds=1)
+    keys = env.create(*"abcdefgh")
+    member = env.member()
+    informer = member.informer("v1/configmaps")
+    await env.join(member)
+    await informer.ready()
+    assert all(map(informer.get, keys))
+
+
+async def test_a_handler_that_awaits_an_informer_does_not_wait_for_another_slices_barrier(env, proxy):
+    done = set()
+
+    async def reconcile(request):
+        await member.informer("v1/configmaps").ready()
+        done.add(request.key)
+
+    env.create_ring(slices=2)
+    other = await env.join(env.member())
+    member = (await env.start(reconcile, owns=["v1/secrets"], kubeconfig=proxy.kubeconfig)).member
+    await env.settled(member, other)
+    await wait_for_async(lambda: member._machine.gate.open_count, "the first slice")
+    proxy.inject("secrets", silence)
+    other._manager.driver.leave(at_once=True)
+    await wait_for_async(lambda: member._machine.slices.barrier.waiting, "the second slice")
+    wanted = set(filter(member.owns, env.create(*(f"item-{index}" for index in range(24)))))
+    await wait_for_async(lambda: done == wanted != set(), "work in the open slice")
+
+
 async def test_a_controller_added_later_waits_for_its_own_caches_or_fails_alone(env, proxy):
     may_list, seen = asyncio.Event(), []
 
