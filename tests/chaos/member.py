@@ -14,6 +14,7 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -65,6 +66,7 @@ class _Reconcile:
                 sum(range(1000))
         if self.hang == "gil":
             member.note("holding the GIL")
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # A signal would end the sleep.
             ctypes.PyDLL(None).sleep(3 * LEASE_SECONDS)  # Unlike CDLL, this keeps the GIL during a call.
         elif self.hang == "fork":
             member.note("forking")

@@ -22,8 +22,6 @@ from vnodeslice_tools.shipped import condition
 _STYLES = ["async", "threaded"] * 2
 _HEALTHY_CONDITIONS = {"Ready": "True", "MembersDiffer": "False", "CrashLoop": "False"}
 _RECOVERY_SECONDS = 150
-# Members that are killed one after another look like a crash loop, whose suspects are then tested in turn.
-_NARROWING_SECONDS = 150
 # This is longer than recovery may take, so that no recovery can depend on a TCP reset.
 _SILENCE_SECONDS = 240
 
@@ -118,18 +116,15 @@ class Run:
         await self.pods.replace_exited()
         self._send_to_all("writes off")
         settled, problem = None, "the ring has not been inspected yet"
-        suspected = False
-        while problem and now() < since + _RECOVERY_SECONDS + suspected * _NARROWING_SECONDS:
+        while problem and now() < since + _RECOVERY_SECONDS:
             await asyncio.sleep(1)
             try:
-                suspected |= await self._cope_with_crash_loop()
                 settled, problem = await self._inspect(since)
             except FAILURES as error:
                 problem = f"the API fails: {error}"
         took = now() - since
-        self.tally["recoveries that began in a crash loop"] += suspected
         self.slowest_recovery = max(self.slowest_recovery, took)
-        found = [f"no recovery within {took:.0f} s: {problem}"] if problem else []
+        found = [f"no recovery within {_RECOVERY_SECONDS} s: {problem}"] if problem else []
         if after_outage:
             share = self.api_checker.etcd_history.largest_share(self._outage_ended_at)
             self.largest_share = max(self.largest_share, share)
@@ -167,17 +162,14 @@ class Run:
         for pod in self.pods.live:
             pod.replica.send(command)
 
-    async def _cope_with_crash_loop(self):
-        """Return whether any slice is suspected, and end any delay, which would outlast a recovery."""
-        if condition(await self.workload.ring(), "CrashLoop").get("status") != "True":
-            return False
-        self.tally["holds lifted after other faults"] += await self.workload.lift_holds()
-        return True
-
     async def _inspect(self, since):
         """Return the current state, and the first reason why the ring does not yet count as recovered."""
         await self.pods.replace_exited()
         self._send_to_all("writes off")
+        # Members that are killed one after another look like a crash loop, and trials can take many minutes.
+        self.tally[
+            "suspected slices freed by annotation after other faults"
+        ] += await self.workload.lift_holds()
         live = {pod.identity: pod for pod in self.pods.live}
         registered = sorted(member["spec"]["identity"] for member in await self.workload.members())
         if registered != sorted(live):

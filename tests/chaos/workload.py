@@ -87,8 +87,8 @@ class Workload:
         return int(stored["metadata"]["resourceVersion"])
 
     async def lift_holds(self):
-        """End the delay of each slice that is held back, as an operator would. Return how many there were."""
-        held = [s for s in await self.slices() if s["status"].get("crashLoop", {}).get("state") == "HeldBack"]
+        """Free each slice that is suspected or held back, as an operator would. Return their number."""
+        held = [each for each in await self.slices() if "crashLoop" in each["status"]]
         for each in held:
             patch = {"metadata": {"annotations": {RETRY_ANNOTATION: "now"}}}
             await self._plane.call("PATCH", f"{BASE}/virtualnodeslices/{each['metadata']['name']}", patch)
