@@ -17,8 +17,8 @@ from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadM
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan.phases import AsOf
+from vnodeslice_server.balancer.plan.ring_views import RingViews
 from vnodeslice_server.balancer.plan.round import plan_round
-from vnodeslice_server.balancer.plan.view import RingViews
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.machinery.selectors import FieldTerm
 from vnodeslice_server.registry.members import MEMBERS

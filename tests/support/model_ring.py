@@ -27,8 +27,8 @@ from vnodeslice_server.balancer.heartbeat import handoff_reports
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.planner import plan
+from vnodeslice_server.balancer.plan.ring_views import RingViews
 from vnodeslice_server.balancer.plan.status import ring_status
-from vnodeslice_server.balancer.plan.view import RingViews
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES

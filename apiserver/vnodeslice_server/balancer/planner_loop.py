@@ -11,8 +11,9 @@ from dataclasses import replace
 from vnodeslice_server.balancer.actions import Action, CommitWrites
 from vnodeslice_server.balancer.driver import drive
 from vnodeslice_server.balancer.plan.phases import AsOf
+from vnodeslice_server.balancer.plan.ring_views import RingKey, RingViews
 from vnodeslice_server.balancer.plan.round import plan_round
-from vnodeslice_server.balancer.plan.view import RingKey, RingView, RingViews
+from vnodeslice_server.balancer.plan.view import RingView
 from vnodeslice_server.registry.strategy import timestamp
 from vnodeslice_server.storage.errors import OutOfSpace, StorageError
 from vnodeslice_server.storage.records import Guard

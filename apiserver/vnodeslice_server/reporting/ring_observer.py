@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vnodeslice._api.kinds import CrashLoop, Member, Ring, SliceStatus, VirtualNodeSlice
-from vnodeslice_server.balancer.plan.view import RingKey, RingView, RingViews
+from vnodeslice_server.balancer.plan.ring_views import RingKey, RingViews
+from vnodeslice_server.balancer.plan.view import RingView
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import CacheEvent
 

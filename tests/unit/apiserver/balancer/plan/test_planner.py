@@ -168,7 +168,7 @@ class TestTimeouts:
 
     @pytest.mark.parametrize("steps", [1, 4, 9])
     def test_a_new_planner_misses_nothing_that_happens_while_it_reads_the_cache(self, steps, monkeypatch):
-        monkeypatch.setattr("vnodeslice_server.balancer.plan.view._ENTRIES_PER_STEP", 1)
+        monkeypatch.setattr("vnodeslice_server.balancer.plan.ring_views._ENTRIES_PER_STEP", 1)
         model = balanced("a", "b", slices=6)
         restart = model.views.restart_in_steps(model.now)
         for _ in range(steps):
