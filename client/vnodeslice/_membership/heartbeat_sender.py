@@ -73,8 +73,9 @@ class HeartbeatSender:
                 self._warning.warn(f"Cannot renew the lease, retrying: {outcome}")
 
     async def _send(self, attempt: Attempt) -> HeartbeatStatus | Exception:
-        body = msgspec.json.encode(Heartbeat(api_version=API_VERSION, kind="Heartbeat", spec=attempt.spec))
+        heartbeat = Heartbeat(api_version=API_VERSION, kind="Heartbeat", spec=attempt.spec)
         try:
+            body = msgspec.json.encode(heartbeat)
             answer = await self._transport.request("POST", self._path, body=body, timeout=attempt.timeout)
             return msgspec.json.decode(answer, type=_Answer).status
         except Exception as error:

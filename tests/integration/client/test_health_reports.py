@@ -131,7 +131,7 @@ async def test_members_that_watch_different_namespaces_are_named(env, caplog):
 
 async def test_failing_keys_are_reported_and_a_healthy_member_writes_nothing(env, proxy):
     def reconcile(request):
-        raise PermanentError("no such\nregion")
+        raise PermanentError("no such\nregion\udc80")
 
     def stored():
         return env.api.read(f"{env.base}/members/{member.name}")
@@ -143,7 +143,7 @@ async def test_failing_keys_are_reported_and_a_healthy_member_writes_nothing(env
     assert stored() == before
     (key,) = env.create("a")
     await wait_for_reason(env, "Degraded", "True", "KeysFailing")
-    error = "PermanentError: no such\\nregion"
+    error = "PermanentError: no such\\nregion\\udc80"
     assert stored()["status"]["health"]["failing"] == [
         {"key": key, "controller": "v1/configmaps", "error": error}
     ]
