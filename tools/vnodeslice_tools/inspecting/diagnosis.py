@@ -187,12 +187,16 @@ def _unowned_cause(facts: KeyFacts) -> str:
     if holder := facts.status.get("owner"):
         return f"its owner {holder['identity']} is gone, and the planner has not reassigned the slice yet"
     if loop := facts.status.get("crashLoop"):
+        command = retry_command(facts.ring["metadata"]["namespace"], facts.slice_name)
         if loop["state"] != "HeldBack":
-            return "members keep dying and its slice is a suspect, so it waits for its turn to be tested"
+            return (
+                "members keep dying and its slice is a suspect, so it waits for its turn to be tested. "
+                f"If they died for another reason, run `{command}`"
+            )
         return (
             f"its slice is held back for {loop.get('delaySeconds', 0):,} s, because its owners keep dying. "
             "Their logs should show which object kills them. Fix or delete it, and then run "
-            f"`{retry_command(facts.ring['metadata']['namespace'], facts.slice_name)}`"
+            f"`{command}`"
         )
     reason = condition(facts.ring, "Ready").get("reason", "")
     return {

@@ -87,7 +87,8 @@ def test_each_stage_of_a_crash_loop_is_explained():
     assert "is being tested on web-0" in cause("Testing", member())
     assert "nothing wrong" not in cause("Testing", member())
     assert "held back for 120 s" in cause("HeldBack")
-    assert "`kubectl annotate vns web-00000 -n shop loadbalance.k8s.io/retry=now`" in cause("HeldBack")
+    for state in ("Suspected", "HeldBack"):
+        assert "`kubectl annotate vns web-00000 -n shop loadbalance.k8s.io/retry=now`" in cause(state)
 
 
 def test_a_deferred_move_neither_pauses_a_key_nor_hides_its_failure():
