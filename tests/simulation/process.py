@@ -323,7 +323,7 @@ class Process:
         self.run.update_work(index, end=self.sim.now, finished=not hold.revoked_because)
         if hold.revoked_because:
             self.queue.interrupted(item, self.now)
-        elif hold.ownership.draining and self.sim.chance(0.2):
+        elif hold.draining and self.sim.chance(0.2):
             self.run.update_work(index, finished=False)
             self.queue.stopped_early(item, self.now)
         else:

@@ -12,7 +12,7 @@ def health_of(member: Manifest) -> MemberHealth:
 
 
 def reports_health(member: Manifest) -> bool:
-    """Members of version 0.2 and earlier never report, so their silence does not mean that all is well."""
+    """Members of version 0.1.0 never report, so their silence does not mean that all is well."""
     return "watches" in member["spec"] or bool(
         member["spec"].get("defersMoves") or member["status"].get("health")
     )

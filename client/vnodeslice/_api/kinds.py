@@ -250,8 +250,10 @@ class FailingWatch(Model, frozen=True, kw_only=True):
 class FailingKey(Model, frozen=True, kw_only=True):
     """A key whose handler keeps failing, or has failed permanently."""
 
-    key: Annotated[str, Meta(description="namespace/name, or the name of a singleton.")]
-    controller: Annotated[str, Meta(description="The controller's name, or `singleton`.")] = ""
+    key: Annotated[
+        str, Meta(description="namespace/name, or the name of a singleton or of an informer's resource.")
+    ]
+    controller: Annotated[str, Meta(description="The controller's name, `singleton` or `informer`.")] = ""
     error: Annotated[str, Meta(description="The latest error.")] = ""
 
 
@@ -354,6 +356,7 @@ class CrashLoop(Model, frozen=True, kw_only=True):
     ]
     deaths: Annotated[int, Meta(description="How many of its owners have died in a row.")] = 0
     delay_seconds: Annotated[int, Meta(description="How long it is held back this time.")] = 0
+    failed_trials: Annotated[int, Meta(description="How many of those died while testing it.")] = 0
     deaths_alone: Annotated[
         int, Meta(description="How many of those died while testing only this slice.")
     ] = 0

@@ -33,6 +33,7 @@ log = logging.getLogger("vnodeslice")
 Reconcile = Callable[[Request], Awaitable[Requeue | None] | Requeue | None]
 Predicate = Callable[[Object | None, Object | None], bool]
 
+_CONTENTION_POLL_SECONDS = 0.05
 _QUIET_CONFLICTS = 6  # More conflicts in a row than this are no ordinary race, and are logged as errors.
 
 
@@ -111,8 +112,12 @@ class Dispatcher:
         queue, now = self.queue, _clock.now()
         yielding = self._informers.catching_up(now)
         while queue.running < self._workers:
-            if self._start_limit.reached(one_at_a_time=yielding):
+            if self._start_limit.turn_is_full(one_at_a_time=yielding):
                 self._start_work_at(-math.inf)
+                return
+            if self._start_limit.gil_is_contended(queue.running, now):
+                self._time_turn(starting=0)
+                self._start_work_at(now + _CONTENTION_POLL_SECONDS)
                 return
             if yielding and (start_at := self._next_start(now)) > now:
                 self._start_work_at(start_at)
@@ -125,6 +130,15 @@ class Dispatcher:
             self._begin(*taken)
             if yielding:
                 self._priority.started(now)
+
+    def _time_turn(self, *, starting: int) -> None:
+        limit, began, cpu_seconds = self._start_limit, _clock.now(), time.thread_time()
+
+        def ended() -> None:
+            limit.starting -= starting
+            limit.turn_took(_clock.now() - began, time.thread_time() - cpu_seconds)
+
+        asyncio.get_running_loop().call_soon(ended)
 
     def _next_start(self, now: float) -> float:
         cpu_seconds = time.process_time() - self._informers.cpu_seconds
@@ -178,9 +192,8 @@ class Dispatcher:
         reader = KeyReader(self._informers, self.informer, self._owned, item)
         backend = self._new_backend(item.key, hold, self._executor)
         began = _clock.now()
-        # Callbacks run in order, so this one runs just before the task's first step.
-        self._start_limit.starting += 1
-        asyncio.get_running_loop().call_soon(lambda: self._start_limit.began(_clock.now() - began))
+        self._start_limit.started(began)
+        self._time_turn(starting=1)  # Callbacks run in order, so this ends just before the task begins.
         task = asyncio.create_task(self._attempt(Request(item.key, backend, reader), backend, reader))
         hold.cancel = task.cancel  # This reference also keeps the task alive.
 

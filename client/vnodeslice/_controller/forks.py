@@ -4,6 +4,7 @@ The child inherits the event loop's signal handlers and the socket through which
 for the child would otherwise reach the parent's loop, and would not end the child.
 """
 
+import concurrent.futures.thread
 import os
 import signal
 import sys
@@ -61,6 +62,8 @@ def _unblock_signals() -> None:
 def _detach_child() -> None:
     if _members:
         _members.clear()
+        # Python 3.11 has the child join its parent's pool threads, itself included, and so exit with 1.
+        getattr(concurrent.futures.thread, "_threads_queues", {}).clear()
         signal.set_wakeup_fd(-1)
         for number, default in _DEFAULTS.items():
             if (getattr(signal.getsignal(number), "__module__", None) or "").startswith(

@@ -164,7 +164,8 @@ class GatedBackend:
 
     def _is_draining(self) -> bool:
         hold = self._hold
-        return bool(hold.ownership.draining or hold.revoked_because or not self._gate.in_time(_clock.now()))
+        hold.heeds_draining = True
+        return bool(hold.draining or hold.revoked_because or not self._gate.in_time(_clock.now()))
 
 
 BackendFactory = Callable[[str, Hold, Executor | None], GatedBackend]

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol, overload
 
+from vnodeslice import _clock
 from vnodeslice._arguments import check_function, object_key
 from vnodeslice._controller.gated_backend import current_backend
 from vnodeslice._informer.cache import Change
 from vnodeslice._informer.resource import Model, Object, to_model
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.errors import ConfigurationError
+from vnodeslice._membership import health
 from vnodeslice._membership.gate import NotOwned
 from vnodeslice._membership.ticker import Ticker
 
@@ -175,7 +177,10 @@ class Informer:
         owner.connect_informer(shared)
         await self._ticker.until(decided)
         self._check_filled()
-        if shared.refusal and slices_arriving():
+        # A restarting kube-apiserver refuses requests for a moment, which is no reason to fail.
+        if shared.has_been_refused_since(_clock.now() - health.GRACE_SECONDS) or (
+            shared.refusal and slices_arriving()
+        ):
             raise ConfigurationError(shared.refusal)
         check_filled(shared)
 

@@ -65,6 +65,7 @@ class Manager:
         self._guard = guard = DeadlineGuard(machine.gate)
         self._monitor = HealthMonitor(machine)
         self._monitor.failing_singletons = self._failing_singletons
+        self._monitor.blocking_key, guard.loop_is_blocked = guard.blocking_key, self._monitor.loop_is_blocked
         ticker.steps += [self._monitor.assess, self._publish_watches]
         self._watches_of: object = None
         self._settings = settings

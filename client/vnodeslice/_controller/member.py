@@ -201,11 +201,15 @@ class Member:
 
         def decided() -> bool:
             point = self._point(key)
-            if wait:
-                return self.leaving or not gate.refusal(point, _clock.now())
             ownership = gate.ownerships.at(point)
-            return ownership is None or not ownership.paused
+            if ownership is None or self.leaving:
+                return self.leaving or not wait
+            if wait:  # A block that heeds `draining` would only end again at once.
+                return not ownership.asks_work_to_stop and not gate.refusal(point, _clock.now())
+            return not ownership.paused
 
+        if wait:
+            await asyncio.sleep(0)  # A loop around a block that ends at once must not block the event loop.
         while True:
             await self._ticker.until(decided)
             try:

@@ -70,7 +70,7 @@ class Singleton:
         ownership = gate.ownerships.at(point)
         if ownership is None or ownership is self._finished_in or gate.refusal(point, now):
             return
-        if ownership.move is not None and ownership.move is self._stopped_for:
+        if ownership.asks_work_to_stop and ownership.move is self._stopped_for:
             return
         hold = self._hold = gate.hold(point, now, singleton=True)
         log.info("Starting the singleton %r with token %d", self.name, hold.ownership.epoch)

@@ -1,6 +1,7 @@
 """Describes what a member works on, so that the Ring can tell when its members differ."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 from vnodeslice._api.kinds import MAX_LISTED_PROBLEMS, MAX_TEXT_LENGTH, Watches
@@ -24,11 +25,16 @@ def _describe(informer: SharedInformer) -> str:
     if informer.api is None or informer.api.namespaced:
         parts.append(f"in the namespace {informer.namespace}" if informer.namespace else "in all namespaces")
     if resource.label_selector:
-        parts.append(f"with the labels {resource.label_selector}")
+        parts.append(f"with the labels {_sorted_terms(resource.label_selector)}")
     if resource.field_selector:
-        parts.append(f"with the fields {resource.field_selector}")
+        parts.append(f"with the fields {_sorted_terms(resource.field_selector)}")
     if informer.owner:
         parts.append(f"for {informer.owner}")
     if resource.key is not None:
         parts.append("placed by key=")
     return " ".join(parts)
+
+
+def _sorted_terms(selector: str) -> str:
+    """The order of a selector's terms means nothing. A comma in parentheses does not end a term."""
+    return ",".join(sorted(term.strip() for term in re.split(r",(?![^()]*\))", selector)))

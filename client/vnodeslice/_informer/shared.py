@@ -51,6 +51,10 @@ class SharedInformer:
         failure = self.store.status.failure
         return f"cannot watch {self.resource.name}: {failure.message}" if failure and failure.refused else ""
 
+    def has_been_refused_since(self, time: float) -> bool:
+        failure = self.store.status.failure
+        return failure is not None and failure.refused and failure.since <= time
+
     def is_filled(self, point: int | None = None) -> bool:
         return self.reflector is not None and self.store.is_filled(point)
 

@@ -224,6 +224,10 @@ class InformerStore:
         return bool(self._cold or self._unproven)
 
     @property
+    def has_listed(self) -> bool:
+        return self._newest >= 0
+
+    @property
     def awaited(self) -> bool:
         """Whether a granted range has yet to become readable."""
         return any(segment.granted and not segment.readable for segment in self.cache.segments)

@@ -46,6 +46,8 @@ class DeadlineGuard:
         self._armed_for = math.inf
         self._warned_for = math.inf
         self._stopped = threading.Event()
+        self._blocking: RunningWork | None = None
+        self.loop_is_blocked: Callable[[float], bool] = lambda now: False
         gate.on_shut_down = self.update
 
     def start(self) -> None:
@@ -93,6 +95,10 @@ class DeadlineGuard:
                 self._timers[1].set(self._part_way(_DUMP_STACKS_AFTER) if exit_at < math.inf else math.inf)
                 self._armed_for = exit_at
 
+    def blocking_key(self) -> str:
+        """The key whose work is running on the event loop at this moment, or ""."""
+        return next((work.key for work in list(self._running) if work.occupies_loop), "")
+
     def _part_way(self, fraction: float) -> float:
         gate = self._gate
         told_at = gate.lease.stop_at if gate.lease.deadline <= gate.give_up_at else gate.cancel_all_at
@@ -129,7 +135,15 @@ class DeadlineGuard:
             with self._lock:
                 if self._timers and self._armed_for == exit_at:
                     self._timers[1].set(math.inf)
+        elif self.loop_is_blocked(now):
+            self._warn_of_blocked_loop()
         return warn_at
+
+    def _warn_of_blocked_loop(self) -> None:
+        for work in list(self._running):
+            if work.occupies_loop and work is not self._blocking:
+                self._blocking = work
+                log.error("The event loop is blocked, so no other key is served. %s", describe([work]))
 
 
 def end_process() -> NoReturn:

@@ -17,14 +17,16 @@ class DeferredMove:
         self.paused = False
         self.pause_ends_at = math.inf
         self._pause_seconds = FIRST_PAUSE_SECONDS
-        self._waiting_for: list[Hashable] = []
+        self.waiting_for: list[Hashable] = []  # No pause begins until this work has ended.
+        self.blocked = False
+        """Some of that work will not stop early, so there is no use yet in asking other work to stop."""
 
     def update(self, running: Mapping[Hashable, float], now: float) -> None:
         """`running` gives the time at which each piece of the slice's work began."""
         if now >= self.pause_ends_at:
             self._wait_for(list(running))
-        self._waiting_for = [work for work in self._waiting_for if work in running]
-        if self.paused or self._waiting_for:
+        self.waiting_for = [work for work in self.waiting_for if work in running]
+        if self.paused or self.waiting_for:
             return
         if slow := [work for work, began in running.items() if now - began > self._pause_seconds]:
             self._wait_for(slow)
@@ -32,5 +34,5 @@ class DeferredMove:
             self.paused, self.pause_ends_at = True, now + self._pause_seconds
 
     def _wait_for(self, work: list[Hashable]) -> None:
-        self.paused, self.pause_ends_at, self._waiting_for = False, math.inf, work
+        self.paused, self.pause_ends_at, self.waiting_for = False, math.inf, work
         self._pause_seconds = min(2 * self._pause_seconds, MAX_PAUSE_SECONDS)

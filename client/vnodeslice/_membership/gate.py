@@ -60,6 +60,11 @@ class Ownership:
         return self.move is not None or self.stage in (Stage.DRAINING, Stage.RELEASED)
 
     @property
+    def asks_work_to_stop(self) -> bool:
+        """Whether work that began now would be asked to stop early, for a deferred move."""
+        return self.move is not None and not self.move.blocked
+
+    @property
     def paused(self) -> bool:
         """Whether the open slice admits no new work for a moment, in order to move."""
         return self.move is not None and self.move.paused
@@ -79,6 +84,13 @@ class Hold:
     singleton: bool = False  # It may run for ever, so it is told to stop once a move waits for nothing else.
     cancel: Callable[[], object] | None = None  # The driver calls this for a CancelWork action.
     revoked_because: str = ""
+    heeds_draining: bool = False  # The work has looked at `draining`. Its own thread may set this.
+    asked_at: float = math.inf  # A deferred move asked the work to stop early at this time.
+
+    @property
+    def draining(self) -> bool:
+        ownership = self.ownership
+        return self.asked_at < math.inf if ownership.move is not None else ownership.draining
 
 
 @dataclass(eq=False, slots=True)
@@ -165,6 +177,8 @@ class Gate:
             raise NotOwned(why, paused=ownership is not None and ownership.stage is not Stage.DRAINING)
         hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=not singleton), now, singleton)
         ownership.holds[hold] = self._holds[hold] = None
+        if ownership.asks_work_to_stop:
+            hold.asked_at = now
         return hold
 
     def check(self, hold: Hold, now: float) -> None:
@@ -239,6 +253,8 @@ class Gate:
         """Have the open slice move at the first moment when that cancels nothing."""
         if ownership.move is None:
             ownership.move, self._deferred[ownership] = DeferredMove(), None
+            for hold in ownership.holds:
+                hold.asked_at = now
             self._update_move(ownership, now)
 
     def call_off_move(self, ownership: Ownership) -> None:
@@ -309,7 +325,15 @@ class Gate:
         awaited: dict[Hashable, float] = {
             hold: hold.began for hold in ownership.holds if hold.revoked_because or not hold.singleton
         }
-        ownership.move.update(awaited, now)
+        move = ownership.move
+        move.update(awaited, now)
+        move.blocked = any(
+            not hold.heeds_draining or now - hold.asked_at > self._drain_timeout
+            for hold in ownership.holds
+            if hold in move.waiting_for
+        )
+        for hold in () if move.blocked else ownership.holds:
+            hold.asked_at = min(hold.asked_at, now)
         if ownership.paused and not awaited:
             for hold in ownership.holds:
                 self.revoke(hold, f"slice {ownership.slice} is being handed over")

@@ -30,6 +30,7 @@ class HealthMonitor:
     def __init__(self, machine: MemberStateMachine) -> None:
         self.queues: dict[str, WorkQueue] = {}
         self.failing_singletons: Callable[[float], Iterable[FailingKey]] = lambda now: ()
+        self.blocking_key: Callable[[], str] = lambda: ""
         self.health = MemberHealth()
         self._machine = machine
         self._barrier = machine.slices.barrier
@@ -48,10 +49,16 @@ class HealthMonitor:
         return health.stalled
 
     def report(self, now: float) -> MemberHealth:
-        if now - self._assessed_at >= GRACE_SECONDS + _ASSESS_SECONDS:
-            why = f"its event loop has been blocked for over {GRACE_SECONDS:.0f} s"
-            return replace(self.health, stalled=why)
-        return self.health
+        if not self.loop_is_blocked(now):
+            return self.health
+        why = f"its event loop has been blocked for over {GRACE_SECONDS:.0f} s"
+        key = self.blocking_key()
+        return replace(
+            self.health, stalled=f"{why}, by the work on {key!r}"[:MAX_TEXT_LENGTH] if key else why
+        )
+
+    def loop_is_blocked(self, now: float) -> bool:
+        return now - self._assessed_at >= GRACE_SECONDS + _ASSESS_SECONDS
 
     def assess(self, now: float) -> None:
         if now - self._assessed_at < _ASSESS_SECONDS:
@@ -84,15 +91,23 @@ class HealthMonitor:
 
     def failing_keys(self, now: float) -> Iterator[FailingKey]:
         yield from self.failing_singletons(now)
+        # An informer that was added later leaves no key without a worker, but its readers get stale objects.
+        for store in self._barrier.stores:
+            if not store.status.needed and store.has_listed and (error := _lasting_error(store, now)):
+                yield FailingKey(key=store.status.name, controller="informer", error=error)
         for name, queue in self.queues.items():
             for item in queue.failing(now):
                 yield FailingKey(key=item.key, controller=name, error=item.error[:MAX_TEXT_LENGTH])
 
     def _failing_watches(self, now: float) -> Iterator[FailingWatch]:
         for store in self._barrier.stores:
-            failure = store.status.failure
-            if store.status.needed and failure and now - failure.since >= GRACE_SECONDS:
-                yield FailingWatch(resource=store.status.name, error=failure.message[:MAX_TEXT_LENGTH])
+            if store.status.needed and (error := _lasting_error(store, now)):
+                yield FailingWatch(resource=store.status.name, error=error)
+
+
+def _lasting_error(store: InformerStore, now: float) -> str:
+    failure = store.status.failure
+    return failure.message[:MAX_TEXT_LENGTH] if failure and now - failure.since >= GRACE_SECONDS else ""
 
 
 def _cause(store: InformerStore) -> str:

@@ -23,6 +23,10 @@ class RunningWork:
     def __init__(self, key: str, task: "asyncio.Task[Any] | None") -> None:
         self.key, self.task, self.thread = key, task, threading.get_ident()
 
+    @property
+    def occupies_loop(self) -> bool:
+        return self.task is not None and getattr(self.task.get_coro(), "cr_running", False)
+
 
 def describe(running: list[RunningWork]) -> str:
     """Name the keys, and show where the work is. Work that is at the same place shares one stack."""
@@ -44,7 +48,7 @@ def describe(running: list[RunningWork]) -> str:
 def _frames(work: RunningWork, by_thread: dict[int, FrameType]) -> Iterator[FrameType]:
     """Yield the frames from the outermost to the innermost."""
     coroutine: Any = work.task.get_coro() if work.task is not None else None
-    if coroutine is None or getattr(coroutine, "cr_running", False):
+    if coroutine is None or work.occupies_loop:
         if (innermost := by_thread.get(work.thread)) is not None:
             yield from reversed([frame for frame, _ in traceback.walk_stack(innermost)])
         return

@@ -1,10 +1,17 @@
-"""How many reconciles start in one turn of the event loop.
+"""Limits the start of reconciles, so that handlers which compute leave the member time for its own work.
 
-If a hundred handlers that compute all started in one turn, the member would read its watches only every few
-seconds, and would notice a grant that late. Cheap handlers still start all at once.
+If a hundred async handlers all computed in one turn of the event loop, the member would read its watches only
+every few seconds. If a hundred threads computed at once, heartbeats would queue behind them for the GIL, and
+no key would be done any sooner. Handlers that are cheap, or that mostly wait, are not limited.
 """
 
+import math
+
 _SLOW_TURN_SECONDS = 0.02
+_CONTENDED_SECONDS = 0.015  # On average the event loop waits this long for the GIL behind three busy threads.
+_AVERAGE_WEIGHT = 0.25
+_ALWAYS_ALLOWED = 8  # So many may run however contended the GIL is.
+_CONTENDED_START_SECONDS = 3.0  # Further ones start this far apart, so that long ones cannot block the rest.
 
 
 class StartLimit:
@@ -12,11 +19,22 @@ class StartLimit:
         self.starting = 0  # So many reconciles have been given to the event loop, and have yet to begin.
         self._limit = 1
         self._workers = workers
+        self._gil_wait = 0.0
+        self._started_at = -math.inf
 
-    def reached(self, *, one_at_a_time: bool) -> bool:
+    def turn_is_full(self, *, one_at_a_time: bool) -> bool:
         return self.starting >= (1 if one_at_a_time else self._limit)
 
-    def began(self, waited: float) -> None:
-        self.starting -= 1
-        slow = waited > _SLOW_TURN_SECONDS
+    def gil_is_contended(self, running: int, now: float) -> bool:
+        overdue = now - self._started_at >= _CONTENDED_START_SECONDS
+        return self._gil_wait > _CONTENDED_SECONDS and running >= _ALWAYS_ALLOWED and not overdue
+
+    def started(self, now: float) -> None:
+        self.starting += 1
+        self._started_at = now
+
+    def turn_took(self, seconds: float, cpu_seconds: float) -> None:
+        """A callback has waited this long for its turn, while the loop's own thread used so much CPU."""
+        slow = seconds > _SLOW_TURN_SECONDS
         self._limit = max(1, self._limit // 2) if slow else min(self._workers, self._limit + 1)
+        self._gil_wait += _AVERAGE_WEIGHT * (seconds - cpu_seconds - self._gil_wait)

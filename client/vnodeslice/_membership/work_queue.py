@@ -72,7 +72,7 @@ class WorkQueue:
         self._items: dict[Ownership, dict[tuple[str, int], WorkItem]] = {}
         self._normal: Fifo = OrderedDict()
         self._low_priority: Fifo = OrderedDict()
-        # Keys wait for their slice to admit work, for its move to be called off, or for another uid's work.
+        # Keys wait for their slice to admit work, for its move to succeed or stall, or for another uid.
         self._not_admitted: dict[Ownership, Fifo] = {}
         self._stopped_early: dict[Ownership, Fifo] = {}
         self._running: dict[str, Fifo] = {}
@@ -134,7 +134,7 @@ class WorkQueue:
         self._now = now
         for ownership in [each for each in self._not_admitted if each.revoked or self._admits(each)]:
             self._resume(self._not_admitted.pop(ownership))
-        for ownership in [each for each in self._stopped_early if each.move is None]:
+        for ownership in [each for each in self._stopped_early if not each.asks_work_to_stop]:
             self._resume(self._stopped_early.pop(ownership))
         while self._timers and self._timers[0][0] <= now:
             due, _, item = heapq.heappop(self._timers)
@@ -189,9 +189,9 @@ class WorkQueue:
         return delay
 
     def stopped_early(self, item: WorkItem, now: float) -> None:
-        """The handler saw that its slice wants to move. If the move is called off, the key runs again."""
+        """The handler saw that its slice wants to move. If the slice cannot move yet, the key runs again."""
         self._finish(item, now, now, low_priority=False)
-        if item.due < math.inf and item.ownership.move is not None:
+        if item.due < math.inf and item.ownership.asks_work_to_stop:
             self._wait(item, self._stopped_early.setdefault(item.ownership, OrderedDict()))
 
     def interrupted(self, item: WorkItem, now: float) -> None:

@@ -115,6 +115,9 @@ def pool(request):
     for _ in range(5):
         with multiprocessing.get_context("fork").Pool(2) as workers:
             workers.map_async(time.sleep, [60, 60])
+    (child := multiprocessing.get_context("fork").Process(target=int)).start()
+    child.join()
+    print("process", child.exitcode, flush=True)
     print("done with", "pool", flush=True)
 async def fork(request):
     for end in ("return", "exit", "write", "signal"):
@@ -149,7 +152,14 @@ async def test_a_forked_child_does_not_disturb_its_parent(env, sandbox, python):
         await wait_for_async(lambda name=name: f"done with {name}" in process.output(), name, timeout=60)
     env.create("last")
     await wait_for_async(lambda: "still working False" in process.output(), "more work")
-    for line in ("return 0", "exit 7", "a forked child cannot wait or write", "write 1", "signal -15"):
+    for line in (
+        "process 0",
+        "return 0",
+        "exit 7",
+        "a forked child cannot wait or write",
+        "write 1",
+        "signal -15",
+    ):
         assert line in process.output()
     process.terminate()
     await wait_for_async(lambda: process.poll() == 0, "the parent to heed its own signal")

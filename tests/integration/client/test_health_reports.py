@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import wait_for, wait_for_async
 from tests.support.proxy import answer
-from vnodeslice import PermanentError
+from vnodeslice import ConfigurationError, PermanentError, Resource
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
@@ -108,19 +108,33 @@ async def test_a_resource_that_comes_back_with_another_kind_and_scope_is_reconci
     assert "it is now the cluster-scoped kind Gadget" in caplog.text
 
 
-async def test_a_blocked_event_loop_makes_the_ring_not_ready(env):
+async def test_a_blocked_event_loop_makes_the_ring_not_ready_and_its_key_is_named(env, caplog):
     env.create_ring(slices=1, leaseDurationSeconds=4)
     member = await env.join(env.member())
-    await wait_for_async(lambda: member.owns("any/key"), "the slice")
-    wait_for(lambda: condition(env, "Ready", "True"), "the Ring to be ready")
-    assert "event loop" in wait_for(lambda: condition(env, "Ready", "False"), "the report")["message"]
+    async with member.hold("any/key", wait=True):
+        wait_for(lambda: condition(env, "Ready", "True"), "the Ring to be ready")
+        message = wait_for(lambda: condition(env, "Ready", "False"), "the report")["message"]
+        wait_for(lambda: "'any/key' is at:" in caplog.text, "the stack in the log")
+    assert "event loop has been blocked for over 2 s, by the work on 'any/key'" in message
+
+
+async def test_an_informer_added_later_that_stops_being_served_degrades_the_ring(env, crd):
+    env.create_ring(slices=1, leaseDurationSeconds=4)
+    informer = (await env.join(env.member())).informer(crd.resource, sharded=False)
+    await informer.ready()
+    crd.serve(False)
+    await wait_for_reason(env, "Degraded", "True", "KeysFailing")
+    assert condition(env, "Ready", "True")
+    with pytest.raises(ConfigurationError, match=crd.resource):
+        await informer.ready()
 
 
 async def test_members_that_watch_different_namespaces_are_named(env, caplog):
     env.create_ring(leaseDurationSeconds=4)
-    await env.start(idle)
-    await env.start(idle)
-    await wait_for_async(lambda: condition(env, "MembersDiffer", "False"), "the condition")
+    for selector in ("a in (1,2),b=3", "b=3, a in (1,2)"):
+        await env.start(idle, resource=Resource("v1/configmaps", label_selector=selector))
+    await wait_for_async(lambda: env.api.read(f"{env.base}/rings/web")["status"]["members"] == 2, "both")
+    assert condition(env, "MembersDiffer", "False")
     other = await env.start(idle, watch_namespace="kube-public")
     await wait_for_async(lambda: "members differ" in caplog.text, "the log")
     assert "v1/configmaps in the namespace kube-public" in caplog.text

@@ -1,6 +1,7 @@
 """Moves that are only for balance or a pin, which wait for running work."""
 
 import asyncio
+import contextlib
 import threading
 from collections import Counter
 
@@ -86,7 +87,7 @@ async def test_work_that_stops_early_runs_again_on_whichever_member_then_has_the
     owner = (await env.start(first)).member
     successor = (await env.start(lambda request: runs.append("second"), identity="second", weight=1)).member
     async with owner.hold(key, wait=True) as held:
-        await wait_for_async(lambda: runs, "the handler")
+        await wait_for_async(lambda: runs and not held.draining, "the handler")
         pin(env, "second")
         await wait_for_async(lambda: "stopped" in runs, "the handler to stop")
         if called_off:
@@ -117,3 +118,29 @@ async def test_a_hold_can_wait_for_its_key_until_the_member_leaves(env):
     third.leave()
     with pytest.raises(NotOwned, match="not this member's"):
         await asyncio.wait_for(hopeless, 30)
+
+
+async def test_holds_that_wait_and_heed_draining_let_their_slice_move(env):
+    entries = Counter()
+
+    async def serve(member, key, seconds):
+        with contextlib.suppress(NotOwned):
+            while True:
+                async with member.hold(key, wait=True) as held:
+                    entries[member.identity, key] += 1
+                    while not held.draining:
+                        await held.sleep(seconds)
+
+    env.create_ring(slices=1)
+    first = await env.join(env.member(identity="first"))
+    await wait_for_async(lambda: first.owns("a"), "the slice")
+    second = await env.join(env.member(identity="second", weight=1))
+    work = [(member, *each) for member in (first, second) for each in (("a", 0.01), ("b", 1))]
+    tasks = [asyncio.create_task(serve(*each)) for each in work]
+    await wait_for_async(lambda: len(entries) == 2, "the first member's work")
+    pin(env, "second")
+    await wait_for_async(lambda: len(entries) == 4, "the second member's work")
+    assert set(entries.values()) == {1}
+    for member in (first, second):
+        member.leave()
+    await asyncio.wait_for(asyncio.gather(*tasks), 30)

@@ -65,7 +65,9 @@ def why(
     context: options.Context = None,
     output: options.OutputFormat = Output.TEXT,
 ) -> None:
-    """Explain why an object is not being reconciled, or list the keys that keep failing.
+    """Explain why an object is not being reconciled.
+
+    With --failing, list the keys that keep failing.
 
     It shows the key's slice, owner, phase and token. If the owner's health port can be reached, it adds
     the owner's barrier, queue and last error. It ends with the likely cause.

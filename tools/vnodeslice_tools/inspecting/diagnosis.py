@@ -194,7 +194,7 @@ def _unowned_cause(facts: KeyFacts) -> str:
                 f"If they died for another reason, run `{command}`"
             )
         return (
-            f"its slice is held back for {loop.get('delaySeconds', 0):,} s, because its owners keep dying. "
+            f"its slice is held back for {loop.get('delaySeconds', 0):,} s in all, as its owners keep dying. "
             "Their logs should show which object kills them. Fix or delete it, and then run "
             f"`{command}`"
         )

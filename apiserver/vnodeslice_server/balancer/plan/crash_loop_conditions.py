@@ -1,6 +1,6 @@
 """Computes the conditions that name the slices whose owners keep dying."""
 
-from vnodeslice._api.kinds import RETRY_ANNOTATION, Ring, slice_name
+from vnodeslice._api.kinds import RETRY_ANNOTATION, RING_LABEL, Ring, slice_name
 from vnodeslice_server.balancer.plan.conditions import ConditionState, slice_names
 from vnodeslice_server.balancer.plan.view import RingView
 
@@ -29,6 +29,8 @@ def crash_loop_state(view: RingView, ring: Ring) -> ConditionState:
         names = slice_names(ring, suspects)
         sentences.append(f"The owners of these slices kept dying, so they are being tested in turn: {names}.")
     example = slice_name(ring.metadata.name, min(to_blame or suspects))
+    if len(view.crash_loops) > 1 and not to_blame:
+        example = f"-l {RING_LABEL}={ring.metadata.name}"
     command = f"kubectl annotate vns {example} -n {ring.metadata.namespace} {RETRY_ANNOTATION}=now"
-    sentences.append(f"To give a slice an owner at once, run `{command}`.")
+    sentences.append(f"To end this at once, run `{command}`.")
     return True, "HeldBack" if to_blame else "Narrowing", " ".join(sentences)

@@ -1,4 +1,4 @@
-"""Finds the slice that makes its owners crash, by testing half of the suspects at a time on one member.
+"""Finds the slice that makes its owners crash, by testing all suspects on one member, and then halves.
 
 `deaths.py` decides which slices are suspects. They are left out of balancing until their record is cleared.
 """
@@ -73,6 +73,12 @@ class CrashLoops:
         if groups:
             # Each group holds the cause of one death. Finishing the smallest first ensures progress.
             suspects = min(groups.values(), key=len)
+            untried = [
+                index for group in groups.values() for index in group if not records[index].failed_trials
+            ]
+            if untried and len(untried) == sum(map(len, groups.values())):
+                # The deaths may have had another cause. Then one trial clears all, and no key has to wait.
+                return untried
             if (passed := self._view.deaths.last_passed) and passed not in groups:
                 # A whole group has passed, so the cause may have been fixed for all of them.
                 suspects = [index for group in sorted(groups.values(), key=len) for index in group]

@@ -172,7 +172,12 @@ def _suspects(streaks: dict[int, _Streak]) -> dict[int, CrashLoop]:
 
 def _failed(record: CrashLoop, *, alone: bool) -> CrashLoop:
     """The record of a slice after the member that was testing it has died."""
-    record = replace(record, deaths=record.deaths + 1, deaths_alone=record.deaths_alone + alone)
+    record = replace(
+        record,
+        deaths=record.deaths + 1,
+        failed_trials=record.failed_trials + 1,
+        deaths_alone=record.deaths_alone + alone,
+    )
     if record.deaths_alone < FAILED_TRIALS_TO_HOLD_BACK:
         return replace(record, state="Suspected")
     delay = min(2 * record.delay_seconds, MAX_DELAY_SECONDS) or FIRST_DELAY_SECONDS

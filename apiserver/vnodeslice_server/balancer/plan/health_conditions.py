@@ -50,7 +50,8 @@ def degraded_state(view: RingView, ring: Ring) -> ConditionState:
         sentences.append(f"Keys wait over a minute for a worker on {_members(view, problems.backlogged)}.")
     if not sentences:
         return False, "NoneReported", "No member reports failing keys or a backlog."
-    sentences.append(f"See `vnodeslice why {meta.name} --failing -n {meta.namespace}`.")
+    command = f"why {meta.name} --failing" if problems.failing_counts else f"top {meta.name}"
+    sentences.append(f"See `vnodeslice {command} -n {meta.namespace}`.")
     return True, "KeysFailing" if problems.failing_counts else "Backlog", " ".join(sentences)
 
 
@@ -64,7 +65,7 @@ def members_differ_state(view: RingView) -> ConditionState:
     sentences = ["Members watch different things, so some keys may never be reconciled."]
     for number, (group, own) in enumerate(zip(groups, items, strict=True), 1):
         extra = [f'"{item}"' for item in own if item not in common]
-        what = first_few(extra, len(extra), _ITEMS_NAMED) or "only the listed items that all groups have"
+        what = first_few(extra, len(extra), _ITEMS_NAMED) or "nothing that the others lack"
         sentences.append(f"Group {number} ({_members(view, group)}) has {what}.")
     if len(by_fingerprint) > len(groups):
         sentences.append(f"Further groups: {len(by_fingerprint) - len(groups)}.")

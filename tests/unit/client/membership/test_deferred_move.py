@@ -115,15 +115,34 @@ def test_a_singleton_is_told_to_stop_only_once_the_move_waits_for_nothing_else()
     assert (member.gate.refusal(A.start, 61), released(member)) == ("", [])
 
 
-def test_a_key_that_stopped_early_runs_again_only_when_the_move_is_called_off():
+@pytest.mark.parametrize("then", ["the move is called off", "the other work still does not stop"])
+def test_a_key_that_stopped_early_waits_only_while_the_other_work_may_stop_too(then):
     member, queue = owner()
-    start(queue, "slow", 0)
-    item, hold = start(queue, "polite", 0)
+    (_, other), (item, hold) = start(queue, "other", 0), start(queue, "polite", 0)
+    other.heeds_draining = hold.heeds_draining = True
     member.observe(MOVING, 10)
+    assert hold.draining
     queue.stopped_early(item, 10)
-    assert queue.take(20) is None
-    member.observe(vslice(0), 30)
-    assert (hold.ownership.draining, queue.take(30)[0].key) == (False, "polite")
+    member.advance(13)
+    assert queue.take(13) is None
+    member.observe(vslice(0), 14) if then == "the move is called off" else member.advance(14)
+    item, hold = queue.take(14)
+    assert (item.key, hold.draining) == ("polite", False)
+
+
+def test_work_that_begins_during_a_move_is_asked_to_stop_only_once_that_helps():
+    member, queue = owner()
+    slow, _ = start(queue, "slow", 0)
+    member.observe(MOVING, 10)
+    item, hold = start(queue, "polite", 11)
+    hold.heeds_draining = True
+    member.advance(50)
+    assert not hold.draining
+    queue.done(slow, 60, exists=True)
+    assert hold.draining
+    queue.stopped_early(item, 61)
+    member.advance(61)
+    assert released(member) == [("s0", 5)]
 
 
 @pytest.mark.parametrize("cause", ["the member leaves", "the server says so"])

@@ -45,13 +45,13 @@ def test_a_slice_is_reported_with_its_cause_once_it_has_not_opened_for_ten_secon
     assert member.monitor.problem.startswith("1 slices are not open, such as s0")
 
 
-def test_a_failing_watch_counts_only_if_keys_depend_on_it():
+def test_a_failing_watch_leaves_keys_without_a_worker_only_if_they_depend_on_it():
     member = Watched()
     for now in (1, 5):
         member.store.status.failed("watch", f"error at {now}", now)
     assert (member.at(10), member.at(11).failing_watches[0].error) == (MemberHealth(), "error at 5")
     member.store.status.needed = False
-    assert member.at(12) == MemberHealth()
+    assert (member.at(12).failing_watches, member.at(12).failing[0].controller) == ([], "informer")
 
 
 def test_a_key_is_failing_after_three_failures_over_five_seconds_until_it_succeeds():

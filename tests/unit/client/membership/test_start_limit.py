@@ -7,9 +7,22 @@ from vnodeslice._membership.start_limit import StartLimit
 def test_cheap_handlers_start_together_and_costly_ones_in_turn(seconds_each, most):
     limit, per_turn = StartLimit(100), []
     for _ in range(50):
-        while not limit.reached(one_at_a_time=False):
-            limit.starting += 1
+        while not limit.turn_is_full(one_at_a_time=False):
+            limit.started(0)
         per_turn.append(limit.starting)
         for earlier in range(limit.starting):
-            limit.began(earlier * seconds_each)
+            limit.starting -= 1
+            limit.turn_took(earlier * seconds_each, earlier * seconds_each)
     assert max(per_turn) == most
+    assert not limit.gil_is_contended(100, 0)
+
+
+def test_while_the_loop_queues_for_the_gil_eight_handlers_run_and_more_start_slowly():
+    limit = StartLimit(100)
+    limit.started(0)
+    for _ in range(5):
+        limit.turn_took(0.04, 0.001)
+    assert [limit.gil_is_contended(*each) for each in ((7, 1), (8, 1), (8, 3))] == [False, True, False]
+    for _ in range(5):
+        limit.turn_took(0.001, 0.001)
+    assert not limit.gil_is_contended(8, 1)

@@ -18,7 +18,7 @@ def poisoned(*indexes, replicas=4, **options):
 def in_trial(**options):
     """One replica tests 4 of 8 suspects, and the poison is among the others."""
     pods = poisoned(7, replicas=1, slices=8, **options)
-    pods.run_until(pods.tester)
+    pods.run_until(lambda: pods.tester() and pods.records()[0].failed_trials)
     return pods
 
 
@@ -47,8 +47,8 @@ class TestNarrowing:
     @pytest.mark.parametrize(
         ("poison", "options", "deaths"),
         [
-            ([0], {"replicas": 1}, 9),
-            ([0], {"replicas": 1, "restart": 200}, 9),
+            ([0], {"replicas": 1}, 10),
+            ([0], {"replicas": 1, "restart": 200}, 10),
             ([0], {"slices": 256}, 10),
             ([0], {"slices": 1}, 8),
             ([0], {"crash_after": 100}, 10),
@@ -110,6 +110,15 @@ class TestNarrowing:
 
 
 class TestTrials:
+    def test_after_deaths_with_another_cause_one_trial_clears_all_and_no_key_waits_for_it(self):
+        pods = poisoned(7, replicas=1, slices=8)
+        pods.run_until(lambda: pods.deaths == 3)
+        pods.poison = set()
+        pods.run_until(pods.tester)
+        assert (list(pods.states().values()), pods.model.reasons["Ready"]) == (["Testing"] * 8, "AllOwned")
+        seconds = pods.records()[0].trial_seconds
+        assert pods.run_until(lambda: not pods.records()) == seconds
+
     def test_half_are_tested_and_stay_with_a_member_that_lives(self):
         pods = in_trial()
         assert sorted(pods.states().values()) == ["Suspected"] * 4 + ["Testing"] * 4
@@ -121,7 +130,7 @@ class TestTrials:
     def test_a_death_frees_the_untested_suspects(self):
         pods = in_trial()
         pods.poison = {0}
-        pods.run_until(lambda: pods.records()[0].deaths == 4)
+        pods.run_until(lambda: pods.records()[0].deaths == 5)
         assert set(pods.records()) == {0, 1, 2, 3}
 
     def test_slices_under_test_do_not_move_for_balance(self):
@@ -146,7 +155,7 @@ class TestTrials:
         assert (pods.records(), model.phases()) == (before, {"Draining": 4, "Pending": 4})
         assert model.member(name)
         model.settle()
-        assert {(each.state, each.deaths) for each in pods.records().values()} == {("Suspected", 3)}
+        assert {(each.state, each.deaths) for each in pods.records().values()} == {("Suspected", 4)}
         assert (len(pods.records()), model.member(name)) == (8, None)
 
     def test_the_newest_healthy_member_is_chosen(self):
