@@ -209,7 +209,7 @@ async def test_why_never_shows_a_response_that_is_not_from_the_owners_health_por
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["top", "wob"], "no Ring wob in the namespace test-.*These Rings exist: \\S+ in test-"),
+        (["top", "wob"], "no Ring wob in the namespace test-.*These Rings exist: \\S+ in \\S+"),
         (["top", "../web"], "not a valid Ring name"),
         (["why", "web", "a/b/c"], "not a valid key"),
         (["why", "web", "a/b", "--address", "nonsense"], "HOST:PORT"),

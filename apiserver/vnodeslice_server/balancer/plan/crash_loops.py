@@ -35,8 +35,11 @@ class CrashLoops:
         view = self._view
         if cleared := self._cleared():
             yield from (phases.clear_crash_loop(view.slices[index]) for index in cleared)
+        elif untried := self._untried():
+            yield from self._test_untried(untried)
         elif not self.testers and (indexes := self._next_to_test()):
-            yield from self._start_trial(indexes)
+            seconds = max(self._records[index].trial_seconds for index in indexes)
+            yield from self._start_trial(indexes, self._choose_tester(seconds))
 
     def _cleared(self) -> list[int]:
         view = self._view
@@ -63,6 +66,21 @@ class CrashLoops:
         seconds = max(record.trial_seconds, owner.lease_duration_seconds + TRIAL_MARGIN_SECONDS)
         return self._due(opened_at + seconds)
 
+    def _untried(self) -> list[int]:
+        records = sorted(self._records.items())
+        return [
+            index for index, record in records if record.state == "Suspected" and not record.failed_trials
+        ]
+
+    def _test_untried(self, untried: list[int]) -> Iterator[GuardedWrite]:
+        """The deaths may have had another cause, so new suspects are tested together, and at once."""
+        running = [record for record in self._records.values() if record.state == "Testing"]
+        if not running:
+            yield from self._start_trial(untried, self._choose_tester(0))
+        elif not any(record.failed_trials for record in running):
+            tester = self._view.members.get(next(iter(self.testers)))
+            yield from self._start_trial(untried, tester if is_active(tester) else None)
+
     def _next_to_test(self) -> list[int]:
         """Suspects go before slices that are held back, because most of them are not to blame."""
         records = self._records
@@ -73,12 +91,6 @@ class CrashLoops:
         if groups:
             # Each group holds the cause of one death. Finishing the smallest first ensures progress.
             suspects = min(groups.values(), key=len)
-            untried = [
-                index for group in groups.values() for index in group if not records[index].failed_trials
-            ]
-            if untried and len(untried) == sum(map(len, groups.values())):
-                # The deaths may have had another cause. Then one trial clears all, and no key has to wait.
-                return untried
             if (passed := self._view.deaths.last_passed) and passed not in groups:
                 # A whole group has passed, so the cause may have been fixed for all of them.
                 suspects = [index for group in sorted(groups.values(), key=len) for index in group]
@@ -93,12 +105,11 @@ class CrashLoops:
         since = max(self._view.recorded_at[index], self._view.has_members_since)
         return since + self._records[index].delay_seconds
 
-    def _start_trial(self, indexes: list[int]) -> Iterator[GuardedWrite]:
-        seconds = max(self._records[index].trial_seconds for index in indexes)
-        if tester := self._choose_tester(seconds):
+    def _start_trial(self, indexes: list[int], tester: MemberEntry | None) -> Iterator[GuardedWrite]:
+        if tester is not None:
             uid = tester.obj.metadata.uid
-            indexes = indexes[: self._room(uid)]
-            self.testers[uid] = len(indexes)
+            indexes = indexes[: max(0, self._room(uid))]
+            self.testers[uid] += len(indexes)
             yield from (
                 phases.start_trial(self._view.slices[index], tester, self._as_of) for index in indexes
             )
@@ -107,7 +118,7 @@ class CrashLoops:
         """The newest healthy member has the least to lose, and is usually the one that has just restarted."""
         view, problems = self._view, self._view.problems()
         eligible = [uid for uid, weight in view.weights.items() if weight]
-        at_risk = self._at_risk(eligible, trial_seconds)
+        at_risk = self._at_risk(eligible, trial_seconds) if trial_seconds else set()
 
         def rank(uid: str) -> tuple[bool, int]:
             backed_off = uid in view.backoffs and view.backoffs[uid].until > self._now

@@ -106,6 +106,8 @@ class Deaths:
             blamed = _suspects({index: self._streaks[index] for index in held_for})
         for index, record in blamed.items():
             trial_seconds = _trial_seconds(min(held_for[index], window))
+            # A trial that was long enough to show this death need not grow.
+            trial_seconds = min(trial_seconds, record.trial_seconds or trial_seconds)
             death.verdicts[index] = replace(record, last_owner_uid=uid, trial_seconds=trial_seconds)
 
     def slice_changed(

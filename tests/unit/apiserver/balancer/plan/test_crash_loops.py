@@ -273,6 +273,18 @@ class TestOtherFailures:
         pods.run(30)
         assert (pods.ever_recorded, is_balanced(pods)) == (set(), True)
 
+    @pytest.mark.parametrize(("replicas", "apart"), [(2, 20), (3, 16), (4, 12), (4, 30)])
+    def test_two_rolling_updates_by_sigkill_start_a_trial_but_withhold_no_slice(self, replicas, apart):
+        pods, states = ModelPods(replicas), set()
+        pods.run(200)
+        for second in range(2 * replicas * apart + 240):
+            if second % apart == 0 and second < 2 * replicas * apart:
+                pods.kill(pods.pods[0])
+                pods.add(1)
+            pods.run(1)
+            states |= set(pods.states().values())
+        assert (states, pods.records(), is_balanced(pods)) == ({"Testing"}, {}, True)
+
     def test_deaths_that_are_far_apart(self):
         pods = ModelPods(1, slices=2)
         for _ in range(8):
