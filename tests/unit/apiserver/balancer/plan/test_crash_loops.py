@@ -319,6 +319,18 @@ class TestOtherFailures:
         pods.model.settle()
         assert (pods.records(), pods.model.counts()) == ({}, {"back": 4})
 
+    def test_a_trial_waits_for_joins_to_settle_once_the_ring_has_lost_every_owner(self):
+        pods = poisoned(0, replicas=1, slices=4, restart=30)
+        pods.run_until(pods.records)
+        model = pods.model
+        model.join("first")
+        model.step(2)
+        assert model.counts() == {None: 4}
+        model.join("back", replaces=pods.records()[0].last_owner_uid)
+        model.step()
+        model.step(3)
+        assert (pods.records(), model.counts()) == ({}, {"first": 2, "back": 2})
+
     def test_a_suspect_is_not_taken_before_its_owner_must_have_stopped(self):
         pods = poisoned(0, replicas=1, slices=1, restart=30)
         pods.run_until(lambda: pods.deaths == 3)
