@@ -25,6 +25,7 @@ from vnodeslice._informer.shard_selector import WatchedRanges
 from vnodeslice._informer.status import InformerStatus
 
 _WATCH_GRACE_SECONDS = 0.05  # The watch has this long to pass a probe, before an audit races it.
+_RESTART_LIST_SECONDS = 0.5
 
 
 class Purpose(Enum):
@@ -47,6 +48,7 @@ class Listing:
     purpose: Purpose
     grants: dict[Segment, int]
     newest: int = -1  # The store had seen this version when the list began, or when the watch was lost.
+    began: float = -math.inf
     received: int = 0  # This counts the items so far, other members' included.
     items: dict[str, Entry] = field(default_factory=dict)
     # These are the tombstones: the latest version of each key that the watch has shown during the list.
@@ -151,6 +153,10 @@ class InformerStore:
                 self.drop(segment.range)
             self._new_ranges.note(now, first=not self._cold)
             self._add(span)
+            # A busy member reads a burst of grants in pieces. Starting again saves it a second whole list.
+            fill = self.listing if self.listing and self.listing.purpose is Purpose.FILL else None
+            if fill and now < min(fill.began + _RESTART_LIST_SECONDS, self._new_ranges.ends_at):
+                self.listing = None
 
     def drop(self, span: Range) -> None:
         if self.sharded and (segment := self._segment(span)):
@@ -327,7 +333,7 @@ class InformerStore:
         else:
             purpose = Purpose.FILL if self._cold or not self._auditable else Purpose.AUDIT
         grants = {segment: segment.grant for segment in self._cold | self._unproven}
-        self.listing = Listing(purpose, grants, -1 if purpose is Purpose.RELIST else self._newest)
+        self.listing = Listing(purpose, grants, -1 if purpose is Purpose.RELIST else self._newest, now)
         return self.listing
 
     def listed(self, listing: Listing, item: Entry) -> None:

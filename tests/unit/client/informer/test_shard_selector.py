@@ -29,7 +29,7 @@ def test_the_watch_is_widened_at_its_last_resource_version_before_the_list_begin
     store.keep(C, 2)
     listing = store.begin_list(3)
     assert (store.watched_ranges.ranges, store.position, store.watch_id) == ((A, C), 12, watch + 1)
-    store.keep(D, 3)
+    store.keep(D, 4)
     store.finish_list(listing, 20)
     assert (store.position, store.is_warm(A), store.is_warm(C), store.is_warm(D)) == (12, True, True, False)
 

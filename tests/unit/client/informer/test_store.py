@@ -32,7 +32,7 @@ def test_one_list_serves_a_burst_of_slices_and_caches_no_other_objects():
         store.keep(span, now)
         assert store.begin_list(now + 0.1) is None
     listing = store.begin_list(0.3)
-    store.keep(C, 0.3)
+    store.keep(C, 0.8)
     assert store.begin_list(9) is None
     for item in (entry("a", 1), entry("b", 2, B), entry("c", 3, C)):
         store.listed(listing, item)
@@ -257,3 +257,14 @@ def test_a_running_list_outlives_an_expired_watch_unless_the_watch_was_ahead_of_
     store.watch_expired()
     store.finish_list(listing, 15)
     assert (store.position, store.is_warm(B), store.is_warm(A)) == (15 if kept else None, kept, False)
+
+
+def test_a_list_that_has_only_just_begun_starts_again_for_the_rest_of_a_burst_but_not_for_ever():
+    store = warm()
+    store.keep(B, 10)
+    store.begin_list(10.2)
+    store.keep(C, 10.6)
+    assert store.listing is None
+    listing = store.begin_list(11.9)
+    store.keep(RANGES[3], 12.1)
+    assert (store.listing, len(listing.grants)) == (listing, 2)
