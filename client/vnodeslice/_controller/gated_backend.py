@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from vnodeslice import _clock
 from vnodeslice._arguments import is_async
@@ -74,11 +74,13 @@ class GatedBackend:
         """Run an `async def` on the event loop, or a plain `def` on a thread."""
         current_backend.set(self)
         try:
-            result = None if is_async(function) else await held.to_thread(function, held)
-            if not is_async(function) and not inspect.isawaitable(result):
-                return result
+            pending = None
+            if not is_async(function):
+                pending = await held.to_thread(function, held)
+                if not inspect.isawaitable(pending):
+                    return pending
             with self.running(asyncio.current_task()), ending_children():
-                return await (function(held) if result is None else result)
+                return await (function(held) if pending is None else pending)
         finally:
             await self.finish()
 
@@ -166,6 +168,13 @@ class GatedBackend:
         hold = self._hold
         hold.heeds_draining = True
         return bool(hold.draining or hold.revoked_because or not self._gate.in_time(_clock.now()))
+
+
+def wait_on_thread(call: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    """Run it on the member's loop and block. A handler's thread stops waiting once its work must stop."""
+    if (backend := current_backend.get()) is not None:
+        return cast(T, backend.run_on_loop(call))
+    return asyncio.run_coroutine_threadsafe(call, loop).result()
 
 
 BackendFactory = Callable[[str, Hold, Executor | None], GatedBackend]

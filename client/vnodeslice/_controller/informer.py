@@ -1,6 +1,5 @@
 """The Informer and Event classes, through which users read a cache."""
 
-import asyncio
 import builtins
 import logging
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any, Literal, Protocol, overload
 
 from vnodeslice import _clock
 from vnodeslice._arguments import check_function, object_key
-from vnodeslice._controller.gated_backend import current_backend
+from vnodeslice._controller.gated_backend import current_backend, wait_on_thread
 from vnodeslice._informer.cache import Change
 from vnodeslice._informer.resource import Model, Object, to_model
 from vnodeslice._informer.shared import SharedInformer
@@ -86,9 +85,7 @@ class Informer:
         loop = self._ticker.loop
         if loop is None or self._ticker.on_loop():
             return self._wait_until_ready()
-        if (backend := current_backend.get()) is not None:
-            return backend.run_on_loop(self._wait_until_ready())
-        return asyncio.run_coroutine_threadsafe(self._wait_until_ready(), loop).result()
+        return wait_on_thread(self._wait_until_ready(), loop)
 
     def close(self) -> None:
         """Stop the callbacks and, unless a controller uses it, the watch. Any thread may call it."""

@@ -1,7 +1,6 @@
 """Connects the informers that are added after start-up. One that fails harms only the code that reads it."""
 
 import asyncio
-import logging
 from itertools import count
 from random import Random
 
@@ -12,8 +11,6 @@ from vnodeslice._kube.discovery import Discovery, retry_once_ready
 from vnodeslice._logging import RateLimitedWarning
 from vnodeslice._membership.join_retry import fatal_error, retry_delay
 from vnodeslice._membership.ticker import Ticker
-
-log = logging.getLogger("vnodeslice")
 
 _RETRY_REFUSED_SECONDS = 1.0
 

@@ -5,13 +5,13 @@ import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Self, cast
+from typing import Self
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, MemberSpec
 from vnodeslice._api.ranges import point_of_object
 from vnodeslice._arguments import check_flag, check_integer, check_label, check_seconds, check_text
-from vnodeslice._controller.gated_backend import current_backend
+from vnodeslice._controller.gated_backend import current_backend, wait_on_thread
 from vnodeslice._controller.held import Held
 from vnodeslice._controller.informer import Informer
 from vnodeslice._controller.manager import Manager, Settings
@@ -108,9 +108,7 @@ class Member:
         async def on_loop() -> Informer:
             return self._informer(wanted, sharded, namespace)
 
-        if (backend := current_backend.get()) is not None:
-            return cast(Informer, backend.run_on_loop(on_loop()))
-        return asyncio.run_coroutine_threadsafe(on_loop(), loop).result()
+        return wait_on_thread(on_loop(), loop)
 
     def owns(self, key: str) -> bool:
         """Whether `hold` would succeed now. This is only a hint, since only a hold keeps the key owned."""

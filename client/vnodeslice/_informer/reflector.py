@@ -337,9 +337,8 @@ class Reflector:
                         self._apply(batch, placement)
                     if store.progress != progress:
                         self._wake()
-                    await asyncio.sleep(
-                        0
-                    )  # A read that finds bytes waiting does not yield to the event loop.
+                    # A read that finds bytes waiting does not yield to the event loop.
+                    await asyncio.sleep(0)
             finally:
                 healthy.cancel()
 

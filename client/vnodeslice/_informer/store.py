@@ -153,7 +153,7 @@ class InformerStore:
                 self.drop(segment.range)
             self._new_ranges.note(now, first=not self._cold)
             self._add(span)
-            # A busy member reads a burst of grants in pieces. Starting again saves it a second whole list.
+            # A busy member may see the rest of a burst of grants late. Starting again saves a second list.
             fill = self.listing if self.listing and self.listing.purpose is Purpose.FILL else None
             if fill and now < min(fill.began + _RESTART_LIST_SECONDS, self._new_ranges.ends_at):
                 self.listing = None

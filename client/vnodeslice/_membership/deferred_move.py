@@ -14,15 +14,18 @@ MAX_PAUSE_SECONDS = 8.0
 
 class DeferredMove:
     def __init__(self) -> None:
-        self.paused = False
         self.pause_ends_at = math.inf
         self._pause_seconds = FIRST_PAUSE_SECONDS
         self.waiting_for: list[Hashable] = []  # No pause begins until this work has ended.
         self.blocked = False
         """Some of that work will not stop early, so there is no use yet in asking other work to stop."""
 
+    @property
+    def paused(self) -> bool:
+        return self.pause_ends_at < math.inf
+
     def update(self, running: Mapping[Hashable, float], now: float) -> None:
-        """`running` gives the time at which each piece of the slice's work began."""
+        """`running` gives the time at which each of the slice's holds began."""
         if now >= self.pause_ends_at:
             self._wait_for(list(running))
         self.waiting_for = [work for work in self.waiting_for if work in running]
@@ -31,8 +34,8 @@ class DeferredMove:
         if slow := [work for work, began in running.items() if now - began > self._pause_seconds]:
             self._wait_for(slow)
         else:
-            self.paused, self.pause_ends_at = True, now + self._pause_seconds
+            self.pause_ends_at = now + self._pause_seconds
 
     def _wait_for(self, work: list[Hashable]) -> None:
-        self.paused, self.pause_ends_at, self.waiting_for = False, math.inf, work
+        self.pause_ends_at, self.waiting_for = math.inf, work
         self._pause_seconds = min(2 * self._pause_seconds, MAX_PAUSE_SECONDS)

@@ -268,7 +268,7 @@ class Gate:
         return [each for each in self._deferred if each.paused and self.is_idle(each, now)]
 
     def is_idle(self, ownership: Ownership, now: float) -> bool:
-        return not ownership.holds and all(now >= write.settled_at for write in ownership.writes)
+        return self.work_has_ended(ownership) and self.writes_have_settled(ownership, now)
 
     def close(self, ownership: Ownership, now: float, why: str) -> None:
         self.call_off_move(ownership)
