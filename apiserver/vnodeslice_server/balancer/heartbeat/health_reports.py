@@ -12,6 +12,7 @@ from vnodeslice._api.kinds import (
     UnopenedSlice,
     Watches,
 )
+from vnodeslice._kube.errors import printable
 from vnodeslice_server.balancer.heartbeat.handoff_reports import reported_slice
 from vnodeslice_server.balancer.plan.phases import MemberEntry, is_holder
 from vnodeslice_server.storage.cache import CacheView
@@ -76,7 +77,5 @@ def _count(reported: int, minimum: int, maximum: int) -> int:
 
 def _text(text: str, limit: int = MAX_TEXT_LENGTH) -> str:
     """Escape control characters and truncate, because the text will appear in tables and log lines."""
-    text = text[: limit + 1]
-    if not text.isprintable():
-        text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    text = printable(text[: limit + 1])
     return text if len(text) <= limit else text[: limit - 3] + "..."
