@@ -190,6 +190,8 @@ class WorkQueue:
 
     def stopped_early(self, item: WorkItem, now: float) -> None:
         """The handler saw that its slice wants to move. If the slice cannot move yet, the key runs again."""
+        item.failures, item.error = 0, ""
+        self._note_failure(item, now)
         self._finish(item, now, now, low_priority=False)
         if item.due < math.inf and item.ownership.asks_work_to_stop:
             self._wait(item, self._stopped_early.setdefault(item.ownership, OrderedDict()))

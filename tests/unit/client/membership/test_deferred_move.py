@@ -130,6 +130,15 @@ def test_a_key_that_stopped_early_waits_only_while_the_other_work_may_stop_too(t
     assert (item.key, hold.draining) == ("polite", False)
 
 
+def test_a_key_that_stopped_early_without_an_error_is_no_longer_failing():
+    _, queue = owner()
+    for now in (0, 3, 6):
+        queue.failed(start(queue, "polite", now)[0], now, "boom")
+    assert [item.key for item in queue.failing(7)] == ["polite"]
+    queue.stopped_early(start(queue, "polite", 7)[0], 8)
+    assert list(queue.failing(8)) == []
+
+
 def test_work_that_begins_during_a_move_is_asked_to_stop_only_once_that_helps():
     member, queue = owner()
     slow, _ = start(queue, "slow", 0)
