@@ -7,6 +7,7 @@ import msgspec
 from vnodeslice import _clock
 from vnodeslice._controller.held import Write
 from vnodeslice._informer.resource import Object
+from vnodeslice._kube.body import encode_body
 from vnodeslice._kube.connection import JSON, Connection
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice._kube.errors import ApiError
@@ -49,7 +50,7 @@ class GatedWriter:
         return answer
 
     async def _request(self, write: Write, path: str, hold: Hold) -> bytes:
-        body = msgspec.json.encode(write.body)
+        body = encode_body(write.body, read_as_yaml=write.verb == "apply")
         params = {} if write.verb == "delete" else {"fieldManager": self._field_manager}
         if write.force:
             params["force"] = "true"
