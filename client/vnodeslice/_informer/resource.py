@@ -1,17 +1,17 @@
-"""The Resource class, with which users name what to watch, and conversions between objects and models."""
+"""The Resource class, with which users name what to watch."""
 
 import re
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
-from typing import Any, TypeVar, cast
-
-import msgspec
+from typing import Any
 
 from vnodeslice._arguments import check_flag, check_function
 from vnodeslice._informer.codec import KeyFunction
+from vnodeslice._informer.models import Model, to_model
+from vnodeslice._informer.plain import to_plain
+
+__all__ = ["Model", "Object", "Resource", "as_resource", "to_model", "to_plain"]
 
 Object = dict[str, Any]
-Model = TypeVar("Model")
 
 _CORE_VERSION = r"v[0-9][a-z0-9]*"
 # This refuses `core/v1/pods` and `v1/pods/status`, whose first part is not a group.
@@ -51,27 +51,3 @@ class Resource:
 
 def as_resource(resource: str | Resource) -> Resource:
     return resource if isinstance(resource, Resource) else Resource(resource)
-
-
-def to_model(value: Object, model: type[Model]) -> Model:
-    if not hasattr(model, "from_dict"):
-        raise TypeError(f"model must be a class of kubernetes.client, such as V1Pod, not {model!r}")
-    return cast(Model, cast(Any, model).from_dict(value))
-
-
-def to_plain(value: object) -> Any:
-    """Return a deep copy that consists of dicts and lists, converting any `kubernetes` models."""
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_from_model))
-
-
-def _from_model(value: object) -> Any:
-    if not hasattr(value, "to_dict"):
-        raise TypeError(f"{value!r} cannot be written as JSON")
-    return _serializer().sanitize_for_serialization(value)
-
-
-@cache
-def _serializer() -> Any:
-    from kubernetes.client import ApiClient
-
-    return cast(Any, ApiClient)()
