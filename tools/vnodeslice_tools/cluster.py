@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from vnodeslice._kube.body import encode_body
 from vnodeslice._kube.connection import JSON, Connection, Params
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
@@ -16,6 +17,7 @@ from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.shipped import Manifest
 
 _CONCURRENT_WRITES = 8
+_APPLY = "application/apply-patch+yaml"
 
 
 class ClusterError(ToolError):
@@ -95,7 +97,7 @@ class Cluster:
         params = {"fieldManager": "vnodeslice", "force": "true", "fieldValidation": "Strict"}
         if dry_run:
             params["dryRun"] = "All"
-        return self.run(self.send("PATCH", object_path(item), params, item, "application/apply-patch+yaml"))
+        return self.run(self.send("PATCH", object_path(item), params, item, _APPLY))
 
     def merge(self, path: str, patch: Manifest) -> Any:
         return self.run(self.send("PATCH", path, body=patch, media_type="application/merge-patch+json"))
@@ -125,7 +127,7 @@ class Cluster:
         body: Manifest | None = None,
         media_type: str = JSON,
     ) -> Any:
-        encoded = None if body is None else json.dumps(body).encode()
+        encoded = None if body is None else encode_body(body, read_as_yaml=media_type == _APPLY)
         text = await self.send_for_text(method, path, params=params, body=encoded, content_type=media_type)
         try:
             return json.loads(text)
