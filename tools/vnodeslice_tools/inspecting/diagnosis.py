@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from vnodeslice._api.kinds import FailingKey, MemberHealth, UnopenedSlice
+from vnodeslice._api.kinds import MAX_TEXT_LENGTH, FailingKey, MemberHealth, UnopenedSlice
+from vnodeslice._kube.errors import printable
 from vnodeslice_tools._text import table
 from vnodeslice_tools.health import health_of, retry_command, true_condition
 from vnodeslice_tools.shipped import Manifest, condition
@@ -96,9 +97,18 @@ class KeyFacts:
         """The owner's report on this key or, if the key is a namespace, on any key in it."""
         whole_namespace = self.ring["spec"]["shardBy"] == "Namespace" and "/" not in self.key
         for each in self.health.failing:
-            if each.key == self.object_key or (whole_namespace and each.key.startswith(f"{self.key}/")):
+            if _stands_for(each.key, self.object_key) or (
+                whole_namespace and each.key.startswith(f"{self.key}/")
+            ):
                 return each
         return None
+
+
+def _stands_for(reported: str, key: str) -> bool:
+    """In a Member's status, a key has its control characters escaped, and a long key is cut short."""
+    if len(reported) == MAX_TEXT_LENGTH and reported.endswith("..."):
+        return printable(key).startswith(reported.removesuffix("..."))
+    return reported == printable(key)
 
 
 def likely_cause(facts: KeyFacts) -> str:

@@ -17,13 +17,14 @@ from vnodeslice_tools.inspecting.diagnosis import KeyFacts, KeyPage
 from vnodeslice_tools.inspecting.health_port import ANOTHER_MEMBER, NoPage, check_address, fetch_page
 from vnodeslice_tools.shipped import Manifest
 
-_KEY = re.compile(r"(?:[^/\s]*/)?[^/\s]+")
+# Some kinds, such as Role, allow nearly any text in a name. A surrogate stands for a byte that is not UTF-8.
+_KEY = re.compile(r"(?:[^/\s\ud800-\udfff]*/)?[^/\ud800-\udfff]+")
 
 
 def collect_key_facts(
     cluster: Cluster, ring: Manifest, key: str, *, resource: str | None, address: str | None
 ) -> KeyFacts:
-    if not _KEY.fullmatch(key) or not key.isprintable():
+    if not _KEY.fullmatch(key):
         raise ToolError(f"{key!r} is not a valid key: use NAMESPACE/NAME, or NAME if it is cluster-scoped")
     check_address(address)
     namespace, spec = ring["metadata"]["namespace"], ring["spec"]
