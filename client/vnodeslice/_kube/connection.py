@@ -1,6 +1,8 @@
 """Requests and watch streams to one API server, on one event loop."""
 
 import asyncio
+import os
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Protocol, Self
@@ -8,7 +10,9 @@ from typing import Protocol, Self
 import aiohttp
 from yarl import URL
 
-from vnodeslice._kube.credentials import Access, Credentials
+from vnodeslice._kube import tls
+from vnodeslice._kube.access import Access
+from vnodeslice._kube.credentials import Credentials
 from vnodeslice._kube.errors import Unreachable, parse_error, printable
 from vnodeslice._kube.lines import LineSplitter
 
@@ -156,7 +160,7 @@ async def _only_once(
     try:
         return await send(request)
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        raise aiohttp.ClientError(str(error)) from None
+        raise aiohttp.ClientError(_describe(error)) from None
 
 
 @contextmanager
@@ -166,4 +170,36 @@ def transport_errors(what: str, timeout: float) -> Iterator[None]:
     except TimeoutError:
         raise Unreachable(f"{what}: no answer within {timeout:.3g} s") from None
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-        raise Unreachable(printable(f"{what}: {str(error) or type(error).__name__}")) from None
+        raise Unreachable(printable(f"{what}: {_describe(error)}")) from None
+
+
+def _describe(error: BaseException) -> str:
+    """aiohttp's own messages hold the reprs of Python objects, and a proxy's URL with its password."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return _describe(error.certificate_error)
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return f"cannot connect to the proxy {error.host}:{error.port}: {_describe(error.os_error)}"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return f"cannot resolve {error.host}: {error.strerror}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"cannot connect: {_describe(error.os_error)}"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered {error.status} {error.message}"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"the answer is not valid HTTP: {' '.join(error.message.split())}"
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "the server closed the connection"
+    if isinstance(error, aiohttp.ClientPayloadError):
+        return "the answer was cut off or damaged"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"the server's certificate is not trusted: {error.verify_message.rstrip('.')}. "
+            "Check the cluster's certificate-authority and tls-server-name"
+        )
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {tls.reason(error)}"
+    if isinstance(error, aiohttp.ClientOSError) and error.__cause__ is not None:
+        return _describe(error.__cause__)
+    if isinstance(error, ConnectionError):
+        return os.strerror(error.errno) if error.errno else "the server closed the connection"
+    return str(error) or type(error).__name__

@@ -9,17 +9,22 @@ import pytest
 import yaml
 
 from tests.support import wait_for_async
+from tests.support.kubeconfigs import kubectl
 from vnodeslice import ConfigurationError
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 
 
-async def whoami(credentials):
+async def user_info(credentials):
     async with Connection(credentials) as connection:
         body = b'{"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}'
         path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
         answer = await connection.request("POST", path, body=body, timeout=30)
-    return json.loads(answer)["status"]["userInfo"]["username"].rpartition(":")[2]
+    return json.loads(answer)["status"]["userInfo"]
+
+
+async def whoami(credentials):
+    return (await user_info(credentials))["username"].rpartition(":")[2]
 
 
 @pytest.fixture
@@ -51,6 +56,8 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "tabs": lambda text: text.replace(": ", ":\t").replace("\n", "\t\n").encode(),
+    "second document": lambda text: f"---\n{text}---\n".encode(),
     "untidy": lambda text: ("# Zoë's\n\n" + text.replace("\n", "  \n").rstrip()).encode(),
 }
 
@@ -149,9 +156,18 @@ def test_concurrent_loads_do_not_share_temporary_files(sandbox, tmp_path):
         assert {credentials.server for credentials in loaded} == {sandbox.url()}
 
 
-async def test_impersonation_is_not_dropped(sandbox, tmp_path):
+async def test_the_impersonated_user_is_the_same_as_for_kubectl(sandbox, tmp_path):
     user = yaml.safe_load(sandbox.kubeconfig.read_text())["users"][0]["user"]
-    assert await whoami(load(tmp_path, kubeconfig(sandbox, {**user, "as": "someone"}))) == "someone"
+    extra = {"example.com/zoë 100%": ["a b", "ü"], "Scopes": ["read"]}
+    user |= {"as": "Zoë", "as-uid": "42", "as-groups": ["a,b", "c"], "as-user-extra": extra}
+    ours = await user_info(load(tmp_path, kubeconfig(sandbox, user)))
+    theirs = await kubectl(tmp_path / "config", "auth", "whoami", "-o=json")
+    assert ours == json.loads(theirs.stdout)["status"]["userInfo"]
+    assert (ours["username"], ours["uid"], ours["extra"]["example.com/zoë 100%"]) == (
+        "Zoë",
+        "42",
+        ["a b", "ü"],
+    )
 
 
 def test_the_error_for_an_invalid_kubeconfig_gives_the_cause(sandbox, tmp_path):
@@ -167,12 +183,15 @@ def test_the_error_for_an_invalid_kubeconfig_gives_the_cause(sandbox, tmp_path):
         (kubeconfig(sandbox, {}, **{"certificate-authority": "config"}), "no PEM certificate"),
         (kubeconfig(sandbox, {"token": "a\nb"}), "line break"),
         (kubeconfig(sandbox, {}, server="https://127.0.0.1:port"), "server must be like"),
-        (kubeconfig(sandbox, {}, server="127.0.0.1:6443"), "server must be like"),
+        (kubeconfig(sandbox, {}, server="127.0.0.1:6443/prefix"), "server must be like"),
         (json.loads(json.dumps(kubeconfig(sandbox, {})).replace("team", "a/b")), "context's namespace must"),
-        (kubeconfig(sandbox, {}, server=5), "server must be like"),
-        (kubeconfig(sandbox, {}, **{"proxy-url": "socks5://127.0.0.1:1080"}), "proxy-url must be like"),
-        (kubeconfig(sandbox, {"as": "a", "as-groups": "admins"}), "as-groups must be a list"),
-        (kubeconfig(sandbox, plugin(tmp_path, "raise SystemExit('log in first')")), "log in first"),
+        (kubeconfig(sandbox, {}, server=[]), "server"),
+        (
+            kubeconfig(sandbox, {}, **{"proxy-url": "socks5://127.0.0.1:1080"}),
+            "proxy-url names a SOCKS proxy",
+        ),
+        (kubeconfig(sandbox, {"as": "a", "as-groups": "admins"}), "Expected `array`.*as-groups"),
+        (kubeconfig(sandbox, plugin(tmp_path, "raise SystemExit(3)")), "exited with status 3"),
     ]:
         with pytest.raises(ConfigurationError, match=message):
             load(tmp_path, config)
