@@ -22,7 +22,7 @@ from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.resource import Resource
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.connection import Connection
-from vnodeslice._kube.credentials import Credentials
+from vnodeslice._kube.credentials import Cancelled, Credentials
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice._membership.deadline_guard import DeadlineGuard
 from vnodeslice._membership.driver import MemberDriver
@@ -144,7 +144,15 @@ class Manager:
             if self._health is not None:
                 await stack.enter_async_context(self._health.serving())
             self.ticker.start()
-            credentials = await asyncio.to_thread(Credentials.load, settings.kubeconfig, settings.context)
+            try:
+                credentials = await asyncio.to_thread(
+                    Credentials.load,
+                    settings.kubeconfig,
+                    settings.context,
+                    cancelled=lambda: self.ticker.stopped or (machine.leaving and not machine.has_joined),
+                )
+            except Cancelled:  # The member was told to leave while an exec plugin waited for a sign-in.
+                return
             namespace = settings.namespace or credentials.namespace
             connection = await stack.enter_async_context(Connection(credentials))
             stack.push_async_callback(self.informers.close)
