@@ -6,7 +6,8 @@ from typing import Generic
 
 import msgspec
 
-from vnodeslice_server.machinery.selectors import FieldTerm, LabelSelector
+from vnodeslice._api.labels import LabelSelector
+from vnodeslice_server.machinery.selectors import FieldTerm
 from vnodeslice_server.machinery.shard_selector import ShardSelector
 from vnodeslice_server.storage.records import Guard, GuardedWrite, ObjectT, Record, Unchanged, with_metadata
 

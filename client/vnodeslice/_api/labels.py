@@ -1,0 +1,126 @@
+"""Label selectors. They are parsed to canonical values, so that equal selectors can share their work."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, Self
+
+Operator = Literal["exists", "absent", "in", "notin", ">", "<"]
+
+_TOKEN = re.compile(r"!=|==|[=!(),<>]|[^=!(),<> \t\r\n]+")
+_END = ""
+_SYMBOLS = frozenset({"!=", "==", "=", "!", "(", ")", ",", "<", ">", _END})
+_OPERATORS: dict[str, Operator] = {
+    "=": "in",
+    "==": "in",
+    "in": "in",
+    "!=": "notin",
+    "notin": "notin",
+    ">": ">",
+    "<": "<",
+}
+
+
+class UnexpectedToken(ValueError):
+    def __init__(self, found: str, expected: str) -> None:
+        super().__init__(f"cannot parse the label selector: found {found!r}, expected: {expected}")
+        self.found = found
+        self.expected = expected
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    key: str
+    operator: Operator
+    values: frozenset[str] = frozenset()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        match self.operator:
+            case "in":
+                return value in self.values
+            case "notin":
+                return value not in self.values
+            case "exists":
+                return value is not None
+            case "absent":
+                return value is None
+        number, bound = int64(value or ""), int64(*self.values)
+        if number is None or bound is None:
+            return False
+        return number > bound if self.operator == ">" else number < bound
+
+
+@dataclass(frozen=True, slots=True)
+class LabelSelector:
+    """Requirements that must all hold. With none it is falsy, and matches everything."""
+
+    requirements: frozenset[Requirement] = frozenset()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(frozenset(parse_requirements(text)))
+
+    def __bool__(self) -> bool:
+        return bool(self.requirements)
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return all(requirement.matches(labels) for requirement in self.requirements)
+
+
+def parse_requirements(text: str) -> Iterator[Requirement]:
+    """This checks only the syntax. Whether the keys and values are valid is for an API server to say."""
+    tokens = deque([*_TOKEN.findall(text), _END])
+    following = _END if tokens[0] == _END else ","
+    while following == ",":
+        yield _requirement(tokens)
+        following = tokens.popleft()
+    if following != _END:
+        raise UnexpectedToken(following, "',' or 'end of string'")
+
+
+def int64(text: str) -> int | None:
+    """Parse an integer. It has no sign, because a label value cannot start with one."""
+    if text.isascii() and text.isdigit() and len(text) <= 63 and int(text) < 1 << 63:
+        return int(text)
+    return None
+
+
+def _requirement(tokens: deque[str]) -> Requirement:
+    absent = tokens[0] == "!"
+    if absent:
+        tokens.popleft()
+    key = _identifier(tokens)
+    if absent or tokens[0] in (",", _END):
+        return Requirement(key, "absent" if absent else "exists")
+
+    written = tokens.popleft()
+    operator = _OPERATORS.get(written)
+    if operator is None:
+        raise UnexpectedToken(written, "in, notin, =, ==, !=, gt, lt")
+    if written in ("in", "notin"):
+        values = _value_set(tokens)
+    else:
+        values = {"" if tokens[0] in (",", _END) else _identifier(tokens)}
+    return Requirement(key, operator, frozenset(values))
+
+
+def _value_set(tokens: deque[str]) -> set[str]:
+    if (opening := tokens.popleft()) != "(":
+        raise UnexpectedToken(opening, "'('")
+    values = set()
+    while True:
+        values.add("" if tokens[0] in (",", ")") else _identifier(tokens))
+        following = tokens.popleft()
+        if following == ")":
+            return values
+        if following != ",":
+            raise UnexpectedToken(following, "',' or ')'")
+
+
+def _identifier(tokens: deque[str]) -> str:
+    token = tokens.popleft()
+    if token in _SYMBOLS:
+        raise UnexpectedToken(token, "identifier")
+    return token
