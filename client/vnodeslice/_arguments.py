@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 
@@ -36,6 +36,27 @@ def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
         raise ValueError(f"{name} must be a finite, positive number of seconds, unlike {value}")
+
+
+def check_backoff(value: object) -> None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"backoff must be a pair of seconds, such as (0.05, 300), not {value!r}")
+    for seconds in value:
+        check_seconds("each half of backoff", seconds)
+    if value[0] > value[1]:
+        raise ValueError(f"backoff is the first delay and then the longest, unlike {value!r}")
+
+
+def namespaces(name: str, value: object) -> tuple[str, ...]:
+    """Return one or several namespaces in order, or just "" for all namespaces."""
+    if value == "":
+        return ("",)
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    if not values:
+        raise ValueError(f'{name} names no namespace; for all namespaces, pass ""')
+    for each in values:
+        check_label(name, each)
+    return tuple(sorted(set(map(str, values))))
 
 
 def check_flag(name: str, value: object) -> None:

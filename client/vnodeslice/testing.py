@@ -8,14 +8,18 @@ import importlib.util
 import subprocess
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vnodeslice._arguments import object_key
-from vnodeslice._controller.held import Write
+from vnodeslice._controller.backend import ObjectId, Read, RecordedEvent, Write
+from vnodeslice._controller.objects import identify
+from vnodeslice._controller.objects import merged as _merged
 from vnodeslice._controller.request import Request
-from vnodeslice._informer.resource import Object, Resource, as_resource, to_plain
+from vnodeslice._informer.plain import to_plain
+from vnodeslice._informer.resource import Object, Resource, as_resource
 from vnodeslice._membership.gate import NotOwned
 
 __all__ = ["FakeRequest", "RunningSandbox", "Write", "vnodeslice_sandbox"]
@@ -77,6 +81,9 @@ class FakeRequest(Request):
 
 
 class _FakeBackend:
+    controller = "fake"
+    metadata_only = False
+
     def __init__(
         self,
         own: Object | None,
@@ -90,6 +97,7 @@ class _FakeBackend:
         self.errors: list[Exception] = []
         self.lost_at: int | None = None
         self.charged = 0.0
+        self.events: list[RecordedEvent] = []
         self.drained = False
         self.deleted_uid = ""
         self._own = own
@@ -165,6 +173,42 @@ class _FakeBackend:
         answer: Object = to_plain(value)
         return answer
 
+    @contextmanager
+    def outside_write(self, timeout: float | None) -> Iterator[float]:
+        self.check()
+        yield timeout or 4.0
+
+    async def read(self, read: Read) -> list[Object]:
+        raise NotImplementedError("FakeRequest cannot get or list")
+
+    async def read_before_write(self, target: ObjectId, subresource: str) -> Object | None:
+        value = self._written.get((target.kind, target.key)) or self._find(target.kind, target.key)
+        return _merged({"metadata": {"resourceVersion": "2"}}, to_plain(value)) if value else None
+
+    def record_event(self, about: ObjectId, uid: str, event: RecordedEvent) -> None:
+        self.events.append(event)
+
+    def own_id(self) -> ObjectId:
+        return ObjectId("", "", "", "") if self._own is None else identify(self._own)
+
+    def newer_own(self, version: str) -> Object | None:
+        return None
+
+    def is_behind(self) -> bool:
+        return False
+
+    def note_own_write(self, version: str) -> None:
+        """The fake's cache is never behind."""
+
+    def is_selected(self, own: Object) -> bool:
+        return True
+
+    def is_child(self, target: ObjectId) -> bool:
+        return False
+
+    def cached_list(self, resource: str | Resource) -> list[Object]:
+        return [to_plain(value) for value in sorted(self._cached[as_resource(resource).name], key=_key)]
+
     def uid(self) -> str:
         return self.deleted_uid if self._own is None else str(self._own["metadata"]["uid"])
 
@@ -199,18 +243,6 @@ def _key(value: Object) -> str:
 
 def _copies(objects: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Object]]:
     return {resource: to_plain(list(values)) for resource, values in (objects or {}).items()}
-
-
-def _merged(target: Any, patch: Any) -> Any:
-    if not isinstance(patch, dict):
-        return patch
-    result = dict(target) if isinstance(target, dict) else {}
-    for name, value in patch.items():
-        if value is None:
-            result.pop(name, None)
-        else:
-            result[name] = _merged(result.get(name), value)
-    return result
 
 
 @dataclass(frozen=True)

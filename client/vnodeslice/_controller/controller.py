@@ -5,9 +5,10 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from vnodeslice._arguments import (
+    check_backoff,
     check_function,
     check_integer,
     check_seconds,
@@ -15,22 +16,32 @@ from vnodeslice._arguments import (
     object_key,
     takes,
 )
+from vnodeslice._controller.cache_reader import ControllerCaches
+from vnodeslice._controller.daemon import Daemon
 from vnodeslice._controller.dispatcher import Dispatcher, Predicate, Reconcile
-from vnodeslice._controller.held import Held
+from vnodeslice._controller.gated_backend import WorkOptions
+from vnodeslice._controller.held import MAX_FIELD_MANAGER_LENGTH, BlockingHeld, Held
 from vnodeslice._controller.member import Member
+from vnodeslice._controller.request import BlockingRequest, Request
 from vnodeslice._controller.signals import on_termination
 from vnodeslice._controller.singleton import Singleton
 from vnodeslice._informer.resource import Resource, as_resource
 from vnodeslice._kube.errors import ConfigurationError
+from vnodeslice._logging import log_to_stderr
+from vnodeslice._membership.work_queue import FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS
 
 log = logging.getLogger("vnodeslice")
+
+F = TypeVar("F", bound=Callable[[Request], Any] | Callable[[BlockingRequest], Any])
+
+_MAX_FINALIZER_LENGTH = 317
 
 
 class MemberOptions(TypedDict, total=False):
     namespace: str | None
     identity: str | None
     weight: int
-    watch_namespace: str | None
+    watch_namespace: str | Iterable[str] | None
     create_ring: bool
     shard_selector: bool
     shutdown_timeout: float
@@ -38,6 +49,7 @@ class MemberOptions(TypedDict, total=False):
     health_host: str | None
     kubeconfig: str | os.PathLike[str] | None
     context: str | None
+    write_timeout: float | None
 
 
 class Controller:
@@ -59,6 +71,9 @@ class Controller:
         resync: float | None = None,
         predicate: Predicate | None = None,
         name: str | None = None,
+        finalizer: str | None = None,
+        field_manager: str | None = None,
+        backoff: tuple[float, float] = (FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS),
         **options: Unpack[MemberOptions],
     ) -> None:
         if unknown := sorted(options.keys() - MemberOptions.__optional_keys__):
@@ -81,24 +96,34 @@ class Controller:
             check_function("predicate", predicate, "old", "new", plain=True)
         if name is not None:
             check_text("name", name, 253)
+        if finalizer is not None:
+            check_text("finalizer", finalizer, _MAX_FINALIZER_LENGTH)
+        if field_manager is not None:
+            check_text("field_manager", field_manager, MAX_FIELD_MANAGER_LENGTH)
+        check_backoff(backoff)
 
         self.member = member = _choose_member(ring, member, options)
         manager = self._manager = member._manager
         name = name or reconciled.name
         if name in manager.controllers:
             raise ValueError(f"this member already has a controller called {name!r}; give this one a name=")
-        self._dispatcher = Dispatcher(
-            manager.machine.slices,
-            manager.ticker,
+        caches = ControllerCaches(
+            name,
             manager.informers,
-            manager.new_backend,
+            member._group(reconciled, sharded=True, finalizer=finalizer or ""),
+            [member._group(child, sharded=True, owner=reconciled.name) for child in children],
+            lambda: manager.machine.slices.spec.shard_by,
+        )
+        self._options = WorkOptions(name, field_manager or "")
+        self._dispatcher = Dispatcher(
+            manager.services,
+            caches,
+            self._options,
             manager.list_priority,
-            name=name,
-            informer=member._shared_informer(reconciled, sharded=True),
-            owned=[member._shared_informer(child, sharded=True, owner=reconciled.name) for child in children],
             reconcile=reconcile,
             workers=workers,
             resync=resync,
+            backoff=(backoff[0], backoff[1]),
             predicate=predicate,
         )
         manager.add_controller(self._dispatcher)
@@ -112,7 +137,9 @@ class Controller:
         """Reconcile all of this member's objects soon. Any thread may call it."""
         self._manager.ticker.call_soon(self._dispatcher.enqueue_all)
 
-    def singleton(self, name: str, function: Callable[[Held], Any] | Callable[[], Any]) -> None:
+    def singleton(
+        self, name: str, function: Callable[[Held], Any] | Callable[[BlockingHeld], Any] | Callable[[], Any]
+    ) -> None:
         """Run `function` on one member of the ring: the one that owns the slice of `name`.
 
         It is cancelled when that slice moves, and started again after a failure or on the next owner.
@@ -123,8 +150,24 @@ class Controller:
         if name in manager.singletons:
             raise ValueError(f"this member already has a singleton called {name!r}")
         manager.add_singleton(
-            Singleton(manager.machine.slices, manager.ticker, manager.new_backend, name, function)
+            Singleton(manager.machine.slices, manager.services, self._options, name, function)
         )
+
+    def daemon(self, function: F) -> F:
+        """Run `function(request)` for each object, for as long as it exists and is this member's.
+
+        It takes no worker. It is stopped and awaited before its slice moves, and before the object's
+        deletion is reconciled. This returns the function, so it can be used as a decorator.
+        """
+        check_function("function", function, "request")
+        manager, dispatcher = self._manager, self._dispatcher
+        manager.check_on_loop()
+        name = f"{dispatcher.name}:{getattr(function, '__name__', 'daemon')}"
+        if any(each.name == name for each in dispatcher.daemons):
+            name += f"-{len(dispatcher.daemons) + 1}"
+        dispatcher.daemons.append(Daemon(manager.services, dispatcher.caches, self._options, name, function))
+        manager.add_daemon(dispatcher.daemons[-1])
+        return function
 
     async def serve(self, *, handle_signals: bool = True) -> None:
         """Work until the member has left. SIGTERM, SIGINT and cancellation leave through the barrier.
@@ -138,7 +181,7 @@ class Controller:
 
         def refusal() -> str:
             """A controller that was added to a running member fails here, and leaves the others running."""
-            return next((i.refusal for i in self._dispatcher.informers if i.refusal and not i.reflector), "")
+            return next((group.refusal for group in self._dispatcher.caches.groups if group.refusal), "")
 
         with on_termination(leave) if handle_signals else nullcontext():
             async with self.member:
@@ -153,7 +196,7 @@ class Controller:
         The log goes to stderr, unless logging has been set up already.
         """
         if not log.hasHandlers():
-            logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+            log_to_stderr()
         try:
             asyncio.run(self.serve())
         except ConfigurationError as error:

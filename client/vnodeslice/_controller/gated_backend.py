@@ -7,58 +7,96 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 from vnodeslice import _clock
 from vnodeslice._arguments import is_async
+from vnodeslice._controller.backend import ObjectId, Read, RecordedEvent, Write
+from vnodeslice._controller.calls import wait_uninterrupted
+from vnodeslice._controller.event_queue import Subject
+from vnodeslice._controller.event_recorder import EventRecorder
 from vnodeslice._controller.forks import ending_children
-from vnodeslice._controller.held import Held, Write, wait_uninterrupted
+from vnodeslice._controller.held import Held
+from vnodeslice._controller.reader import ApiReader
+from vnodeslice._controller.write_log import WriteLog, likely_cause
 from vnodeslice._controller.writer import GatedWriter
+from vnodeslice._informer.cache import DELETED
+from vnodeslice._informer.dependency_watch import Dependency, DependencyWatch, Query
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.resource import Object
+from vnodeslice._kube.errors import ApiError
+from vnodeslice._logging import LIBRARY_LOGGER, WorkLogger
 from vnodeslice._membership.deadline_guard import DeadlineGuard
+from vnodeslice._membership.dependencies import Dependencies
 from vnodeslice._membership.gate import Gate, Hold, NotOwned
 from vnodeslice._membership.running_work import RunningWork
 from vnodeslice._membership.ticker import Ticker
+from vnodeslice._membership.work_queue import WorkItem
 
 H = TypeVar("H", bound=Held)
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05
+ONLY_A_RECONCILE_WATCHES = "watch=True reconciles the key again, so only a reconcile can use it"
 _THREAD_POLL_SECONDS = 0.1
 
 current_backend: ContextVar["GatedBackend | None"] = ContextVar("vnodeslice_backend", default=None)
 """The work that the current task or thread belongs to."""
 
 
+@dataclass(frozen=True)
+class Services:
+    """The parts of a member that all of its work shares."""
+
+    gate: Gate
+    guard: DeadlineGuard
+    ticker: Ticker
+    informers: InformerFactory
+    reader: ApiReader
+    writer: GatedWriter
+    write_log: WriteLog
+    events: EventRecorder
+
+
+class WorkOptions(NamedTuple):
+    """What a controller's reconciles, daemons and singletons have in common."""
+
+    controller: str = ""
+    field_manager: str = ""
+
+
 class GatedBackend:
     def __init__(
         self,
-        gate: Gate,
-        guard: DeadlineGuard,
-        ticker: Ticker,
-        informers: InformerFactory,
-        writer: GatedWriter,
+        services: Services,
         key: str,
         hold: Hold,
         executor: Executor | None,
+        options: WorkOptions,
+        *,
+        item: WorkItem | None = None,
+        dependencies: Dependencies | None = None,
     ) -> None:
         self.token = hold.ownership.epoch
+        self.controller = options.controller
         self.saw_draining = False
-        self._gate = gate
-        self._guard = guard
+        self._services = services
+        self._gate = services.gate
+        self._ticker = services.ticker
+        self._field_manager = options.field_manager
+        self._item = item
+        self._dependencies = dependencies
         self._key = key
         self._pid = os.getpid()
-        self._ticker = ticker
-        self._informers = informers
-        self._writer = writer
         self._hold = hold
         self._executor = executor
         # A thread and a cancellation race for each call's lock, and the winner decides whether it runs.
         self._threads: dict[asyncio.Future[Any], threading.Lock] = {}
         self._finishing = False
+        self._stopping = asyncio.Event()
 
     @property
     def draining(self) -> bool:
@@ -70,6 +108,22 @@ class GatedBackend:
         await self._ticker.until(self._is_draining)
         self.saw_draining = True
 
+    def cancel_through(self, task: asyncio.Task[Any]) -> None:
+        """When the work must stop, cancel this task and wake the threads that sleep."""
+
+        def cancel() -> None:
+            task.cancel()
+            self._stopping.set()
+
+        self._hold.cancel = cancel  # This reference also keeps the task alive.
+
+    async def attempt(self, function: Callable[[H], Any], held: H) -> object:
+        """A SystemExit is returned rather than raised, because raising it would stop the event loop."""
+        try:
+            return await self.call_handler(function, held)
+        except SystemExit as error:
+            return error
+
     async def call_handler(self, function: Callable[[H], Any], held: H) -> Any:
         """Run an `async def` on the event loop, or a plain `def` on a thread."""
         current_backend.set(self)
@@ -80,7 +134,9 @@ class GatedBackend:
                 if not inspect.isawaitable(pending):
                     return pending
             with self.running(asyncio.current_task()), ending_children():
-                return await (function(held) if pending is None else pending)
+                result = await (function(held) if pending is None else pending)
+            held._unawaited.check()
+            return result
         finally:
             await self.finish()
 
@@ -88,12 +144,13 @@ class GatedBackend:
     def running(self, task: asyncio.Task[Any] | None) -> Iterator[None]:
         """Run the user's code in this block. It may have waited long for the event loop or for a thread."""
         self.check()
-        with self._guard.running(RunningWork(self._key, task)):
+        with self._services.guard.running(RunningWork(self._key, task)):
             yield
 
     async def finish(self) -> None:
         """Stop and wait for the threads that the work left running, as a failed `gather` does."""
         self._finishing = True
+        self._stopping.set()
         for thread in self._threads:
             self.cancel_if_queued(thread)
         await wait_uninterrupted(self._threads)
@@ -148,21 +205,79 @@ class GatedBackend:
         end = _clock.now() + seconds
         self.check()
         while (left := end - _clock.now()) > 0:
-            await asyncio.sleep(min(left, _POLL_SECONDS))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._stopping.wait()
             self.check()
 
     async def is_namespaced(self, api_version: str, kind: str) -> bool:
-        return await self._writer.is_namespaced(api_version, kind)
+        return await self._services.writer.is_namespaced(api_version, kind)
 
     def cached_version(self, api_version: str, kind: str, key: str) -> tuple[str, str] | None:
-        for informer in sorted(self._informers, key=lambda each: not each.store.sharded):
+        for informer in sorted(self._services.informers, key=lambda each: not each.store.sharded):
             if informer.serves(api_version, kind) and (entry := informer.store.cache.get(key)) is not None:
                 return entry.uid, str(entry.version)
         return None
 
     async def send(self, write: Write) -> Object:
         self.check()
-        return await self._writer.send(write, self._hold)
+        racing = write.verb == "create" and self._is_missing_from_cache(write._id)
+        try:
+            answer = await self._services.writer.send(write, self._hold, self._field_manager)
+        except ApiError as error:
+            error._lasting |= write.verb == "create" and error.reason == "AlreadyExists" and not racing
+            raise
+        self._note_write(write, answer)
+        return answer
+
+    @contextmanager
+    def outside_write(self, timeout: float | None) -> Iterator[float]:
+        if not self._ticker.on_loop():
+            raise RuntimeError("outside_write() works only in an `async def`, on the member's event loop")
+        self.check()
+        with self._services.writer.outside_write(self._hold, timeout) as seconds:
+            yield seconds
+
+    async def read(self, read: Read) -> list[Object]:
+        item, dependencies = self._item, self._dependencies
+        self.check()
+        if not read.watch:
+            return await self._services.reader.read(read, None)
+        if item is None or dependencies is None:
+            raise ValueError(ONLY_A_RECONCILE_WATCHES)
+
+        def depend(watch: DependencyWatch, query: Query) -> Dependency:
+            self.check()  # The reconcile may have ended while the watch started.
+            return dependencies.begin_read(item, watch, query)
+
+        return await self._services.reader.read(read, depend)
+
+    async def read_before_write(self, target: ObjectId, subresource: str) -> Object | None:
+        self.check()
+        return await self._services.reader.read_before_write(target, subresource)
+
+    def record_event(self, about: ObjectId, uid: str, event: RecordedEvent) -> None:
+        self._ticker.call_soon(partial(self._services.events.record, Subject(about, uid, event)))
+
+    def _is_missing_from_cache(self, target: ObjectId) -> bool:
+        """Whether this key has just written the object, and an informer has yet to show it."""
+        return (
+            self._services.write_log.has_written(self._key, target)
+            and any(each.serves(target.api_version, target.kind) for each in self._services.informers)
+            and self.cached_version(target.api_version, target.kind, target.key) is None
+        )
+
+    def _note_write(self, write: Write, answer: Object) -> None:
+        metadata = answer.get("metadata") or {}
+        uid = metadata.get("uid") or (answer.get("details") or {}).get("uid", "")
+        version = metadata.get("resourceVersion", "")
+        if self._item is not None:
+            self._item.note_write((uid, version))
+            if write.verb == "delete":
+                self._item.note_write((uid, DELETED))
+        if warning := self._services.write_log.note(self._key, write._id, version, _clock.now()):
+            cause = likely_cause(own_object=bool(self._item and self._item.uid == uid))
+            WorkLogger(LIBRARY_LOGGER, self.controller, self._key, self.token).warning("%s%s", warning, cause)
 
     def _is_draining(self) -> bool:
         hold = self._hold
@@ -175,6 +290,3 @@ def wait_on_thread(call: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop
     if (backend := current_backend.get()) is not None:
         return cast(T, backend.run_on_loop(call))
     return asyncio.run_coroutine_threadsafe(call, loop).result()
-
-
-BackendFactory = Callable[[str, Hold, Executor | None], GatedBackend]

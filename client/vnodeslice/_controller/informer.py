@@ -2,7 +2,7 @@
 
 import builtins
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol, overload
@@ -11,7 +11,9 @@ from vnodeslice import _clock
 from vnodeslice._arguments import check_function, object_key
 from vnodeslice._controller.gated_backend import current_backend, wait_on_thread
 from vnodeslice._informer.cache import Change
-from vnodeslice._informer.resource import Model, Object, to_model
+from vnodeslice._informer.group import InformerGroup
+from vnodeslice._informer.models import Model, to_model
+from vnodeslice._informer.resource import Object
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.errors import ConfigurationError
 from vnodeslice._membership import health
@@ -56,9 +58,9 @@ class InformerOwner(Protocol):
 
     ticker: Ticker
 
-    def connect_informer(self, informer: SharedInformer) -> None: ...
+    def connect_informer(self, group: InformerGroup) -> None: ...
 
-    def close_informer(self, informer: SharedInformer) -> None: ...
+    def close_informer(self, group: InformerGroup) -> None: ...
 
     def expects_first_slices(self) -> bool: ...
 
@@ -70,8 +72,8 @@ class Informer:
     raises NotReady rather than leave out an object that the cache has not received yet.
     """
 
-    def __init__(self, shared: SharedInformer, owner: InformerOwner) -> None:
-        self._shared = shared
+    def __init__(self, group: InformerGroup, owner: InformerOwner) -> None:
+        self._group = group
         self._owner = owner
         self._ticker = owner.ticker
         self._closed = False
@@ -100,12 +102,13 @@ class Informer:
     def get(self, key: str, *, model: type[Model] | None = None) -> Object | Model | None:
         """Return the cached object `namespace/name`, or `name` if it is cluster-scoped."""
         key = object_key(key)
-        if (entry := self._shared.store.cache.get(key)) is None or self._closed:
-            self._check_filled()
+        shared = self._group.of(key)
+        if (entry := shared.store.cache.get(key)) is None or self._closed:
+            self._check_filled([shared])
             # On a thread, the cache may have filled since the first look.
-            if (entry := self._shared.store.cache.get(key)) is None:
+            if (entry := shared.store.cache.get(key)) is None:
                 return None
-        value = self._shared.decode(entry)
+        value = shared.decode(entry)
         return value if model is None else to_model(value, model)
 
     @overload
@@ -114,74 +117,69 @@ class Informer:
     def list(self, *, model: type[Model]) -> builtins.list[Model]: ...
     def list(self, *, model: type[Model] | None = None) -> builtins.list[Any]:
         """Return every cached object, in no particular order."""
-        self._check_filled()
-        values = []
-        for entry in self._shared.store.cache.readable():
-            try:
-                values.append(self._shared.decode(entry))
-            except ValueError as error:
-                log.error("Leaving out an object: %s", error)
+        self._check_filled(self._group)
+        values = [value for shared in self._group for value in shared.decode_readable().values()]
         return [value if model is None else to_model(value, model) for value in values]
 
     def on_event(self, callback: Callable[[Event], object]) -> None:
         """Call a plain function on the event loop for each change. It must not block, and is not gated."""
         check_function("callback", callback, "event", plain=True)
-        if self._closed:
-            self._check_filled()
+        self._check_filled(())
 
         def listener(change: Change) -> None:
             try:
                 if not self._closed:
                     callback(self._event(change))
             except Exception:
-                log.exception("An event callback for %s failed", self._shared.resource.name)
+                log.exception("An event callback for %s failed", self._group.resource.name)
 
         self._listeners.append(listener)
-        self._ticker.call_soon(partial(self._shared.store.cache.subscribe, listener))
+        self._ticker.call_soon(partial(self._group.subscribe, listener))
 
     def _event(self, change: Change) -> Event:
-        key, decode = change.entry.key, self._shared.decode
+        key, decode = change.entry.key, self._group.of(change.entry.key).decode
         if change.new is None:
             return Event("deleted", key, decode(change.entry), moved=change.moved)
         if change.old is None:
             return Event("added", key, decode(change.new), initial=not change.created, moved=change.moved)
         return Event("modified", key, decode(change.new), decode(change.old))
 
-    def _check_filled(self) -> None:
+    def _check_filled(self, parts: Iterable[SharedInformer]) -> None:
         if self._closed:
-            raise RuntimeError(f"this informer of {self._shared.resource.name} is closed")
-        shared = self._shared
-        # Until a sharded informer from start-up has connected no slice is open, so it is rightly empty.
-        if shared.reflector is not None or shared.late or not shared.store.sharded:
-            check_filled(shared)
+            raise RuntimeError(f"this informer of {self._group.resource.name} is closed")
+        for shared in parts:
+            # Until a sharded informer from start-up has connected no slice is open, so it is rightly empty.
+            if shared.reflector is not None or shared.late or not shared.store.sharded:
+                check_filled(shared)
 
     async def _wait_until_ready(self) -> None:
-        shared, owner = self._shared, self._owner
+        group, owner = self._group, self._owner
         # Work needs only the slices that are open, and must not wait for others to pass the barrier.
         in_work = current_backend.get() is not None
 
-        def slices_arriving() -> bool:
+        def slices_arriving(shared: SharedInformer) -> bool:
             return (
                 shared.store.sharded
                 and not in_work
                 and (shared.store.awaited or owner.expects_first_slices())
             )
 
-        def decided() -> bool:
+        def decided(shared: SharedInformer) -> bool:
             refused = shared.refusal and (shared.connecting is None or shared.used_by_controller)
-            return bool(self._closed or refused or (shared.is_filled() and not slices_arriving()))
+            return bool(refused or (shared.is_filled() and not slices_arriving(shared)))
 
-        owner.connect_informer(shared)
-        await self._ticker.until(decided)
-        self._check_filled()
-        # A restarting kube-apiserver refuses requests for a moment, which is no reason to fail.
-        if shared.has_been_refused_since(_clock.now() - health.GRACE_SECONDS) or (
-            shared.refusal and slices_arriving()
-        ):
-            raise ConfigurationError(shared.refusal)
-        check_filled(shared)
+        owner.connect_informer(group)
+        await self._ticker.until(lambda: self._closed or all(map(decided, group)))
+        self._check_filled(group)
+        for shared in group:
+            # A restarting kube-apiserver refuses requests for a moment, which is no reason to fail.
+            if shared.has_been_refused_since(_clock.now() - health.GRACE_SECONDS) or (
+                shared.refusal and slices_arriving(shared)
+            ):
+                raise ConfigurationError(shared.refusal)
+            check_filled(shared)
 
     def _detach(self) -> None:
-        cache = self._shared.store.cache
-        cache.listeners = [each for each in cache.listeners if each not in self._listeners]
-        self._owner.close_informer(self._shared)
+        for cache in (shared.store.cache for shared in self._group):
+            cache.listeners = [each for each in cache.listeners if each not in self._listeners]
+        self._owner.close_informer(self._group)

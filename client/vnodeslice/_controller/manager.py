@@ -5,21 +5,25 @@ import os
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
 from random import SystemRandom
 from typing import TYPE_CHECKING
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import MAX_TEXT_LENGTH, FailingKey
+from vnodeslice._controller.daemon import Daemon
+from vnodeslice._controller.dependency_watches import DependencyWatches
 from vnodeslice._controller.dispatcher import Dispatcher
+from vnodeslice._controller.event_recorder import EventRecorder
 from vnodeslice._controller.forks import detaching_children
-from vnodeslice._controller.gated_backend import GatedBackend
+from vnodeslice._controller.gated_backend import Services
 from vnodeslice._controller.late_informers import LateInformers
+from vnodeslice._controller.reader import ApiReader
 from vnodeslice._controller.singleton import Singleton
 from vnodeslice._controller.watches import watches_of
+from vnodeslice._controller.write_log import WriteLog
 from vnodeslice._controller.writer import GatedWriter
 from vnodeslice._informer.factory import InformerFactory
-from vnodeslice._informer.resource import Resource
+from vnodeslice._informer.group import InformerGroup, InformerSpec
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Cancelled, Credentials
@@ -50,6 +54,8 @@ class Settings:
     context: str | None
     health_host: str | None
     health_port: int | None
+    all_namespaces: bool
+    write_timeout: float | None
 
 
 class Manager:
@@ -69,8 +75,19 @@ class Manager:
         ticker.steps += [self._monitor.assess, self._publish_watches]
         self._watches_of: object = None
         self._settings = settings
-        self._writer = GatedWriter(machine.gate, ticker, field_manager=settings.member.spec.ring)
-        self.new_backend = partial(GatedBackend, machine.gate, guard, ticker, self.informers, self._writer)
+        self._groups: dict[InformerSpec, InformerGroup] = {}
+        self.informers.on_redundant = self._remove_redundant
+        watches = DependencyWatches(
+            self.informers, self._late, ticker, all_namespaces=settings.all_namespaces
+        )
+        self._monitor.dependency_watches = watches.in_use
+        ticker.steps.append(watches.close_idle)
+        spec = settings.member.spec
+        writer = GatedWriter(machine.gate, ticker, field_manager=spec.ring, timeout=settings.write_timeout)
+        events = EventRecorder(spec.ring, spec.identity)
+        self.services = Services(
+            machine.gate, guard, ticker, self.informers, ApiReader(watches), writer, WriteLog(), events
+        )
         self._status = StatusLog(machine)
         self.driver.observers.append(self._status.observe)
         ticker.steps.append(self._status.summarize)
@@ -86,52 +103,58 @@ class Manager:
             )
             self.driver.observers.append(self._health.metrics.observe)
 
-    def informer(self, resource: Resource, namespace: str, *, sharded: bool, owner: str) -> SharedInformer:
-        if self.ticker.loop is not None and not self.ticker.on_loop():
-            raise RuntimeError("once a member runs, informers and controllers must be made on its event loop")
-        if (informer := self.informers.find(resource, namespace, sharded, owner)) is None:
-            refused = [each for each in self.informers if each.refusal and not each.reflector]
+    def informer(self, spec: InformerSpec) -> InformerGroup:
+        self.check_on_loop()
+        if (group := self._groups.get(spec)) is None:
+            refused = [each for each in self._groups.values() if each.refusal]
             for oldest in refused[:-_MAX_REFUSED_INFORMERS]:
                 self.close_informer(oldest)
-            shard_selector = self._settings.member.shard_selector
-            informer = SharedInformer(resource, namespace, sharded, owner, shard_selector=shard_selector)
-            informer.late = self._late.discovery is not None
-            informer.store.status.needed = not informer.late
-            self.informers.add(informer)
-            self.machine.slices.add_store(informer.store, _clock.now(), late=informer.late)
-        self.connect_informer(informer)
-        return informer
+            group = InformerGroup(spec, shard_selector=self._settings.member.shard_selector)
+            self._groups[spec] = group
+            for informer in group:
+                informer.late = self._late.discovery is not None
+                informer.store.status.needed = not informer.late
+                self.informers.add(informer)
+                self.machine.slices.add_store(informer.store, _clock.now(), late=informer.late)
+        self.connect_informer(group)
+        return group
 
-    def connect_informer(self, informer: SharedInformer) -> None:
-        self._late.connect(informer)
+    def check_on_loop(self) -> None:
+        if self.ticker.loop is not None and not self.ticker.on_loop():
+            raise RuntimeError("once a member runs, informers and controllers must be made on its event loop")
+
+    def connect_informer(self, group: InformerGroup) -> None:
+        for informer in group:
+            self._late.connect(informer)
 
     def expects_first_slices(self) -> bool:
         return self.machine.expects_first_slices(_clock.now())
 
-    def close_informer(self, informer: SharedInformer) -> None:
-        if not informer.used_by_controller and not informer.closed:
-            self.machine.slices.barrier.remove_store(informer.store)
-            self.informers.remove(informer)
+    def close_informer(self, group: InformerGroup) -> None:
+        if not group.first.used_by_controller and not group.first.closed:
+            del self._groups[group.spec]
+            for informer in group:
+                self._remove(informer)
         self.ticker.wake()
 
     def add_controller(self, dispatcher: Dispatcher) -> None:
         if self.machine.has_joined:
             dispatcher.check_ring(self.machine.slices.spec)
         self.controllers[dispatcher.name] = dispatcher
-        for informer in dispatcher.informers:
+        for informer in dispatcher.caches:
             informer.used_by_controller = informer.store.status.needed = True
-        self._monitor.queues[dispatcher.name] = dispatcher.queue
         self.machine.slices.deletion_checks.append(dispatcher.queue.has_deletions)
         self.driver.ring_checks.append(dispatcher.check_ring)
-        self.driver.observers.append(dispatcher.queue.observe)
+        self.driver.observers.append(dispatcher.dependencies.observe)
         self.ticker.steps.append(lambda now: dispatcher.start_work())
-        if self._health is not None:
-            dispatcher.on_reconciled = self._health.add_controller(dispatcher)
-        dispatcher.start()
+        self._add_queue(dispatcher)
+
+    def add_daemon(self, daemon: Daemon) -> None:
+        self.ticker.steps.append(daemon.start_work)
+        self._add_queue(daemon)
 
     def add_singleton(self, singleton: Singleton) -> None:
         self.singletons[singleton.name] = singleton
-        self.driver.observers.append(singleton.observe)
         self.ticker.steps.append(lambda now: singleton.start_if_owned())
         self.ticker.call_soon(self.ticker.wake)
 
@@ -158,7 +181,9 @@ class Manager:
             stack.push_async_callback(self.informers.close)
             stack.push_async_callback(self.ticker.close)
             discovery = Discovery(connection)
-            self._writer.connect(connection, discovery)
+            self.services.writer.connect(connection, discovery)
+            self.services.reader.connect(connection, discovery)
+            await stack.enter_async_context(self.services.events.sending(connection))
             guard = self._guard
             guard.start()
             stack.callback(guard.stop_if_idle)
@@ -180,6 +205,22 @@ class Manager:
                 self._publish_watches(_clock.now())
 
             await driver.run(client, check_access, heartbeats.perform)
+
+    def _add_queue(self, runner: Dispatcher | Daemon) -> None:
+        self._monitor.queues[runner.name] = runner.queue
+        self.driver.observers.append(runner.queue.observe)
+        if self._health is not None:
+            runner.on_reconciled = self._health.add_controller(runner)
+        runner.start()
+
+    def _remove(self, informer: SharedInformer) -> None:
+        self.machine.slices.barrier.remove_store(informer.store)
+        self.informers.remove(informer)
+
+    def _remove_redundant(self, informer: SharedInformer) -> None:
+        for group in self._groups.values():
+            group.discard(informer)
+        self._remove(informer)
 
     def _publish_watches(self, now: float) -> None:
         parts = [(each, each.api, each.store.status.needed) for each in self.informers], len(self.singletons)

@@ -3,20 +3,27 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Self
 
 from vnodeslice import _clock
 from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, MemberSpec
 from vnodeslice._api.ranges import point_of_object
-from vnodeslice._arguments import check_flag, check_integer, check_label, check_seconds, check_text
-from vnodeslice._controller.gated_backend import current_backend, wait_on_thread
+from vnodeslice._arguments import (
+    check_flag,
+    check_integer,
+    check_label,
+    check_seconds,
+    check_text,
+    namespaces,
+)
+from vnodeslice._controller.gated_backend import GatedBackend, WorkOptions, current_backend, wait_on_thread
 from vnodeslice._controller.held import Held
 from vnodeslice._controller.informer import Informer
 from vnodeslice._controller.manager import Manager, Settings
+from vnodeslice._informer.group import InformerGroup, InformerSpec
 from vnodeslice._informer.resource import Resource, as_resource
-from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._membership.gate import Hold, NotOwned
 from vnodeslice._membership.state_machine import MemberConfig
 
@@ -35,7 +42,7 @@ class Member:
         namespace: str | None = None,
         identity: str | None = None,
         weight: int = 100,
-        watch_namespace: str | None = None,
+        watch_namespace: str | Iterable[str] | None = None,
         create_ring: bool = False,
         shard_selector: bool = False,
         shutdown_timeout: float = 25.0,
@@ -43,12 +50,16 @@ class Member:
         health_host: str | None = None,
         kubeconfig: str | os.PathLike[str] | None = None,
         context: str | None = None,
+        write_timeout: float | None = None,
     ) -> None:
         check_label("ring", ring, MAX_RING_NAME_LENGTH)
         if namespace is not None:
             check_label("namespace", namespace)
-        if watch_namespace not in (None, ""):
-            check_label("watch_namespace", watch_namespace)
+        self._watch_namespaces = namespaces(
+            "watch_namespace", "" if watch_namespace is None else watch_namespace
+        )
+        if write_timeout is not None:
+            check_seconds("write_timeout", write_timeout)
         check_flag("create_ring", create_ring)
         check_flag("shard_selector", shard_selector)
         if not isinstance(kubeconfig, str | os.PathLike | None):
@@ -66,10 +77,14 @@ class Member:
             address = _address(health_host, health_port)
         spec = MemberSpec(ring=ring, identity=identity, weight=weight, address=address, defers_moves=True)
         config = MemberConfig(spec, shutdown_timeout, shard_selector, create_ring)
-        self._manager = Manager(Settings(config, namespace, kubeconfig, context, health_host, health_port))
+        everywhere = self._watch_namespaces == ("",)
+        self._manager = Manager(
+            Settings(
+                config, namespace, kubeconfig, context, health_host, health_port, everywhere, write_timeout
+            )
+        )
         self._machine, self._ticker = self._manager.machine, self._manager.ticker
-        self._watch_namespace = watch_namespace or ""
-        self._informers: dict[SharedInformer, Informer] = {}
+        self._informers: dict[InformerGroup, Informer] = {}
         self._task: asyncio.Task[None] | None = None
         self._users = 0
 
@@ -92,7 +107,7 @@ class Member:
         return self._machine.leaving
 
     def informer(
-        self, resource: str | Resource, *, sharded: bool = True, namespace: str | None = None
+        self, resource: str | Resource, *, sharded: bool = True, namespace: str | Iterable[str] | None = None
     ) -> Informer:
         """Return a cache of a resource. Equal calls share one. Any thread may call it.
 
@@ -115,28 +130,33 @@ class Member:
         return not self._machine.gate.refusal(self._point(key), _clock.now())
 
     @asynccontextmanager
-    async def hold(self, key: str, *, wait: bool = False) -> AsyncIterator[Held]:
+    async def hold(self, key: str, *, wait: bool = False, daemon: bool = False) -> AsyncIterator[Held]:
         """Work on a key of the ring: `namespace/name`, or a uid if it is sharded by UID.
 
         Raises NotOwned if the key is not this member's now. With `wait` it waits for the key instead, and
         raises only once the member leaves. The slice is not released until the block ends. A block that
         outlasts the lease, or the drain timeout of a leaving member, is cancelled and raises NotOwned too.
+        A `daemon` block may run for ever: it is not counted as load, and is also cancelled for a move.
         """
         check_flag("wait", wait)
+        check_flag("daemon", daemon)
         gate, task = self._machine.gate, asyncio.current_task()
         if task is None or not self._ticker.on_loop():
             raise RuntimeError("hold() works only inside `async with member`, on its event loop")
-        hold = await self._take_hold(key, wait)
-        hold.cancel = task.cancel
+        hold = await self._take_hold(key, wait, daemon)
+        hold.heeds_draining = daemon
         cancelling = task.cancelling()
         cancelled = False
-        backend = self._manager.new_backend(key, hold, None)
+        backend = GatedBackend(self._manager.services, key, hold, None, WorkOptions())
+        backend.cancel_through(task)
+        held = Held(key, backend)
         outer = current_backend.get()
         try:
             try:
                 current_backend.set(backend)
                 with backend.running(task):
-                    yield Held(key, backend)
+                    yield held
+                held._unawaited.check()
             finally:
                 current_backend.set(outer)
                 await backend.finish()
@@ -193,7 +213,7 @@ class Member:
                 await asyncio.shield(self._task)
             raise
 
-    async def _take_hold(self, key: str, wait: bool) -> Hold:
+    async def _take_hold(self, key: str, wait: bool, daemon: bool) -> Hold:
         """Even without `wait`, this waits out the short pause in which a slice tries to move."""
         gate = self._machine.gate
 
@@ -211,7 +231,7 @@ class Member:
         while True:
             await self._ticker.until(decided)
             try:
-                return gate.hold(self._point(key), _clock.now())
+                return gate.hold(self._point(key), _clock.now(), daemon=daemon)
             except NotOwned:
                 if not wait or self.leaving or self._ticker.stopped:
                     raise
@@ -222,26 +242,28 @@ class Member:
             i.late or i.refusal or i.store.is_filled() for i in self._manager.informers
         )
 
-    def _informer(self, resource: Resource, sharded: bool, namespace: str | None) -> Informer:
-        shared = self._shared_informer(resource, sharded=sharded, namespace=namespace)
-        self._informers = {
-            each: informer
-            for each, informer in self._informers.items()
-            if not informer._closed and not each.closed
-        }
-        if shared not in self._informers:
-            self._informers[shared] = Informer(shared, self._manager)
-        return self._informers[shared]
+    def _informer(self, resource: Resource, sharded: bool, namespace: str | Iterable[str] | None) -> Informer:
+        group = self._group(resource, sharded=sharded, namespace=namespace)
+        if group not in self._informers or self._informers[group]._closed:
+            self._informers = {
+                each: known for each, known in self._informers.items() if not each.first.closed
+            }
+            self._informers[group] = Informer(group, self._manager)
+        return self._informers[group]
 
-    def _shared_informer(
-        self, resource: Resource, *, sharded: bool, namespace: str | None = None, owner: str = ""
-    ) -> SharedInformer:
-        if namespace:
-            check_label("namespace", namespace)
+    def _group(
+        self,
+        resource: Resource,
+        *,
+        sharded: bool,
+        namespace: str | Iterable[str] | None = None,
+        owner: str = "",
+        finalizer: str = "",
+    ) -> InformerGroup:
         if resource.key is not None and not sharded:
             raise ValueError("key= places objects in slices, so it means nothing to an unsharded informer")
-        namespace = self._watch_namespace if namespace is None else namespace
-        return self._manager.informer(resource, namespace, sharded=sharded, owner=owner)
+        scope = self._watch_namespaces if namespace is None else namespaces("namespace", namespace)
+        return self._manager.informer(InformerSpec(resource, scope, sharded, owner, finalizer))
 
     def _point(self, key: str) -> int:
         if not isinstance(key, str):

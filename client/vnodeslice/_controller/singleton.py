@@ -1,7 +1,6 @@
 """A task that runs once in the whole ring, on the member that owns the slice of its name."""
 
 import asyncio
-import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +10,15 @@ from typing import Any
 from vnodeslice import _clock
 from vnodeslice._api.ranges import point_of
 from vnodeslice._arguments import is_async, takes
-from vnodeslice._controller.gated_backend import BackendFactory
-from vnodeslice._controller.held import Held
+from vnodeslice._controller.gated_backend import GatedBackend, Services, WorkOptions
+from vnodeslice._controller.held import BlockingHeld, Held
 from vnodeslice._kube.backoff import backoff
 from vnodeslice._kube.errors import describe_error
-from vnodeslice._membership.actions import Notification, SliceClosed
+from vnodeslice._logging import LIBRARY_LOGGER, WorkLogger
 from vnodeslice._membership.deferred_move import DeferredMove
 from vnodeslice._membership.gate import Hold, NotOwned, Ownership
 from vnodeslice._membership.slices import SliceTracker
-from vnodeslice._membership.ticker import Ticker
 from vnodeslice._membership.work_queue import FAILING_ATTEMPTS, FAILING_SECONDS
-
-log = logging.getLogger("vnodeslice")
 
 _MAX_RETRY_SECONDS = 60.0
 
@@ -31,16 +27,16 @@ class Singleton:
     def __init__(
         self,
         slices: SliceTracker,
-        ticker: Ticker,
-        new_backend: BackendFactory,
+        services: Services,
+        options: WorkOptions,
         name: str,
         function: Callable[..., Any],
     ) -> None:
         self.name = name
         self._slices = slices
         self._gate = slices.gate
-        self._ticker = ticker
-        self._new_backend = new_backend
+        self._services = services
+        self._options = options
         self._function = function if takes(function, 1) else _ignoring_held(function)
         self._executor = ThreadPoolExecutor(thread_name_prefix=f"vnodeslice-{name}")
         self._hold: Hold | None = None
@@ -72,22 +68,18 @@ class Singleton:
             return
         if ownership.asks_work_to_stop and ownership.move is self._stopped_for:
             return
-        hold = self._hold = gate.hold(point, now, singleton=True)
-        log.info("Starting the singleton %r with token %d", self.name, hold.ownership.epoch)
-        task = self._ticker.spawn(self._run(hold))
-        hold.cancel = task.cancel
+        hold = self._hold = gate.hold(point, now, daemon=True)
+        backend = GatedBackend(self._services, self.name, hold, self._executor, self._options)
+        log = WorkLogger(LIBRARY_LOGGER, backend.controller, self.name, backend.token)
+        log.info("Starting the singleton %r with token %d", self.name, backend.token)
+        task = self._services.ticker.spawn(self._run(hold, backend, log))
+        backend.cancel_through(task)
         task.add_done_callback(lambda _: self._ended(hold))
 
-    def observe(self, notification: Notification) -> None:
-        """A singleton may run for ever, so it is cancelled as soon as its slice closes."""
-        hold = self._hold
-        if isinstance(notification, SliceClosed) and hold and hold.ownership is notification.ownership:
-            self._gate.revoke(hold, hold.ownership.closed_message)
-
-    async def _run(self, hold: Hold) -> None:
-        began, backend = _clock.now(), self._new_backend(self.name, hold, self._executor)
+    async def _run(self, hold: Hold, backend: GatedBackend, log: WorkLogger) -> None:
+        began, held = _clock.now(), (Held if is_async(self._function) else BlockingHeld)(self.name, backend)
         try:
-            await backend.call_handler(self._function, Held(self.name, backend))
+            await backend.call_handler(self._function, held)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             self._failures = 1 if _clock.now() - began > _MAX_RETRY_SECONDS else self._failures + 1
             if hold.revoked_because or isinstance(error, NotOwned):
@@ -109,7 +101,7 @@ class Singleton:
     def _ended(self, hold: Hold) -> None:
         self._hold = None
         self._gate.end(hold, _clock.now())
-        self._ticker.wake()
+        self._services.ticker.wake()
 
 
 def _ignoring_held(function: Callable[[], Any]) -> Callable[[Held], Any]:

@@ -26,6 +26,8 @@ def _describe(informer: SharedInformer) -> str:
         parts.append(f"in the namespace {informer.namespace}" if informer.namespace else "in all namespaces")
     if resource.label_selector:
         parts.append(f"with the labels {_sorted_terms(resource.label_selector)}")
+    if informer.view is not None:
+        parts.append(f"or the finalizer {informer.view.finalizer}")
     if resource.field_selector:
         parts.append(f"with the fields {_sorted_terms(resource.field_selector)}")
     if informer.owner:

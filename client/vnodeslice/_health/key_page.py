@@ -8,18 +8,25 @@ from vnodeslice._api.ranges import point_of
 from vnodeslice._arguments import object_key
 from vnodeslice._informer.cache import NOWHERE
 from vnodeslice._informer.factory import InformerFactory
+from vnodeslice._informer.group import InformerGroup
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.errors import printable
 from vnodeslice._membership.state_machine import MemberStateMachine
 from vnodeslice._membership.work_queue import WorkQueue
 
 
-class ControllerStatus(Protocol):
-    name: str
-    informer: SharedInformer
-    queue: WorkQueue
+class _Caches(Protocol):
+    primary: InformerGroup
 
     def point(self, key: str) -> int | None: ...
+
+
+class ControllerStatus(Protocol):
+    name: str
+    queue: WorkQueue
+
+    @property
+    def caches(self) -> _Caches: ...
 
 
 def key_page(
@@ -84,10 +91,10 @@ def _locate(shard_by: ShardBy, controllers: list[ControllerStatus], key: str) ->
     if shard_by != "UID":
         return key, point_of(shard_by, key)
     if "/" in key:
-        points = (controller.point(key) for controller in controllers)
+        points = (controller.caches.point(key) for controller in controllers)
         return key, next((point for point in points if point is not None), NOWHERE)
     point = point_of(shard_by, key)
-    segments = (controller.informer.store.cache.segments.at(point) for controller in controllers)
+    segments = (each.store.cache.segments.at(point) for c in controllers for each in c.caches.primary)
     names = (e.key for segment in segments if segment for e in segment.entries.values() if e.uid == key)
     return next(names, key), point
 
@@ -108,7 +115,7 @@ def _controller(controller: ControllerStatus, key: str, point: int, now: float) 
     due = item.due if item else math.inf
     return {
         "name": controller.name,
-        "cached": key in controller.informer.store.cache.entries,
+        "cached": controller.caches.primary.entry(key) is not None,
         "queueDepth": controller.queue.depth,
         "state": item.state if item else "idle",
         "dueSeconds": round(max(0.0, due - now), 3) if due < math.inf else None,

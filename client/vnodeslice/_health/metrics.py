@@ -1,11 +1,14 @@
 """A member's Prometheus metrics."""
 
+import collections
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from vnodeslice import _clock
+from vnodeslice._informer.dependency_watch import DependencyWatch
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._membership.actions import Notification, SliceOpened
 from vnodeslice._membership.gate import Stage
@@ -84,5 +87,14 @@ class Metrics:
             informers = [informer for informer in self._informers if informer.resource.name == name]
             objects.add_metric([name], sum(len(each.store.cache.entries) for each in informers))
             lists.add_metric([name], sum(each.reflector.lists for each in informers if each.reflector))
+        dependencies = GaugeMetricFamily(
+            "vnodeslice_dependencies", "Reads that wake a key when they change.", labels=["resource"]
+        )
+        counts: collections.Counter[str] = collections.Counter()
+        for (name, _), watch in self._informers.dependency_watches.items():
+            counts[name] += cast(DependencyWatch, watch.store).dependents
+        for name, count in counts.items():
+            dependencies.add_metric([name], count)
+        yield dependencies
         yield objects
         yield lists

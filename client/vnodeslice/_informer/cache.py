@@ -12,6 +12,10 @@ from vnodeslice._api.ranges import Range, RangeMap
 Version = int | str
 NOWHERE = -1  # This is the hash of an object that belongs to no slice, such as a child without a parent.
 
+Revision = tuple[str, str]
+"""One change of one object: its uid, and its new resourceVersion or else DELETED."""
+DELETED = "deleted"
+
 
 class Entry(msgspec.Struct, gc=False):
     """One version of one object. It is kept as JSON, which is compact and which no handler can change."""
@@ -22,6 +26,14 @@ class Entry(msgspec.Struct, gc=False):
     point: int
     parent: str  # This is the key of the object whose reconcile this object triggers, if that is another.
     json: bytes | msgspec.Raw  # A Raw keeps the whole page or line that it came in alive.
+    written: int = 0  # This member's latest write gave the object this version, which may be yet to arrive.
+
+    def may_be_newer_than(self, version: Version) -> bool:
+        ordered = isinstance(self.version, int) and isinstance(version, int)
+        return cast(int, self.version) > cast(int, version) if ordered else self.version != version
+
+    def revision(self, *, deleted: bool = False) -> Revision:
+        return self.uid, DELETED if deleted else str(self.version)
 
 
 class Change(NamedTuple):
@@ -35,6 +47,12 @@ class Change(NamedTuple):
     low_priority: bool = False
     created: bool = False  # The watch showed the creation of `new` while its slice was open.
     moved: bool = False  # The object still exists, and has come from another hash or gone to one.
+    single: bool = False  # The watch showed this change, so it does not stand for several.
+
+    @property
+    def revision(self) -> Revision | None:
+        """The one write that made this change, if that is known."""
+        return self.entry.revision(deleted=self.new is None) if self.single else None
 
     @property
     def entry(self) -> Entry:
@@ -101,14 +119,15 @@ class Cache:
         entry.json = bytes(entry.json)
         if old is not None:
             # Reuse the old strings, which the dicts keep alive anyway.
-            entry.key, entry.uid = old.key, old.uid
+            entry.key, entry.uid, entry.written = old.key, old.uid, old.written
             if old.parent != entry.parent:
                 self._unlink(old)
         self.entries[entry.key] = segment.entries[entry.key] = entry
         if entry.parent:
             self._children.setdefault(entry.parent, {})[entry.key] = None
         if segment.open or not low_priority:
-            self.deliver(segment, Change(old, entry, created=bool(added), moved=moved))
+            change = Change(old, entry, created=bool(added), moved=moved, single=added is not None)
+            self.deliver(segment, change)
 
     def remove(self, old: Entry, last: Entry | None = None, *, moved: bool = False) -> None:
         """Remove an object. `last` is its final state, if that is known."""
@@ -117,7 +136,7 @@ class Cache:
         self._unlink(old)
         if segment is not None:
             del segment.entries[old.key]
-            self.deliver(segment, Change(last or old, None, moved=moved))
+            self.deliver(segment, Change(last or old, None, moved=moved, single=last is not None))
 
     def deliver(self, segment: Segment, change: Change) -> None:
         if segment.open:

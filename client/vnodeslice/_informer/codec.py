@@ -9,6 +9,7 @@ import msgspec
 
 from vnodeslice._api.hashing import hash_key, shard_key
 from vnodeslice._api.kinds import ShardBy
+from vnodeslice._api.labels import LabelSelector
 from vnodeslice._api.ranges import point_of_object
 from vnodeslice._informer.cache import NOWHERE, Entry, Version
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 _MAX_DEPTH = 500
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[][{}]')
+
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
 
 
 class _OwnerReference(msgspec.Struct, rename="camel", gc=False):
@@ -37,6 +40,18 @@ class _Metadata(msgspec.Struct, rename="camel", gc=False):
 
 class _PartialObject(msgspec.Struct, gc=False):
     metadata: _Metadata
+
+
+class Selection(msgspec.Struct, rename="camel", gc=False):
+    """The metadata by which objects are selected."""
+
+    labels: dict[str, str] | None = None
+    finalizers: list[str] | None = None
+    deletion_timestamp: str | None = None
+
+
+class _SelectedObject(msgspec.Struct, gc=False):
+    metadata: Selection
 
 
 class WatchEvent(msgspec.Struct, gc=False):
@@ -68,13 +83,18 @@ class Page(msgspec.Struct, gc=False):
 def _decoder(kind: type[T]) -> Callable[[bytes | msgspec.Raw], T]:
     decode = msgspec.json.Decoder(kind).decode
 
-    def at_any_depth(json: bytes | msgspec.Raw) -> T:
+    def leniently(json: bytes | msgspec.Raw) -> T:
         try:
             return decode(json)
-        except RecursionError:
-            return decode(_truncate_nesting(bytes(json)))
+        except (RecursionError, msgspec.DecodeError):
+            return decode(_replace_lone_surrogates(_truncate_nesting(bytes(json))))
 
-    return at_any_depth
+    return leniently
+
+
+def _replace_lone_surrogates(json: bytes) -> bytes:
+    """A raw field can hold half a surrogate pair. Go's decoder reads that as U+FFFD too."""
+    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], json)
 
 
 def _truncate_nesting(json: bytes) -> bytes:
@@ -99,7 +119,13 @@ def _truncate_nesting(json: bytes) -> bytes:
 decode_event = _decoder(WatchEvent)
 decode_page = _decoder(Page)
 _decode_partial_object = _decoder(_PartialObject)
+_decode_selected_object = _decoder(_SelectedObject)
+decode_object = _decoder(dict[str, Any])
 _decode_fields = _decoder(dict[str, msgspec.Raw])
+
+
+def decode_selection(json: bytes | msgspec.Raw) -> Selection:
+    return _decode_selected_object(json).metadata
 
 
 def parse_version(text: str) -> Version:
@@ -133,18 +159,36 @@ class Parent:
 
 
 @dataclass(frozen=True)
+class FinalizerView:
+    """Shows the objects that match a label selector or carry a finalizer. No server can select that way."""
+
+    selector: LabelSelector
+    finalizer: str
+
+    def shows(self, json: msgspec.Raw) -> bool:
+        selection = decode_selection(json)
+        return self.selector.matches(selection.labels or {}) or self.finalizer in (selection.finalizers or ())
+
+    def selects(self, json: bytes | msgspec.Raw) -> bool:
+        return self.selector.matches(decode_selection(json).labels or {})
+
+
+@dataclass(frozen=True)
 class Placement:
     """Computes the hash of each of an informer's objects. Without `shard_by`, every hash is 0."""
 
     shard_by: ShardBy | None
     parent: Parent | None = None
     key: KeyFunction | None = None
+    view: FinalizerView | None = None
 
     def entry(self, json: msgspec.Raw) -> Entry:
         metadata = _decode_partial_object(json).metadata
         shard_by, parent = self.shard_by, ""
         if shard_by is None:
             point = 0
+        elif self.view is not None and not self.view.shows(json):
+            point = NOWHERE
         elif self.key is not None:
             parent = self.key(_LazyObject(json)) or ""
             point = point_of_object(shard_by, parent) if parent else NOWHERE

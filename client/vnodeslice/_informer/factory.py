@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 from vnodeslice._api.hashing import ShardBy
 from vnodeslice._informer.reflector import Reflector
-from vnodeslice._informer.resource import Resource
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.discovery import Discovery
 from vnodeslice._kube.errors import ConfigurationError
@@ -14,16 +13,15 @@ from vnodeslice._kube.errors import ConfigurationError
 
 class InformerFactory:
     def __init__(self, shard_by: Callable[[], ShardBy], wake: Callable[[], None]) -> None:
+        self.dependency_watches: dict[tuple[str, str], SharedInformer] = {}
+        """These cache nothing. Their keys are a resource's name and a namespace."""
+        self.on_redundant: Callable[[SharedInformer], None] = self.remove
         self._informers: list[SharedInformer] = []
         self._shard_by = shard_by
         self._wake = wake
 
     def __iter__(self) -> Iterator[SharedInformer]:
         return iter(self._informers)
-
-    def find(self, resource: Resource, namespace: str, sharded: bool, owner: str) -> SharedInformer | None:
-        wanted = (resource, namespace, sharded, owner)
-        return next((i for i in self if (i.resource, i.namespace, i.store.sharded, i.owner) == wanted), None)
 
     def add(self, informer: SharedInformer) -> None:
         self._informers.append(informer)
@@ -42,10 +40,13 @@ class InformerFactory:
         return sum(each.store.status.cpu_seconds for each in self)
 
     def reflectors(self) -> list[Reflector]:
-        return [informer.reflector for informer in self if informer.reflector is not None]
+        informers = (*self, *self.dependency_watches.values())
+        return [informer.reflector for informer in informers if informer.reflector is not None]
 
     async def connect(self, informer: SharedInformer, discovery: Discovery) -> None:
         await informer.connect(discovery, self._shard_by, self._wake, self._relist_children)
+        if informer.redundant:
+            self.on_redundant(informer)
         self._wake()
 
     async def connect_all(self, discovery: Discovery) -> None:

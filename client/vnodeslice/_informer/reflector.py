@@ -42,8 +42,8 @@ _FIRST_AUDIT_ITEMS = 1000
 _MAX_AUDIT_ITEMS = 10_000
 _YIELD_ITEMS = 1000
 
-_METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
-_METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
+METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
+METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
 _NOT_SERVED = "the API server does not serve it. Was its CRD deleted, or is this version no longer served?"
 _RNG = SystemRandom()
 
@@ -145,9 +145,9 @@ class Reflector:
         self.stop()
         await asyncio.gather(*(task for _, task in self._tasks.values()), return_exceptions=True)
 
-    async def try_list(self) -> Version:
+    async def try_list(self, **selectors: str) -> Version:
         """List one item with the informer's selectors, and return the version of that consistent read."""
-        return await self._read_version(self._target.path, self._selectors)
+        return await self._read_version(self._target.path, {**self._selectors, **selectors})
 
     def _set_target(self, target: ListTarget) -> None:
         self._target = target
@@ -182,7 +182,7 @@ class Reflector:
 
     async def _read_version(self, path: str, selectors: Params) -> Version:
         body = await self._transport.request(
-            "GET", path, params={**selectors, "limit": 1}, accept=_METADATA_LIST, timeout=_PROBE_SECONDS
+            "GET", path, params={**selectors, "limit": 1}, accept=METADATA_LIST, timeout=_PROBE_SECONDS
         )
         return decode_page(body).version
 
@@ -204,8 +204,8 @@ class Reflector:
         try:
             if self._rediscover is not None and listing.purpose is Purpose.RELIST and self.lists > 1:
                 self._set_target(await self._rediscover())
-            version = None
-            if self._use_watch_list and listing.purpose is not Purpose.AUDIT:
+            version = None if self.store.keeps_objects else await self._current_version()
+            if version is None and self._use_watch_list and listing.purpose is not Purpose.AUDIT:
                 version = await self._watch_list(listing)
             if version is None:
                 version = await self._list_by_pages(listing)
@@ -252,7 +252,7 @@ class Reflector:
     async def _list_by_pages(self, listing: Listing) -> Version:
         placement = self._placement()
         audit = listing.purpose is Purpose.AUDIT
-        accept = _METADATA_LIST if audit or self._target.metadata_only else JSON
+        accept = METADATA_LIST if audit or self._target.metadata_only else JSON
         limit = self._audit_limit if audit else _FIRST_PAGE_ITEMS
         params: dict[str, str | int] = {**self._selectors, **self._shards(listing)}
         while True:
@@ -372,7 +372,7 @@ class Reflector:
         return self._transport.stream(
             self._target.path,
             params={**self._selectors, **common, **params},
-            accept=_METADATA if self._target.metadata_only else JSON,
+            accept=METADATA if self._target.metadata_only else JSON,
             read_timeout=seconds + SILENCE_MARGIN_SECONDS,
         )
 

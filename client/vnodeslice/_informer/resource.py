@@ -6,10 +6,6 @@ from typing import Any
 
 from vnodeslice._arguments import check_flag, check_function
 from vnodeslice._informer.codec import KeyFunction
-from vnodeslice._informer.models import Model, to_model
-from vnodeslice._informer.plain import to_plain
-
-__all__ = ["Model", "Object", "Resource", "as_resource", "to_model", "to_plain"]
 
 Object = dict[str, Any]
 

@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from vnodeslice._api.hashing import ShardBy
+from vnodeslice._api.labels import LabelSelector
 from vnodeslice._arguments import object_key
 from vnodeslice._informer.cache import Entry
-from vnodeslice._informer.codec import Parent, Placement
+from vnodeslice._informer.codec import FinalizerView, Parent, Placement, decode_selection
 from vnodeslice._informer.reflector import ListTarget, Reflector
 from vnodeslice._informer.resource import Object, Resource
 from vnodeslice._informer.store import InformerStore
@@ -21,14 +22,35 @@ from vnodeslice._kube.errors import ApiError, ConfigurationError, printable
 log = logging.getLogger("vnodeslice")
 
 
+async def missing_to_watch(discovery: Discovery, api: ApiResource, namespace: str) -> str:
+    """Describe the permissions that a watch needs and the account lacks, or return ""."""
+    needed = [Permission(verb, api.group, api.plural, namespace) for verb in ("list", "watch")]
+    return await missing_permissions(discovery.transport, needed)
+
+
 class SharedInformer:
     def __init__(
-        self, resource: Resource, namespace: str, sharded: bool, owner: str, *, shard_selector: bool = False
+        self,
+        resource: Resource,
+        namespace: str,
+        sharded: bool,
+        owner: str,
+        *,
+        shard_selector: bool = False,
+        finalizer: str = "",
+        namespaces: tuple[str, ...] = (),
+        store: InformerStore | None = None,
     ) -> None:
+        """`namespaces` are those of all informers in its group."""
         self.resource = resource
         self.namespace = namespace
         self.owner = owner  # If set, each object is placed in the slice of its controller of this resource.
-        self.store = InformerStore(
+        self.view: FinalizerView | None = None
+        if finalizer and resource.label_selector:
+            self.view = FinalizerView(LabelSelector.parse(resource.label_selector), finalizer)
+        self.redundant = False  # The resource is cluster-scoped, and the first of its group watches it.
+        self._namespaces = namespaces or (namespace,)
+        self.store = store or InformerStore(
             resource.name,
             sharded=sharded,
             auditable=resource.key is None or resource.metadata_only,
@@ -64,6 +86,24 @@ class SharedInformer:
     def covers(self, namespace: str) -> bool:
         return not namespace or self.namespace in ("", namespace)
 
+    def scope(self, namespace: str) -> str:
+        """Return the namespace that an object of this resource has in its key."""
+        return namespace if self.api is None or self.api.namespaced else ""
+
+    def is_deleting(self, entry: Entry) -> bool:
+        selection = decode_selection(entry.json)
+        unselected = self.view is not None and not self.view.selector.matches(selection.labels or {})
+        return bool(selection.deletion_timestamp) or unselected
+
+    def decode_readable(self) -> dict[str, Object]:
+        values = {}
+        for entry in self.store.cache.readable():
+            try:
+                values[entry.key] = self.decode(entry)
+            except ValueError as error:
+                log.error("Leaving out an object: %s", error)
+        return values
+
     def point_of(self, entry: Entry) -> int:
         """Return the hash that this informer would give to another informer's object."""
         return self._placement().entry(msgspec.Raw(bytes(entry.json))).point
@@ -92,14 +132,14 @@ class SharedInformer:
         resource, name = self.resource, self.resource.name
         api, self.parent = await self._discover(discovery)
         namespace = self.namespace if api.namespaced else ""
-        needed = [Permission(verb, api.group, api.plural, namespace) for verb in ("list", "watch")]
+        if not api.namespaced and self.namespace != self._namespaces[0]:
+            self.redundant = True
+            return
         # With a selector on one name, permission for that name is enough. The trial list below checks it.
         by_name = "metadata.name=" in resource.field_selector
-        if not by_name and (missing := await missing_permissions(discovery.transport, needed)):
+        if not by_name and (missing := await missing_to_watch(discovery, api, namespace)):
             where = f"in the namespace {namespace!r}" if namespace else "across the cluster"
-            hint = (
-                "" if namespace or not api.namespaced else ", or watch one namespace only (watch_namespace=)"
-            )
+            hint = "" if namespace or not api.namespaced else ", or name the namespaces (watch_namespace=)"
             raise ConfigurationError(
                 f"too little RBAC: {where} this account lacks {missing}. "
                 f"Grant that with a {'Role' if namespace else 'ClusterRole'}{hint}"
@@ -108,6 +148,8 @@ class SharedInformer:
         async def rediscover() -> ListTarget:
             discovery.forget(name.rpartition("/")[0])
             found, self.parent = await self._discover(discovery)
+            if len(self._namespaces) > 1 and found.namespaced != api.namespaced:
+                raise ConfigurationError(f"{name} has come back with another scope; restart this member")
             old, self.api = self.api, found
             if old is not None and (old.kind, old.namespaced) != (found.kind, found.namespaced):
                 scope = "namespaced" if found.namespaced else "cluster-scoped"
@@ -120,7 +162,7 @@ class SharedInformer:
             discovery.transport, target, self.store, self._placement, wake, rediscover=rediscover
         )
         try:
-            await reflector.try_list()
+            await reflector.try_list(**({"labelSelector": resource.label_selector} if self.view else {}))
         except ApiError as error:
             if error.code in (400, 422):
                 raise ConfigurationError(f"a selector for {name} is refused: {error}") from None
@@ -156,14 +198,14 @@ class SharedInformer:
 
     def _placement(self) -> Placement:
         key = self._key if self.resource.key is not None else None
-        return Placement(self._shard_by() if self.store.sharded else None, self.parent, key)
+        return Placement(self._shard_by() if self.store.sharded else None, self.parent, key, self.view)
 
     def _target(self, api: ApiResource) -> ListTarget:
         resource = self.resource
         return ListTarget(
             resource.name,
             api.path(self.namespace),
-            resource.label_selector,
+            "" if self.view else resource.label_selector,
             resource.field_selector,
             resource.metadata_only,
             probe_path=api.path(self.namespace or "default"),

@@ -78,6 +78,8 @@ class InformerStore:
     Cancel a read once it is no longer `listing` or `probe`, and restart the watch when `watch_id` changes.
     """
 
+    keeps_objects = True
+
     def __init__(
         self, name: str = "", *, sharded: bool = True, auditable: bool = True, server_filters: bool = False
     ) -> None:

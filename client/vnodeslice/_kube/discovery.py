@@ -24,6 +24,7 @@ class ApiResource(NamedTuple):
     kind: str
     namespaced: bool
     verbs: tuple[str, ...] = ()
+    subresources: tuple[str, ...] = ()
 
     @property
     def group(self) -> str:
@@ -98,9 +99,18 @@ class Discovery:
                 f"the cluster has no resource {f'{api_version}/{wanted}'!r}, as it does not serve "
                 f"{api_version!r}. Is its CustomResourceDefinition installed? See `kubectl api-resources`."
             ) from None
+        resources = msgspec.json.decode(body, type=_ResourceList).resources or ()
+        names = [listed.name.partition("/") for listed in resources]
         return [
-            ApiResource(api_version, listed.name, listed.kind, listed.namespaced, tuple(listed.verbs or ()))
-            for listed in msgspec.json.decode(body, type=_ResourceList).resources or ()
+            ApiResource(
+                api_version,
+                listed.name,
+                listed.kind,
+                listed.namespaced,
+                tuple(listed.verbs or ()),
+                tuple(sub for parent, _, sub in names if parent == listed.name and sub),
+            )
+            for listed in resources
             if "/" not in listed.name
         ]
 

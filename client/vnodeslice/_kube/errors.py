@@ -1,6 +1,6 @@
 """The errors that a request to an API server can raise.
 
-Exception
+VnodesliceError
 ├── ConfigurationError   the user must fix an argument, a kubeconfig or RBAC
 ├── ApiError             the server answered with an error
 └── Unreachable          no complete answer came; a write may or may not have happened
@@ -30,11 +30,15 @@ def describe_error(error: BaseException) -> str:
     return printable(f"{type(error).__name__}: {text}"[:_MAX_DESCRIPTION_LENGTH])
 
 
-class ConfigurationError(Exception):
+class VnodesliceError(Exception):
+    """The base class of all of this library's exceptions."""
+
+
+class ConfigurationError(VnodesliceError):
     """A mistake in the setup that retrying cannot fix. The message says what is wrong, and how to fix it."""
 
 
-class Unreachable(Exception):
+class Unreachable(VnodesliceError):
     """A transport failure or a timeout. The request may have taken effect all the same."""
 
 
@@ -46,7 +50,7 @@ class _Status(msgspec.Struct):
     details: dict[str, Any] | None = None
 
 
-class ApiError(Exception):
+class ApiError(VnodesliceError):
     """An error response from an API server. `reason` is empty if the response was not a Status."""
 
     def __init__(
@@ -64,6 +68,8 @@ class ApiError(Exception):
         self.message = message
         self.details = details or {}
         self.retry_after = retry_after
+        # A gated write sets this if the error looks like a lost race, but a retry will meet it again.
+        self._lasting = False
 
     def __str__(self) -> str:
         head = f"{self.code} {self.reason}".rstrip()

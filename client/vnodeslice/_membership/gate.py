@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from vnodeslice._api.ranges import Range, RangeMap
+from vnodeslice._kube.errors import VnodesliceError
 from vnodeslice._membership.deferred_move import DeferredMove
 from vnodeslice._membership.lease import Lease
 from vnodeslice._membership.load_meter import LoadMeter, Usage
@@ -23,7 +24,7 @@ MIN_WRITE_SECONDS = 0.05
 LEASE_NOT_RENEWED = "the lease has not been renewed in time"
 
 
-class NotOwned(Exception):
+class NotOwned(VnodesliceError):
     """This member may not work on the key now. The message says why."""
 
     def __init__(self, *args: object, paused: bool = False) -> None:
@@ -76,12 +77,12 @@ class Ownership:
 
 @dataclass(eq=False, slots=True)
 class Hold:
-    """One running handler, singleton or `hold` block."""
+    """One running handler, daemon, singleton or `hold` block."""
 
     ownership: Ownership
     usage: Usage
     began: float
-    singleton: bool = False  # It may run for ever, so it is told to stop once a move waits for nothing else.
+    daemon: bool = False  # It may run for ever, so it is told to stop once a move waits for nothing else.
     cancel: Callable[[], object] | None = None  # The driver calls this for a CancelWork action.
     revoked_because: str = ""
     heeds_draining: bool = False  # The work has looked at `draining`. Its own thread may set this.
@@ -135,10 +136,15 @@ class Gate:
         """A slice is not released while one of its writes may still be committed."""
         return all(now >= write.settled_at for write in ownership.writes)
 
-    def write_timeout(self, ownership: Ownership, now: float) -> float:
-        """A write gets half of the time left, since it may take one timeout to arrive and one to run."""
-        end = min(self.lease.deadline, self._cancel_at(ownership), now + self._drain_timeout)
-        return min(MAX_WRITE_SECONDS, (end - now) / 2)
+    def write_timeout(self, ownership: Ownership, now: float, wanted: float | None = None) -> float:
+        """A write gets half of the time left, since it may take one timeout to arrive and one to run.
+
+        A timeout that the user has chosen may outlast the lease, but never the time allowed for a drain.
+        """
+        end = min(self._cancel_at(ownership), now + self._drain_timeout)
+        if wanted is None:
+            wanted = min(MAX_WRITE_SECONDS, (self.lease.deadline - now) / 2)
+        return min(wanted, (end - now) / 2)
 
     # Safety rule 4: a member works only before its deadline.
 
@@ -170,12 +176,12 @@ class Gate:
             return f"slice {ownership.slice} is about to be handed over"
         return "" if self.in_time(now) else LEASE_NOT_RENEWED
 
-    def hold(self, point: int, now: float, *, final_delete: bool = False, singleton: bool = False) -> Hold:
+    def hold(self, point: int, now: float, *, final_delete: bool = False, daemon: bool = False) -> Hold:
         why = self.refusal(point, now, final_delete=final_delete)
         ownership = self.ownerships.at(point)
         if why or ownership is None:
             raise NotOwned(why, paused=ownership is not None and ownership.stage is not Stage.DRAINING)
-        hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=not singleton), now, singleton)
+        hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=not daemon), now, daemon)
         ownership.holds[hold] = self._holds[hold] = None
         if ownership.asks_work_to_stop:
             hold.asked_at = now
@@ -202,11 +208,11 @@ class Gate:
         del hold.ownership.holds[hold], self._holds[hold]
         self._update_move(hold.ownership, now)  # A pause must begin before the next key can start.
 
-    def begin_write(self, hold: Hold, now: float) -> PendingWrite:
+    def begin_write(self, hold: Hold, now: float, wanted_timeout: float | None = None) -> PendingWrite:
         self.check(hold, now)
         ownership = hold.ownership
-        timeout = self.write_timeout(ownership, now)
-        if timeout < MIN_WRITE_SECONDS:
+        timeout = self.write_timeout(ownership, now, wanted_timeout)
+        if timeout < MIN_WRITE_SECONDS and timeout != wanted_timeout:
             raise NotOwned("too little time is left for a write")
         for settled in [write for write in ownership.writes if now >= write.settled_at]:
             del ownership.writes[settled]
@@ -278,6 +284,9 @@ class Gate:
         ownership.closed_because = why
         self._draining[ownership] = None
         self.meter.close(ownership.slice)
+        for hold in ownership.holds:
+            if hold.daemon:
+                self.revoke(hold, ownership.closed_message)
 
     def allow_release(self, ownership: Ownership) -> None:
         ownership.close_announced = True
@@ -323,7 +332,7 @@ class Gate:
         if ownership.move is None:
             return
         awaited: dict[Hashable, float] = {
-            hold: hold.began for hold in ownership.holds if hold.revoked_because or not hold.singleton
+            hold: hold.began for hold in ownership.holds if hold.revoked_because or not hold.daemon
         }
         move = ownership.move
         move.update(awaited, now)
@@ -336,6 +345,7 @@ class Gate:
             hold.asked_at = min(hold.asked_at, now)
         if ownership.paused and not awaited:
             for hold in ownership.holds:
+                hold.asked_at = now
                 self.revoke(hold, f"slice {ownership.slice} is being handed over")
 
     def _cancel_at(self, ownership: Ownership) -> float:

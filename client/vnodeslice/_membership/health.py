@@ -30,6 +30,8 @@ class HealthMonitor:
     def __init__(self, machine: MemberStateMachine) -> None:
         self.queues: dict[str, WorkQueue] = {}
         self.failing_singletons: Callable[[float], Iterable[FailingKey]] = lambda now: ()
+        self.dependency_watches: Callable[[], Iterable[InformerStore]] = tuple
+        """This returns the watches on which some key depends."""
         self.blocking_key: Callable[[], str] = lambda: ""
         self.health = MemberHealth()
         self._machine = machine
@@ -100,7 +102,7 @@ class HealthMonitor:
                 yield FailingKey(key=item.key, controller=name, error=item.error[:MAX_TEXT_LENGTH])
 
     def _failing_watches(self, now: float) -> Iterator[FailingWatch]:
-        for store in self._barrier.stores:
+        for store in (*self._barrier.stores, *self.dependency_watches()):
             if store.status.needed and (error := _lasting_error(store, now)):
                 yield FailingWatch(resource=store.status.name, error=error)
 

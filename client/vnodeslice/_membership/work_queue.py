@@ -4,16 +4,18 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 
+from vnodeslice._informer.cache import Revision
 from vnodeslice._kube.backoff import backoff
 from vnodeslice._membership.actions import MoveDeferred, Notification, SliceClosed, SliceReleased
 from vnodeslice._membership.gate import Gate, Hold, Ownership, Stage
 
 FIRST_RETRY_SECONDS = 0.05
 MAX_RETRY_SECONDS = 300.0
+_MAX_REVISIONS = 1024  # A key remembers so many of its writes, and of the changes that came while it ran.
 _LOW_PRIORITY_TURN = 8  # Every eighth key is a low-priority one, so that those cannot starve.
 FAILING_ATTEMPTS = 3
 FAILING_SECONDS = 5.0
@@ -34,13 +36,33 @@ class WorkItem:
     queued_at: float = math.inf
     waiting: bool = False  # Its `fifo` holds keys that may not start yet.
     hold: Hold | None = None  # This is set while the key is being reconciled.
-    dirty: bool = False  # The key was added again while it was being reconciled.
+    # These changes came while the key was being reconciled. None stands for any of unknown origin.
+    changes: set[Revision | None] | None = None
+    written: set[Revision] | None = None  # The latest reconcile made these changes itself.
     deleted: bool = False  # The object's deletion has not been reconciled yet.
     final_delete: bool = False  # The item counts among the pending deletes of its closed slice.
     due: float = math.inf
     low_priority: bool = False
     failures: int = 0
+    permanent_failures: int = 0
     error: str = ""
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self.changes)
+
+    def note_change(self, cause: Revision | None) -> None:
+        self.changes = self.changes or set()
+        self.changes.add(cause if len(self.changes) < _MAX_REVISIONS else None)
+
+    def note_write(self, revision: Revision) -> None:
+        self.written = self.written or set()
+        if len(self.written) < _MAX_REVISIONS:
+            self.written.add(revision)
+
+    def backs_off_despite(self, changes: Iterable[Revision | None]) -> bool:
+        """A failed reconcile's own writes are no reason to think that it would now succeed."""
+        return bool(self.error) and all(change in (self.written or ()) for change in changes)
 
     @property
     def state(self) -> str:
@@ -62,13 +84,17 @@ class WorkQueue:
         rng: Random,
         *,
         resync: float | None = None,
+        backoff: tuple[float, float] = (FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS),
         is_filled: Callable[[int], bool] = lambda point: True,
+        daemons: bool = False,
     ) -> None:
         """`is_filled` says whether all of the controller's informers have passed the barrier at a hash."""
         self._gate = gate
         self._is_filled = is_filled
         self._rng = rng
         self._resync = resync
+        self._backoff = backoff
+        self._daemons = daemons
         self._items: dict[Ownership, dict[tuple[str, int], WorkItem]] = {}
         self._normal: Fifo = OrderedDict()
         self._low_priority: Fifo = OrderedDict()
@@ -109,7 +135,14 @@ class WorkQueue:
         return any(item.deleted and item.state == "queued" for item in items)
 
     def add(
-        self, key: str, point: int, *, low_priority: bool = False, deleted: bool | None = None, uid: str = ""
+        self,
+        key: str,
+        point: int,
+        *,
+        low_priority: bool = False,
+        deleted: bool | None = None,
+        uid: str = "",
+        cause: Revision | None = None,
     ) -> None:
         """Queue a key once. A key of a slice that is not open is dropped, as opening the slice queues it."""
         ownership = self._gate.ownerships.at(point)
@@ -123,7 +156,9 @@ class WorkQueue:
         if deleted is not None:
             item.deleted = deleted
         if item.hold is not None:
-            item.dirty = True
+            item.note_change(cause)
+        elif item.fifo is None and item.backs_off_despite([cause]):
+            self._retry_after_own_write(item)
         else:
             self._enqueue(item, low_priority=low_priority)
 
@@ -154,7 +189,8 @@ class WorkQueue:
             ownership.pending_deletes -= item.final_delete
             item.final_delete = False
             if not ownership.revoked:
-                item.hold = self._gate.hold(item.point, now, final_delete=item.deleted)
+                item.hold = self._gate.hold(item.point, now, final_delete=item.deleted, daemon=self._daemons)
+                item.written = None
                 self._running[item.key] = OrderedDict()
                 return item, item.hold
         return None
@@ -168,6 +204,7 @@ class WorkQueue:
         """The reconcile succeeded or, with an `error`, failed in a way that no retry can fix."""
         item.failures = 0
         item.error = error if exists else ""
+        item.permanent_failures = item.permanent_failures + 1 if item.error else 0
         item.deleted = item.deleted and item.dirty
         self._note_failure(item, now)
         resync = math.inf
@@ -183,8 +220,7 @@ class WorkQueue:
         item.failures += 1
         item.error = error
         self._note_failure(item, now)
-        delay = backoff(item.failures, self._rng, first=FIRST_RETRY_SECONDS, most=MAX_RETRY_SECONDS)
-        delay = max(delay, min(retry_after or 0.0, MAX_RETRY_SECONDS))
+        delay = max(self._delay(item.failures), min(retry_after or 0.0, MAX_RETRY_SECONDS))
         self._finish(item, now, now + delay, low_priority=False)
         return delay
 
@@ -195,6 +231,11 @@ class WorkQueue:
         self._finish(item, now, now, low_priority=False)
         if item.due < math.inf and item.ownership.asks_work_to_stop:
             self._wait(item, self._stopped_early.setdefault(item.ownership, OrderedDict()))
+
+    def recovered(self, item: WorkItem) -> None:
+        """A daemon has run for a while, so it is no longer failing. Its next backoff still doubles."""
+        item.error = ""
+        self._failing.pop(item, None)
 
     def interrupted(self, item: WorkItem, now: float) -> None:
         """The gate stopped the reconcile. If the slice stays, the key runs again when the gate allows."""
@@ -235,6 +276,16 @@ class WorkQueue:
         for item in list(reversed(waiting)):
             self._enqueue_first(item, low_priority=item.low_priority)
 
+    def _delay(self, failures: int) -> float:
+        first, most = self._backoff
+        return backoff(failures, self._rng, first=first, most=most)
+
+    def _retry_after_own_write(self, item: WorkItem) -> None:
+        """A write that changed nothing returns another's change, so even a permanent error is retried."""
+        if not item.failures and (due := self._now + self._delay(item.permanent_failures)) < item.due:
+            self._unschedule(item)
+            self._set_timer(item, due, low_priority=False)
+
     def _note_failure(self, item: WorkItem, now: float) -> None:
         if item.error:
             self._failing.setdefault(item, now)
@@ -245,7 +296,7 @@ class WorkQueue:
         """Drop the slice's keys, except queued deletes: the next owner's list cannot show it those."""
         for item in list(self._items.get(ownership, {}).values()):
             self._unschedule(item)
-            item.dirty = item.dirty and item.deleted
+            item.changes = item.changes if item.deleted else None
             if item.deleted and not ownership.revoked and (item.hold is None or item.dirty):
                 item.final_delete = True
                 ownership.pending_deletes += 1
@@ -256,16 +307,20 @@ class WorkQueue:
         if item.hold is not None:
             self._gate.end(item.hold, now)
         item.hold = None
+        self._now = now
         self._resume(self._running.pop(item.key))
-        dirty, item.dirty = item.dirty, False
+        changes, item.changes = item.changes, None
         if item.ownership.stage is not Stage.OPEN:
             if item.final_delete:
                 self._enqueue_first(item)
-        elif dirty:
+        elif changes and not item.backs_off_despite(changes):
             self._enqueue(item, low_priority=False)
-        elif due < math.inf:
-            self._set_timer(item, due, low_priority)
-        elif not item.error:
+        elif due < math.inf or item.error:
+            if due < math.inf:
+                self._set_timer(item, due, low_priority)
+            if changes:
+                self._retry_after_own_write(item)
+        else:
             items = self._items[item.ownership]
             del items[item.key, item.point]
             if not items:

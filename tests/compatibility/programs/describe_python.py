@@ -10,6 +10,7 @@ import importlib
 import inspect
 import json
 import sys
+import types
 import textwrap
 import typing
 from pathlib import Path
@@ -108,7 +109,7 @@ def describe_pki(pki, members):
 def describe(value, public_names):
     if inspect.isclass(value):
         return describe_class(value, public_names)
-    return describe_function(value) if callable(value) else {}
+    return describe_function(value) if callable(value) and not isinstance(value, types.GenericAlias) else {}
 
 
 def describe_modules(modules):

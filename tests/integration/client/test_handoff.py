@@ -75,7 +75,7 @@ async def test_a_rebalance_takes_one_list_and_each_member_caches_only_its_own_ob
     sampling.cancel()
     assert refused == {key for key in keys if second.owns(key)}
     for member, informer in zip((first, second), informers, strict=True):
-        assert set(informer._shared.store.cache.entries) == {key for key in keys if member.owns(key)}
+        assert set(informer._group.first.store.cache.entries) == {key for key in keys if member.owns(key)}
     whole = proxy.seen("configmaps", lambda r: "sendInitialEvents" in r.query or is_list(r))
     assert len([r for r in whole if "watch" not in r.query and "Partial" not in r.headers["Accept"]]) <= 1
     assert len([r for r in whole if "watch" in r.query]) == 1
@@ -170,12 +170,12 @@ async def test_an_expired_member_registers_again_with_its_cache_and_a_greater_to
     await wait_for_async(lambda: tokens, "work")
     await env.settled(member)
     name, rule = member.name, proxy.inject("heartbeats", answer(503))
-    cached = next(iter(member.informer("v1/configmaps")._shared.store.cache.entries.values()))
+    cached = next(iter(member.informer("v1/configmaps")._group.first.store.cache.entries.values()))
     await wait_for_async(lambda: member.name != name, "a new registration")
     rule["times"] = 0
     await wait_for_async(lambda: len(tokens) == 2, "work under the new registration")
     assert tokens[1] > tokens[0]
-    assert member.informer("v1/configmaps")._shared.store.cache.entries[cached.key] is cached
+    assert member.informer("v1/configmaps")._group.first.store.cache.entries[cached.key] is cached
 
 
 async def test_a_member_is_not_created_twice_if_the_response_is_lost(env, proxy):
@@ -330,7 +330,7 @@ async def test_the_freshness_probe_returns_a_resource_version_as_new_as_any_writ
 ):
     env.create_ring(slices=1)
     member = env.member(kubeconfig=proxy.kubeconfig, watch_namespace=watch_namespace and env.namespace)
-    shared = member.informer("v1/configmaps")._shared
+    shared = member.informer("v1/configmaps")._group.first
     await env.join(member)
     for refuse in (False, True):
         rule = proxy.inject("configmaps", answer(400), lambda r: "fieldSelector" in r.query, times=refuse)

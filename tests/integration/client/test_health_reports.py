@@ -197,4 +197,4 @@ async def test_a_page_that_fails_is_asked_for_again_without_starting_the_list_ag
     member = env.member(kubeconfig=proxy.kubeconfig)
     informer = member.informer("v1/configmaps", sharded=False)
     await env.join(member)
-    assert (len(informer.list()), failures["hits"], informer._shared.reflector.lists) == (30, 2, 1)
+    assert (len(informer.list()), failures["hits"], informer._group.first.reflector.lists) == (30, 2, 1)

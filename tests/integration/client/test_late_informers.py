@@ -174,7 +174,7 @@ async def test_events_tell_first_sight_from_creation_and_a_move_from_a_deletion(
 
     async def expect(*wanted):
         if through == "a new list":
-            informer._shared.store.gap()
+            informer._group.first.store.gap()
         await wait_for_async(lambda: len(events) >= len(wanted), "the events")
         assert tuple(events) == wanted
         events.clear()

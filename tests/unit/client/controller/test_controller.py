@@ -51,8 +51,8 @@ def test_an_unusual_version_and_an_empty_watch_namespace_are_accepted():
         ring="web", resource="example.org/alpha/things", reconcile=print, watch_namespace=""
     )
     assert (
-        controller.member.informer("example.org/alpha/things", namespace="")._shared
-        is controller._dispatcher.informer
+        controller.member.informer("example.org/alpha/things", namespace="")._group
+        is controller._dispatcher.caches.primary
     )
 
 

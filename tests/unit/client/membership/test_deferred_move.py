@@ -105,7 +105,7 @@ def test_a_write_of_unknown_outcome_keeps_the_slice_open():
 
 def test_a_singleton_is_told_to_stop_only_once_the_move_waits_for_nothing_else():
     member, _ = owner()
-    singleton, slow = member.gate.hold(A.start, 0, singleton=True), member.gate.hold(A.start, 0)
+    singleton, slow = member.gate.hold(A.start, 0, daemon=True), member.gate.hold(A.start, 0)
     member.observe(MOVING, 10)
     member.advance(50)
     assert not singleton.revoked_because

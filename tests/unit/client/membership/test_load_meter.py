@@ -58,8 +58,8 @@ def test_a_charge_replaces_the_measured_cost_but_not_the_busy_time(member):
 
 
 def test_a_singleton_costs_only_what_it_charges(member):
-    work(member, A, 100, 120, singleton=True)
-    work(member, B, 100, 120, 5, singleton=True)
+    work(member, A, 100, 120, daemon=True)
+    work(member, B, 100, 120, 5, daemon=True)
     load = report(member)
     assert (costs(load), load.busy) == ({"s0": 0, "s1": 0.25}, 0)
 

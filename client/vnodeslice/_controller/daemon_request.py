@@ -1,0 +1,37 @@
+"""The Request that a daemon is given. Its object follows the cache, since a daemon outlives many versions."""
+
+from typing import Any
+
+from vnodeslice._controller.objects import as_object, version_of
+from vnodeslice._controller.request import BlockingRequest, Request
+from vnodeslice._informer.resource import Object
+
+
+class DaemonRequest(Request):
+    """A write is based on the version that the daemon has read since its last write, or else the newest."""
+
+    _has_read = False
+
+    @property
+    def object(self) -> Object | None:
+        self._catch_up()
+        self._has_read = True
+        return None if self._stored is None else as_object(self._stored)
+
+    def _target(self, of: Any) -> Object:
+        if of is None and not self._has_read:
+            self._catch_up()
+        return super()._target(of)
+
+    def _show(self, written: Object) -> None:
+        self._has_read = False
+
+    def _catch_up(self) -> None:
+        if (known := self._latest or self._stored) is not None:
+            if (newer := self._reader.newer_own(version_of(known))) is not None:
+                self._latest = None
+            self._stored, self._status_written = newer or known, {}
+
+
+class BlockingDaemonRequest(DaemonRequest, BlockingRequest):
+    """The Request of a daemon that is a plain `def`."""
