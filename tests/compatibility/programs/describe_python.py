@@ -10,8 +10,8 @@ import importlib
 import inspect
 import json
 import sys
-import types
 import textwrap
+import types
 import typing
 from pathlib import Path
 
