@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 from tests.simulation.control_plane import GONE
+from tests.simulation.related import QUERIES, RelatedReads
 from tests.simulation.simulator import Stream
 from vnodeslice._api.kinds import Member, MemberSpec
 from vnodeslice._api.ranges import EVERYTHING
@@ -48,6 +49,7 @@ class Process:
         self.monitor = HealthMonitor(self.machine)
         self.monitor.queues["objects"] = self.queue
         self.store.cache.subscribe(self._object_changed)
+        self.reads = RelatedReads(self) if run.related else None
         self.slice_stream = self.object_stream = None
         self._heartbeats = self._attempt = self._watch_id = None
         self._running = {}  # For each hold, the index of its work in the history.
@@ -72,7 +74,7 @@ class Process:
         self.alive = False
         for index in self._running.values():
             self.run.update_work(index, end=self.sim.now)
-        for stream in filter(None, (self.slice_stream, self.object_stream)):
+        for stream in filter(None, (self.slice_stream, self.object_stream, self.reads and self.reads.stream)):
             stream.open = False
         self.run.ended(self)
 
@@ -109,11 +111,11 @@ class Process:
             self._wake_times[runner] = time
             self.sim.at(time, runner, _nothing)
 
-    def _request(self, call, *args, **options):
+    def request(self, call, *args, **options):
         if self.connected:
             self.sim.send(call, *args, **options)
 
-    def _answer(self, runner, call, *args):
+    def answer(self, runner, call, *args):
         """Return the function that a server calls with its answer."""
         return lambda *answer: self.connected and runner(call, *args, *answer)
 
@@ -129,6 +131,8 @@ class Process:
             self.end()
             return
         self._sync_informer(now)
+        if self.reads:
+            self.reads.sync(now)
         self.monitor.assess(now)
         while taken := self.queue.take(now):
             self._begin(*taken)
@@ -165,6 +169,8 @@ class Process:
                 if isinstance(action, actions.SliceClosed):
                     self._check_close(action.ownership)
                 self.queue.observe(action)
+                if self.reads:
+                    self.reads.dependencies.observe(action)
 
     def _check_close(self, ownership):
         """Work in a closed slice has a deadline, so a move for balance must close it only when it is idle."""
@@ -182,7 +188,7 @@ class Process:
                     request, outcome, self.now
                 )
 
-        self._request(self._serve, request, self._answer(self.loop, finish))
+        self.request(self._serve, request, self.answer(self.loop, finish))
         self.sim.after(_REQUEST_TIMEOUT_SECONDS, lambda: pending and self.loop(finish, _TIMED_OUT))
 
     def _serve(self, request, answer):
@@ -265,10 +271,10 @@ class Process:
     def _consistent_read(self, finish, abandon, read):
         def serve():
             snapshot = self.objects.version, [*self.objects.present.values()]
-            answer = self._answer(self.loop, finish, read)
+            answer = self.answer(self.loop, finish, read)
             self.sim.after(self.sim.between(0, self.run.read_lag), self.sim.send, answer, *snapshot)
 
-        self._request(serve)
+        self.request(serve)
         self.sim.after(2, self.loop, abandon, read)
 
     def _listed(self, listing, version, items):
@@ -310,19 +316,37 @@ class Process:
             hold.cancel = lambda: sim.after(sim.between(0, 0.05), self.loop, self._finish, item, hold)
         if entry and sim.chance(self.run.writing):
             sim.after(seconds * sim.rng.random(), self.loop, self._write, hold, index, entry)
-        sim.after(seconds, self.loop, self._finish, item, hold)
+        if self.reads:
+            self.reads.dependencies.forget(item)
+        if self.reads and entry:
+            self._read_related(item, hold, list(QUERIES)[entry.point % len(QUERIES)], sim.now + seconds)
+        else:
+            sim.after(seconds, self.loop, self._finish, item, hold)
+
+    def _read_related(self, item, hold, query, until):
+        def answered(read):
+            if hold in self._running:
+                self.run.update_work(self._running[hold], watched=(read,) if read else ())
+                self.sim.at(until, self.loop, self._finish, item, hold, read is None)
+
+        if hold in self._running and self.reads.watch.position is None:
+            self.sim.after(0.1, self.loop, self._read_related, item, hold, query, until)
+        elif hold in self._running:
+            self.reads.read(item, query, answered)
 
     def _crash(self):
         if self.alive:
             self.run.poisoned_at.append(self.sim.now)
             self.end()
 
-    def _finish(self, item, hold):
+    def _finish(self, item, hold, failed=False):
         if (index := self._running.pop(hold, None)) is None:
             return
-        self.run.update_work(index, end=self.sim.now, finished=not hold.revoked_because)
+        self.run.update_work(index, end=self.sim.now, finished=not (hold.revoked_because or failed))
         if hold.revoked_because:
             self.queue.interrupted(item, self.now)
+        elif failed:
+            self.queue.failed(item, self.now, "no answer")
         elif hold.draining and self.sim.chance(0.2):
             self.run.update_work(index, finished=False)
             self.queue.stopped_early(item, self.now)
@@ -374,9 +398,9 @@ class Process:
             due = self._heartbeats.poll(now, suspended=bool(why))
             if isinstance(due, Attempt):
                 self._attempt = due
-                answer = self._answer(self.thread, self._heartbeat_answered, due)
+                answer = self.answer(self.thread, self._heartbeat_answered, due)
                 replica = self.sim.rng.choice(self.plane.replicas)
-                self._request(replica.heartbeat, due.spec, answer, repeatable=True)
+                self.request(replica.heartbeat, due.spec, answer, repeatable=True)
         if self._attempt:
             due = self._attempt.sent_at + self._attempt.timeout
         guarded = [at for at in (self.gate.lease.deadline, self.gate.give_up_at) if at > now]

@@ -9,6 +9,7 @@ import msgspec
 from tests.simulation.control_plane import ControlPlane
 from tests.simulation.objects import Objects
 from tests.simulation.process import Process
+from tests.simulation.related import QUERIES, RelatedObjects
 from tests.simulation.simulator import Simulator
 from vnodeslice._api.hashing import parse_bound
 from vnodeslice._api.kinds import RingSpec
@@ -20,6 +21,7 @@ from vnodeslice_tools.history import Kind
 _FAULT_SECONDS = 12
 _LOAD_FAULT_SECONDS = 75  # This is long enough for several rounds of load reports.
 _SEEDS_PER_LOAD_RING = 50
+_SEEDS_PER_READING_RING = 7
 _POISON_FAULT_SECONDS = 15  # With this much more, the other faults also meet trials.
 _MAX_RECOVERY_SECONDS = 90
 _MAX_CRASH_LOOP_SECONDS = 450  # This outlasts the first two delays of a slice that is held back.
@@ -44,7 +46,7 @@ class Run:
         self.plane = ControlPlane(sim)
         self.processes = {}  # The keys are identities.
         self._numbers = itertools.count()
-        self._injecting_faults = True
+        self.injecting_faults = True
         # Each seed picks its own fault rates, so that every rare combination is common in some seeds.
         sim.loss, sim.delay = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.02, 0.1])
         sim.repeat = rng.choice([0, 0.1, 0.8])
@@ -58,6 +60,11 @@ class Run:
         if self.by_load:  # With the usual fault rate, few members would live long enough to send a report.
             self._fault_gap, self._weight_gap = 4 * self._fault_gap, 4 * self._weight_gap
         self._enabled_faults = rng.sample(FAULTS, rng.randint(1, 6))
+        self.related = None
+        if seed % _SEEDS_PER_READING_RING == 0:
+            self.related, self.related_lag = RelatedObjects(self), rng.choice([0, 0.7])
+            self._enabled_faults += rng.sample(RELATED_FAULTS, rng.randint(1, 2))
+            self.busy, self.writing = False, 0.1  # A key that runs anyway would hide a lost change.
         self.create_ring()
         self.plane.replicas[0].start_planning()
         for identity in "abc"[: rng.randint(2, 3)]:
@@ -71,7 +78,7 @@ class Run:
         sim.run_until(fault_seconds)
         if self.poison and sim.chance(0.5):
             sim.run_until(fault_seconds + _POISON_FAULT_SECONDS)
-        self._injecting_faults = self.busy = False
+        self.injecting_faults = self.busy = False
         sim.loss = sim.delay = sim.repeat = self.writing = self.uncancellable = self.slow = self.read_lag = 0
         self.plane.replicas[0].start_planning()
         if self.poison in self.objects.present:
@@ -144,14 +151,14 @@ class Run:
 
     def _change_object(self):
         """Users change, delete and recreate the objects."""
-        if self._injecting_faults:
+        if self.injecting_faults:
             key = self.sim.rng.choice([*self.objects.points])
             self.objects.change(key, delete=key in self.objects.present and self.sim.chance(0.3))
             self.sim.after(self.sim.between(0, 1.5), self._change_object)
 
     def _change_weight(self):
         """An operator keeps changing weights, so that faults meet slices in every phase."""
-        if self._injecting_faults:
+        if self.injecting_faults:
             rng = self.sim.rng
             if members := list(self.plane.latest[MEMBERS.stored]):
                 member = rng.choice(members)
@@ -163,7 +170,7 @@ class Run:
             self.sim.after(self.sim.between(0, self._weight_gap), self._change_weight)
 
     def _inject_fault(self):
-        if self._injecting_faults:
+        if self.injecting_faults:
             sim, fault = self.sim, self.sim.rng.choice(self._enabled_faults)
             if running := [process for process in self.processes.values() if process.alive]:
                 self.faults[fault.__name__] += 1
@@ -192,6 +199,7 @@ class Run:
             versions(self.objects.present),
             owners,
             {p.name: versions(p.store.cache.entries) for p in running.values()},
+            {query: self.related.answer(query) for query in QUERIES} if self.related else {},
         )
 
     def _looks_settled(self, settled):
@@ -229,6 +237,7 @@ def cut_off(run, process, until):
     process.cut_until = max(process.cut_until, until)
     stall_slice_watch(run, process, until)
     stall_object_watch(run, process, until)
+    stall_related_watch(run, process, until)
 
 
 def api_outage(run, process, until):
@@ -262,6 +271,17 @@ def expire_object_watch(run, process, until):
     process.loop(run.sim.rng.choice([process.store.gap, process.store.watch_expired]))
 
 
+def stall_related_watch(run, process, until):
+    if process.reads and process.reads.stream:
+        process.reads.stream.stalled_until = until
+
+
+def expire_related_watch(run, process, until):
+    """The watch falls silent, and cannot be resumed afterwards."""
+    stall_related_watch(run, process, until + 1)
+    run.sim.at(until, process.loop, process.reads.watch.watch_expired)
+
+
 def stall_replica(run, process, until):
     run.sim.rng.choice(run.plane.replicas).etcd_watch.stalled_until = until
 
@@ -292,6 +312,7 @@ def poison(run, process, until):
         run.plane.retry_slices()
 
 
+RELATED_FAULTS = [stall_related_watch, expire_related_watch]
 FAULTS = [
     crash,
     terminate,

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from tests.simulation.run import FAULTS, Run
+from tests.simulation.run import FAULTS, RELATED_FAULTS, Run
+from vnodeslice._informer.dependency_watch import Dependency, DependencyWatch
 from vnodeslice._informer.store import InformerStore
 from vnodeslice._membership.actions import State
 from vnodeslice._membership.gate import Gate
@@ -53,7 +54,7 @@ REMOVALS = {
         lambda vslice, at: vslice.obj.status.epoch + 1,
         6,
     ),
-    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 99),
+    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 449),
     "3: a closed epoch stays closed": (Gate, "may_open", always(True), 250),
     "3: a release waits for the work": (Gate, "work_has_ended", always(True), 4),
     "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 722),
@@ -82,7 +83,7 @@ def test_the_guarantees_hold_under_every_kind_of_fault():
         suspensions |= run.heartbeat_suspensions
         handoffs += len(verdict.handoffs)
         writes_planned_by_load += run.plane.writes_planned_by_load
-    assert set(faults) == {fault.__name__ for fault in FAULTS}
+    assert set(faults) == {fault.__name__ for fault in FAULTS + RELATED_FAULTS}
     assert states == set(State) - {State.NEW}
     assert suspensions == {"", "the event loop", "the watch on this member's slices"}
     assert handoffs > 500
@@ -106,6 +107,21 @@ def test_keys_are_forgotten_if_a_filtered_watch_is_not_widened(monkeypatch):
     monkeypatch.setattr(InformerStore, "watch_all_that_is_kept", always(None))
     runs = (run for run in map(Run, range(50)) if run.filtering)
     assert any(run.verdict().of(Kind.UNRECONCILED) for run in runs)
+
+
+@pytest.mark.parametrize(
+    "removal",
+    [
+        (DependencyWatch, "wake_all", always(None)),
+        (DependencyWatch, "replay", always(None)),
+        (Dependency, "is_touched_by", lambda self, event: self.query.selector.matches(event.labels)),
+    ],
+    ids=["a gap wakes every key", "changes during a read count", "an object that stops matching counts"],
+)
+def test_a_change_to_what_a_key_read_is_forgotten_unless(monkeypatch, removal):
+    monkeypatch.setattr(*removal)
+    findings = (each for seed in range(0, 1400, 7) for each in Run(seed).verdict().of(Kind.UNRECONCILED))
+    assert "now gives" in next(findings).detail
 
 
 def test_balancing_closes_busy_slices_if_it_does_not_wait_for_an_idle_moment(monkeypatch):

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,14 @@ class AckedWrite:
     began: float  # the time just before the member checked its gate
     acknowledged: float
     gated: bool = True  # False if the write bypasses the gate, and only the store checks its token
+
+
+@dataclass(frozen=True, slots=True)
+class WatchedRead:
+    """A read with `watch=True`. The key must run again whenever its answer changes."""
+
+    query: str
+    answer: Mapping[str, int]  # the version of each object that it returned
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +43,7 @@ class Work:
     read: int | None = None  # the version of the object that the handler received, if known
     writes: tuple[AckedWrite, ...] = ()
     finished: bool = True  # False if it failed, was cancelled, was killed or still runs
+    watched: tuple[WatchedRead, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +62,7 @@ class Settled:
     versions: Mapping[str, int]  # the latest version of each key that exists
     owners: Mapping[str, str]  # the owner of each key that has a live one
     caches: Mapping[str, Mapping[str, int]]  # the cached versions of each member whose cache is readable
+    answers: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # what each watched read gives now
 
 
 class Kind(enum.Enum):
@@ -225,6 +235,11 @@ def _forgotten(by_key: Mapping[str, list[Work]], settled: Settled) -> Iterator[F
         if max(reads, default=-1) < version:
             last = f"the newest reconciled is {max(reads)}" if reads else "none was reconciled"
             yield Finding(Kind.UNRECONCILED, key, f"it is at version {version}, and {last}")
+        finished = (work for work in by_key.get(key, ()) if work.finished)
+        for read in max(finished, key=lambda work: work.start, default=Work(key, "", 0, 0, 0)).watched:
+            if read.answer != (answer := settled.answers[read.query]):
+                detail = f"its {read.query} now gives {dict(answer)}, and it last saw {dict(read.answer)}"
+                yield Finding(Kind.UNRECONCILED, key, detail)
 
 
 def _differing_caches(settled: Settled) -> Iterator[Finding]:
