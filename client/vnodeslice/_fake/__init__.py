@@ -1,0 +1,1 @@
+"""The API server, caches and gate behind `vnodeslice.testing.FakeRequest`."""
