@@ -52,7 +52,7 @@ async def poll(member: Member, api: client.CoreV1Api, namespace: str, database: 
 
 
 async def main(namespace: str, database: str) -> None:
-    config.load_config()
+    config.load_config()  # type: ignore[no-untyped-call]
     api = client.CoreV1Api()
     member = Member(ring="copies", namespace=namespace, create_ring=True)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, member.leave)

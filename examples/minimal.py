@@ -4,7 +4,7 @@ from vnodeslice import Controller, Request, Requeue
 
 
 async def reconcile(request: Request) -> Requeue | None:
-    if request.object is None:  # The object has been deleted.
+    if request.object is None or request.deleting:
         return None
     if request.object["metadata"].get("labels", {}).get("seen") != "yes":
         await request.patch({"metadata": {"labels": {"seen": "yes"}}})

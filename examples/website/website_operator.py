@@ -1,73 +1,97 @@
 """An operator for Websites. Each gets a Deployment, a Service, and a record outside Kubernetes.
 
-kubectl apply -f crd.yaml -f rbac.yaml
-python website_operator.py --namespace default --records /tmp/records
+A folder stands in for a service registry, whose records must be renewed and are not garbage-collected.
+
+    kubectl apply -f crd.yaml -f rbac.yaml
+    python website_operator.py --records /tmp/records team-a team-b &
+    kubectl apply -f sample.yaml
 """
 
 import argparse
-import asyncio
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from vnodeslice import Controller, Held, Request, Resource
+from vnodeslice import AlreadyOwned, ApiError, Controller, Object, Request, Resource, generation_changed
 
-WEBSITES = "example.com/v1/websites"
 FINALIZER = "example.com/record"
-SETTINGS = "website-settings"  # All Websites share this ConfigMap.
-DEFAULT_IMAGE = "nginx:1.29"
+LABEL = "example.com/website"
+RENEW_SECONDS = 2
 
 
+@dataclass
 class Operator:
-    def __init__(self, namespace: str, records: Path) -> None:
-        self.namespace = namespace
-        self.records = records  # This folder stands in for DNS, which Kubernetes cannot garbage-collect.
+    records: Path
 
     async def reconcile(self, request: Request) -> None:
-        website = request.object
-        if website is None:
+        if request.object is None:
             return
-        record = self.records / website["spec"]["host"]
-        if request.deleting:
+        if request.deleting:  # The daemon has stopped by now, so it cannot bring the record back.
             request.check()
-            record.unlink(missing_ok=True)
+            self.record(request).unlink(missing_ok=True)
+            request.event("Unregistered", "The record is removed")
             await request.remove_finalizer(FINALIZER)
             return
-        await request.add_finalizer(FINALIZER)  # Add it before creating the record that it protects.
-        request.check()
-        record.write_text(f"{request.name}.{request.namespace}.svc\n")
+        await request.add_finalizer(FINALIZER)
 
-        settings = request.cached("v1/configmaps", f"{self.namespace}/{SETTINGS}") or {}
-        image = settings.get("data", {}).get("image", DEFAULT_IMAGE)
-        wanted = website["spec"]["replicas"]
-        stored = await request.apply(deployment(request.name, image, wanted))
-        await request.apply(service(request.name))
+        spec = request.object["spec"]
+        server = await request.get("example.com/v1/webservers", spec["webServer"], watch=True)
+        if server is None:  # Its creation wakes the key, so there is nothing to retry.
+            await not_ready(request, "NoWebServer", f"The WebServer {spec['webServer']} does not exist")
+            return
+        image = server["spec"]["image"]
+        try:
+            await request.apply(deployment(request.name, image, spec["replicas"]), adopt=False)
+            await request.apply(service(request.name), adopt=False)
+        except (AlreadyOwned, ApiError) as error:
+            if isinstance(error, AlreadyOwned) or error.reason != "Conflict":
+                await not_ready(request, "NotApplied", str(error))
+            raise
+        await report_pods(request, image, spec["replicas"])
 
-        ready = stored.get("status", {}).get("readyReplicas", 0)
-        await request.set_condition(
-            "Ready",
-            ready >= wanted,
-            reason="Available" if ready >= wanted else "Progressing",
-            message=f"{ready} of {wanted} replicas are ready",
-        )
+    async def renew_record(self, request: Request) -> None:
+        """This daemon runs for each Website, on the replica that owns it."""
+        while (website := request.object) is not None:
+            if FINALIZER in website["metadata"].get("finalizers", []):  # Without it, nothing would clean up.
+                request.check()
+                self.record(request).write_text(website["spec"]["host"])
+            await request.sleep(RENEW_SECONDS)
 
-    async def count_records(self, held: Held) -> None:
-        """Runs on one replica only, so it can maintain a total that belongs to no single key."""
-        while True:
-            count = sum(1 for _ in self.records.iterdir())
-            metadata = {"name": "website-census", "namespace": self.namespace}
-            await held.apply(
-                {
-                    "apiVersion": "v1",
-                    "kind": "ConfigMap",
-                    "metadata": metadata,
-                    "data": {"records": str(count)},
-                }
-            )
-            await asyncio.sleep(2)
+    def record(self, request: Request) -> Path:
+        return self.records / f"{request.name}.{request.namespace}"
 
 
-def deployment(name: str, image: str, replicas: int) -> dict[str, Any]:
-    labels = {"example.com/website": name}
+async def report_pods(request: Request, image: str, wanted: int) -> None:
+    """The pods belong to the Deployment's ReplicaSets, so they are found by their label."""
+    pods = await request.list("v1/pods", label_selector=f"{LABEL}={request.name}", watch=True)
+    ready = sum(serves(pod, image) for pod in pods)
+    await request.patch_status({"readyPods": ready})
+    if failures := [failure for pod in pods for failure in failures_of(pod)]:
+        request.event("PodFailing", failures[0], warning=True)
+    reason = "Available" if ready >= wanted else "PodFailing" if failures else "Progressing"
+    message = f"{ready} of {wanted} pods serve {image}"
+    await request.set_condition("Ready", ready >= wanted, reason=reason, message=message)
+
+
+async def not_ready(request: Request, reason: str, message: str) -> None:
+    request.event(reason, message, warning=True)
+    await request.patch_status({"readyPods": None})  # The pods are not followed in this state.
+    await request.set_condition("Ready", False, reason=reason, message=message)
+
+
+def serves(pod: Object, image: str) -> bool:
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
+    current = any(container["image"] == image for container in pod["spec"]["containers"])
+    return current and conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+def failures_of(pod: Object) -> list[str]:
+    states = (container["state"] for container in pod["status"].get("containerStatuses", []))
+    reasons = (state.get("waiting", {}).get("reason", "") for state in states)
+    return [f"{pod['metadata']['name']}: {reason}" for reason in reasons if reason.endswith("BackOff")]
+
+
+def deployment(name: str, image: str, replicas: int) -> Object:
+    labels = {LABEL: name}
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
@@ -83,8 +107,8 @@ def deployment(name: str, image: str, replicas: int) -> dict[str, Any]:
     }
 
 
-def service(name: str) -> dict[str, Any]:
-    labels = {"example.com/website": name}
+def service(name: str) -> Object:
+    labels = {LABEL: name}
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -95,24 +119,22 @@ def service(name: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run one replica of the Website operator.")
-    parser.add_argument("--namespace", required=True)
-    parser.add_argument("--records", type=Path, required=True)
+    parser.add_argument("--records", type=Path, required=True, help="the folder of the records")
+    parser.add_argument("namespaces", nargs="+", help="the namespaces to work in")
     arguments = parser.parse_args()
-    arguments.records.mkdir(exist_ok=True)
-    operator = Operator(arguments.namespace, arguments.records)
+    arguments.records.mkdir(parents=True, exist_ok=True)
+    operator = Operator(arguments.records)
 
     controller = Controller(
         ring="websites",
-        namespace=arguments.namespace,
-        watch_namespace=arguments.namespace,
-        resource=WEBSITES,
-        owns=["apps/v1/deployments", Resource("v1/services", metadata_only=True)],
+        namespace="websites",
+        watch_namespace=arguments.namespaces,
+        resource="example.com/v1/websites",
+        owns=[Resource(name, metadata_only=True) for name in ("apps/v1/deployments", "v1/services")],
         reconcile=operator.reconcile,
-        resync=600,
+        predicate=generation_changed,
     )
-    shared = Resource("v1/configmaps", field_selector=f"metadata.name={SETTINGS}")
-    controller.member.informer(shared, sharded=False).on_event(lambda _: controller.enqueue_all())
-    controller.singleton("census", operator.count_records)
+    controller.daemon(operator.renew_record)
     controller.run()
 
 
