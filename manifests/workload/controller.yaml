@@ -22,7 +22,8 @@ subjects:
   - kind: ServiceAccount
     name: web-controller
 ---
-# The permissions for the objects that this controller reconciles.
+# The permissions for the objects that this controller reconciles, and for request.event. Add get, list and watch
+# for each resource that it reads with watch=True.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -31,6 +32,9 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
