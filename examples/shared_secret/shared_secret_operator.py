@@ -48,10 +48,10 @@ async def read_inputs(request: Request, spec: Object) -> tuple[Object | None, se
     source = await request.get("v1/secrets", name, namespace=home, watch=True)
     matching = await request.list(NAMESPACES, label_selector=spec["namespaceSelector"], watch=True)
     # A terminating namespace refuses new objects.
-    namespaces = {
-        each["metadata"]["name"] for each in matching if "deletionTimestamp" not in each["metadata"]
-    }
-    return source, namespaces - {home} if name == request.name else namespaces
+    namespaces = {ns["metadata"]["name"] for ns in matching if "deletionTimestamp" not in ns["metadata"]}
+    if name == request.name:  # The source itself has the copy's place.
+        namespaces.discard(home)
+    return source, namespaces
 
 
 async def sync(request: Request, namespace: str, source: Object | None, copy: Object | None) -> None:
@@ -65,10 +65,8 @@ async def sync(request: Request, namespace: str, source: Object | None, copy: Ob
         # `adopt=False` leaves someone else's Secret alone, and this read wakes the key once that is gone.
         await request.get("v1/secrets", request.name, namespace=namespace, watch=True)
         metadata = {"name": request.name, "namespace": namespace, "labels": {LABEL: "copy"}}
-        content = {"type": source["type"], "data": source.get("data", {})}
-        await request.apply(
-            {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, **content}, adopt=False
-        )
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": source["type"]}
+        await request.apply(secret | {"data": source.get("data", {})}, adopt=False)
 
 
 if __name__ == "__main__":
