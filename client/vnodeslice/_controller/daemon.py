@@ -83,12 +83,19 @@ class Daemon:
         if wanted != self._is_wanted(change.old):
             self.queue.add(entry.key, entry.point, uid=entry.uid)
             if not wanted and (running := self._running.get(entry.key)) and running.uid == entry.uid:
-                running.deleted = True
-                self._services.gate.revoke(running.hold, "its object is being deleted")
+                self._stop_for_deletion(running)
             self._services.ticker.wake()
         elif wanted and (item := self.queue.find(entry.key, entry.point)) and item.state == "failed":
             self.queue.add(entry.key, entry.point, cause=change.revision)
             self._services.ticker.wake()
+
+    def _stop_for_deletion(self, running: _Running) -> None:
+        """Cancel it at once. A cancellation that came after a NotOwned would interrupt its own cleanup."""
+        hold, running.deleted = running.hold, True
+        if not hold.revoked_because and (cancel := hold.cancel) is not None:
+            self._services.gate.revoke(hold, "its object is being deleted")
+            hold.cancel = None
+            cancel()
 
     def _begin(self, item: WorkItem, hold: Hold) -> None:
         reader, began = KeyReader(self.caches, item), _clock.now()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vnodeslice_tools.history import AckedWrite, Freeze, Kind, Settled, Work, check
+from vnodeslice_tools.history import AckedWrite, Freeze, Kind, Settled, WatchedRead, Work, check
 
 
 def kinds(history, **options):
@@ -112,3 +112,14 @@ def test_overlaps_agree_with_comparing_every_pair(spans):
     pairs = itertools.combinations(history, 2)
     expected = any(a.member != b.member and a.start < b.end and b.start < a.end for a, b in pairs)
     assert (Kind.OVERLAP in kinds(history)) == expected
+
+
+def test_a_key_is_forgotten_if_what_it_last_read_has_changed():
+    def work(start, version, finished=True):
+        read = WatchedRead("get", {"source": version})
+        return Work("key", "a", 1, start, start + 1, 5, finished=finished, watched=(read,))
+
+    settled = Settled({"key": 5}, {"key": "a"}, {}, {"get": {"source": 2}})
+    assert not check([work(0, 1), work(1, 2)], settled=settled).findings
+    (finding,) = check([work(0, 1), work(1, 2, finished=False)], settled=settled).findings
+    assert finding.kind is Kind.UNRECONCILED

@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+import vnodeslice
 from vnodeslice import Controller, Member, Requeue, Resource
+
+DELETING = {"generation": 2, "deletionTimestamp": "now"}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +40,16 @@ from vnodeslice import Controller, Member, Requeue, Resource
         ({"resync": float("nan")}, "resync must be"),
         ({"health_port": 70_000}, "health_port must be"),
         ({"weight": -1}, "weight must be"),
+        ({"watch_namespace": []}, "names no namespace"),
+        ({"watch_namespace": ["a", ""]}, "watch_namespace must be"),
+        ({"watch_namespace": "a,b"}, "watch_namespace must be"),
+        ({"watch_namespace": 7}, "watch_namespace must be a string"),
+        ({"write_timeout": 0}, "write_timeout must be"),
+        ({"backoff": 5}, "backoff must be a pair"),
+        ({"backoff": (5, 1)}, "first delay and then the longest"),
+        ({"field_manager": ""}, "field_manager must be"),
+        ({"finalizer": ""}, "finalizer must be"),
+        ({"finalizer": "a.b/c", "resource": Resource("v1/pods", label_selector="a in b")}, "label selector"),
         ({"worker": 3}, "argument 'worker'"),
         ({"member": Member("web")}, "ring= belongs to the shared Member"),
     ],
@@ -54,6 +67,31 @@ def test_an_unusual_version_and_an_empty_watch_namespace_are_accepted():
         controller.member.informer("example.org/alpha/things", namespace="")._group
         is controller._dispatcher.caches.primary
     )
+
+
+def test_every_exception_is_a_vnodeslice_error():
+    public = [getattr(vnodeslice, name) for name in vnodeslice.__all__]
+    errors = [each for each in public if isinstance(each, type) and issubclass(each, Exception)]
+    assert len(errors) == 8
+    assert all(issubclass(each, vnodeslice.VnodesliceError) for each in errors)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (None, {"generation": 1}, True),
+        ({"generation": 1}, None, True),
+        ({"generation": 1}, {"generation": 2}, True),
+        ({"generation": 1}, {"generation": 1, "labels": {"a": "b"}, "finalizers": ["x"]}, False),
+        ({"generation": 1}, {"generation": 1, "deletionTimestamp": "now"}, True),
+        (DELETING, DELETING, False),
+        ({**DELETING, "finalizers": ["x"]}, DELETING, True),
+        ({}, {}, True),
+    ],
+)
+def test_generation_changed(before, after, expected):
+    old, new = (None if each is None else {"metadata": each} for each in (before, after))
+    assert vnodeslice.generation_changed(old, new) is expected
 
 
 def test_a_requeue_takes_seconds():

@@ -48,3 +48,9 @@ def test_an_object_nested_too_deeply_affects_only_itself(depth):
     if bytes(first.json) != deep:
         with pytest.raises(msgspec.MsgspecError):
             msgspec.json.decode(first.json)
+
+
+def test_half_a_surrogate_pair_in_one_object_does_not_spoil_its_page():
+    text = r"\ud800 \ud83d\ude00 \\ud800 \uDC00"
+    page = decode_page(f'{{"metadata":{{}},"items":[{{"data":"{text}"}}]}}'.encode())
+    assert msgspec.json.decode(page.items[0]) == {"data": "\ufffd \U0001f600 \\ud800 \ufffd"}

@@ -123,3 +123,14 @@ def test_a_write_of_unknown_outcome_delays_the_released_and_stopped_reports(know
         assert member.wake_at(release_at - 0.01) == release_at
     member.advance(release_at)
     assert member.reports() == Reports(released=(Report(slice="s0", epoch=5),), stopped=True)
+
+
+def test_a_chosen_write_timeout_may_outlast_the_lease_but_not_the_drain():
+    member = joined(10, owning=[0], drain_timeout_seconds=30)
+    hold = member.gate.hold(A.start, 0)
+    assert [member.gate.begin_write(hold, 0, wanted).timeout for wanted in (None, 0.01, 12, 60)] == [
+        4.5,
+        0.01,
+        12,
+        15,
+    ]

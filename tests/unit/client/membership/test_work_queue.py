@@ -126,3 +126,46 @@ def test_superseded_timers_do_not_pile_up():
         queue.done(queue.take(0)[0], 0, exists=True, after=5000 - step)
     assert len(queue._timers) < 100
     assert run_all(queue, 4001) == ["a"]
+
+
+OURS, THEIRS = ("uid", "7"), ("uid", "6")
+
+
+def failing_once(queue, *changes_meanwhile, permanently=False):
+    queue.add("a", A.start)
+    item, _ = queue.take(0)
+    for cause in changes_meanwhile:
+        queue.add("a", A.start, cause=cause)
+    item.note_write(OURS)
+    queue.done(item, 0, exists=True, error="no") if permanently else queue.failed(item, 0, "no")
+    return item
+
+
+@pytest.mark.parametrize("permanently", [False, True])
+@pytest.mark.parametrize("arrives", ["while it runs", "afterwards"])
+def test_a_failed_keys_own_write_makes_it_run_only_after_its_backoff(arrives, permanently):
+    _, queue = queue_of(backoff=(10, 100))
+    failing_once(queue, *[OURS] * (arrives == "while it runs"), permanently=permanently)
+    if arrives == "afterwards":
+        queue.add("a", A.start, cause=OURS)
+    assert (run_all(queue, 4.9), run_all(queue, 10)) == ([], ["a"])
+
+
+@pytest.mark.parametrize("cause", [THEIRS, None])
+def test_any_other_change_cuts_the_backoff_short(cause):
+    _, queue = queue_of(backoff=(10, 100))
+    failing_once(queue, cause, OURS)
+    assert run_all(queue, 0) == ["a"]
+    failing_once(queue)
+    queue.add("a", A.start, cause=cause)
+    assert run_all(queue, 0) == ["a"]
+
+
+def test_a_key_that_succeeded_runs_again_for_its_own_write():
+    _, queue = queue_of()
+    queue.add("a", A.start)
+    item, _ = queue.take(0)
+    item.note_write(OURS)
+    queue.add("a", A.start, cause=OURS)
+    queue.done(item, 0, exists=True)
+    assert run_all(queue, 0) == ["a"]
