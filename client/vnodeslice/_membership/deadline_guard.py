@@ -6,11 +6,9 @@ be started, and on other systems. The exit itself logs nothing, since a log hand
 names the keys and stacks beforehand.
 """
 
-import faulthandler
 import logging
 import math
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +19,7 @@ from vnodeslice import _clock
 from vnodeslice._membership.gate import Gate
 from vnodeslice._membership.kernel_timer import KernelTimer
 from vnodeslice._membership.running_work import RunningWork, describe
+from vnodeslice._membership.stack_timers import StackTimers
 
 log = logging.getLogger("vnodeslice")
 
@@ -31,7 +30,6 @@ USE_KERNEL_TIMERS = sys.platform == "linux"
 _WARN_AFTER = 0.2
 _DUMP_STACKS_AFTER = 0.75
 _STARVED_SECONDS = 0.25
-_STACKS_SIGNAL_BELOW_RTMAX = 3
 
 
 class DeadlineGuard:
@@ -42,7 +40,8 @@ class DeadlineGuard:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._running: dict[RunningWork, None] = {}
-        self._timers: list[KernelTimer] = []  # The first exits, and the second has the stacks dumped.
+        self._exit_timer: KernelTimer | None = None
+        self._stacks: StackTimers | None = None
         self._armed_for = math.inf
         self._warned_for = math.inf
         self._stopped = threading.Event()
@@ -53,10 +52,10 @@ class DeadlineGuard:
     def start(self) -> None:
         self._pid = os.getpid()
         if USE_KERNEL_TIMERS:
-            number = signal.SIGRTMAX - _STACKS_SIGNAL_BELOW_RTMAX
-            faulthandler.register(number, file=2)
             try:
-                self._timers = [KernelTimer.exiting(EXIT_OVERDUE), KernelTimer.signalling(number)]
+                self._exit_timer = KernelTimer.exiting(EXIT_OVERDUE)
+                self._stacks = StackTimers()
+                self._stacks.add_this_thread()  # This is the event loop's thread.
             except OSError as error:
                 log.error(
                     "Cannot create a kernel timer, so the exit at the deadline needs the GIL: %s", error
@@ -71,17 +70,23 @@ class DeadlineGuard:
         if not self._gate.working:
             self._stopped.set()
             with self._lock:
-                while self._timers:
-                    self._timers.pop().delete()
+                if self._exit_timer is not None and self._stacks is not None:
+                    self._exit_timer.delete()
+                    self._stacks.close()
+                self._exit_timer = self._stacks = None
 
     @contextmanager
     def running(self, work: RunningWork) -> Iterator[None]:
         self._running[work] = None
         try:
             self.update()
+            if work.task is None:
+                self._with_stacks(StackTimers.add_this_thread)
             yield
         finally:
             del self._running[work]
+            if work.task is None:
+                self._with_stacks(StackTimers.remove_this_thread)
             self.update()
 
     def update(self) -> None:
@@ -90,14 +95,20 @@ class DeadlineGuard:
             return
         with self._lock:
             exit_at = self._gate.exit_at if self._running else math.inf
-            if self._timers and exit_at != self._armed_for:
-                self._timers[0].set(exit_at)
-                self._timers[1].set(self._part_way(_DUMP_STACKS_AFTER) if exit_at < math.inf else math.inf)
+            if self._exit_timer is not None and self._stacks is not None and exit_at != self._armed_for:
+                self._exit_timer.set(exit_at)
+                self._stacks.set(self._part_way(_DUMP_STACKS_AFTER) if exit_at < math.inf else math.inf)
                 self._armed_for = exit_at
 
     def blocking_key(self) -> str:
         """The key whose work is running on the event loop at this moment, or ""."""
         return next((work.key for work in list(self._running) if work.occupies_loop), "")
+
+    def _with_stacks(self, call: Callable[[StackTimers], None]) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                if self._stacks is not None:
+                    call(self._stacks)
 
     def _part_way(self, fraction: float) -> float:
         gate = self._gate
@@ -133,8 +144,8 @@ class DeadlineGuard:
                 *(max(0.0, exit_at - now), cause, EXIT_OVERDUE, describe(running)),
             )
             with self._lock:
-                if self._timers and self._armed_for == exit_at:
-                    self._timers[1].set(math.inf)
+                if self._stacks is not None and self._armed_for == exit_at:
+                    self._stacks.set(math.inf)
         elif self.loop_is_blocked(now):
             self._warn_of_blocked_loop()
         return warn_at

@@ -7,14 +7,19 @@ from inside. So the C library starts a thread at the timer's expiry, and that th
 import ctypes
 import math
 import os
+import threading
 import time
 from functools import cache
 from typing import Self
 
-_SIGEV_SIGNAL, _SIGEV_THREAD = 0, 2
+_SIGEV_THREAD, _SIGEV_THREAD_ID = 2, 4
 _TIMER_ABSTIME = 1
 
 _Itimerspec = ctypes.c_long * 4  # These are the seconds and nanoseconds of the interval and of the expiry.
+
+
+class _Target(ctypes.Union):
+    _fields_ = (("function", ctypes.c_void_p), ("thread", ctypes.c_int))
 
 
 class _Sigevent(ctypes.Structure):
@@ -22,7 +27,7 @@ class _Sigevent(ctypes.Structure):
         ("value", ctypes.c_void_p),
         ("signal", ctypes.c_int),
         ("notify", ctypes.c_int),
-        ("function", ctypes.c_void_p),
+        ("target", _Target),
         ("attributes", ctypes.c_void_p),
         ("padding", ctypes.c_char * 64),
     )
@@ -44,11 +49,12 @@ class KernelTimer:
     @classmethod
     def exiting(cls, status: int) -> Self:
         function = ctypes.cast(_libc()["_exit"], ctypes.c_void_p)
-        return cls(_Sigevent(value=status, notify=_SIGEV_THREAD, function=function))
+        return cls(_Sigevent(value=status, notify=_SIGEV_THREAD, target=_Target(function=function)))
 
     @classmethod
-    def signalling(cls, number: int) -> Self:
-        return cls(_Sigevent(signal=number, notify=_SIGEV_SIGNAL))
+    def signalling_this_thread(cls, number: int) -> Self:
+        target = _Target(thread=threading.get_native_id())
+        return cls(_Sigevent(signal=number, notify=_SIGEV_THREAD_ID, target=target))
 
     def set(self, at: float) -> None:
         """Expire at that time, or at once if it has passed. Infinity disarms the timer."""

@@ -57,6 +57,7 @@ async def test_process_1_exits_before_its_lease_expires_whatever_its_handlers_do
         process.wait()
     # Without the GIL only the stacks can be shown.
     assert f"in {handler}" in log.read_text()
+    assert "Thread 0x" not in log.read_text(), "reading the stacks of other threads can crash the process"
     assert handler == "hold_the_gil" or f"'{env.namespace}/item-0'" in log.read_text()
 
 

@@ -1,0 +1,45 @@
+"""Has each thread that runs the users' code write its stack to stderr at a given time, without the GIL.
+
+Each thread is interrupted by a signal of its own, and writes only its own stack. Reading the stack of another
+thread while that one runs can crash the process.
+"""
+
+import faulthandler
+import math
+import signal
+import threading
+from contextlib import suppress
+
+from vnodeslice._membership.kernel_timer import KernelTimer
+
+_SIGNAL_BELOW_RTMAX = 3
+_APART_SECONDS = 0.002  # The threads take turns, so that their lines do not mix.
+
+
+class StackTimers:
+    """The caller must hold a lock around each call."""
+
+    def __init__(self) -> None:
+        self._signal = signal.SIGRTMAX - _SIGNAL_BELOW_RTMAX
+        self._timers: dict[int, KernelTimer] = {}
+        self._at = math.inf
+        faulthandler.register(self._signal, file=2, all_threads=False)
+
+    def add_this_thread(self) -> None:
+        with suppress(OSError):  # The stacks are only a help, so work goes on if no timer is left.
+            timer = self._timers[threading.get_ident()] = KernelTimer.signalling_this_thread(self._signal)
+            timer.set(self._at + _APART_SECONDS * (len(self._timers) - 1))
+
+    def remove_this_thread(self) -> None:
+        if (timer := self._timers.pop(threading.get_ident(), None)) is not None:
+            timer.delete()
+
+    def set(self, at: float) -> None:
+        """Infinity disarms the timers."""
+        self._at = at
+        for index, timer in enumerate(self._timers.values()):
+            timer.set(at + _APART_SECONDS * index)
+
+    def close(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].delete()
