@@ -275,7 +275,10 @@ class GatedBackend:
             self._item.note_write((uid, version))
             if write.verb == "delete":
                 self._item.note_write((uid, DELETED))
-        if warning := self._services.write_log.note(self._key, write._id, version, _clock.now()):
+        demanded = (write.body.get("metadata") or {}) if isinstance(write.body, dict) else {}
+        based_on = write._checked_version or demanded.get("resourceVersion", "")
+        log = self._services.write_log
+        if warning := log.note(self._key, write._id, version, _clock.now(), based_on=based_on):
             cause = likely_cause(own_object=bool(self._item and self._item.uid == uid))
             WorkLogger(LIBRARY_LOGGER, self.controller, self._key, self.token).warning("%s%s", warning, cause)
 

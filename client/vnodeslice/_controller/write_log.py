@@ -27,15 +27,18 @@ class WriteLog:
     def has_written(self, key: str, target: ObjectId) -> bool:
         return (key, target) in self._objects
 
-    def note(self, key: str, target: ObjectId, version: str, now: float) -> str:
-        """Return a warning, or "". A write that leaves the version as it was cannot cause a loop."""
+    def note(self, key: str, target: ObjectId, version: str, now: float, *, based_on: str = "") -> str:
+        """Return a warning, or "". A write that leaves the version as it was cannot cause a loop.
+
+        `based_on` is the version that the write demanded, which may be another writer's.
+        """
         writes = self._objects.setdefault((key, target), _Writes())
         self._objects.move_to_end((key, target))
         if len(self._objects) > MAX_OBJECTS:
             self._objects.popitem(last=False)
         if now - writes.since > LOOP_SECONDS:
             writes.since, writes.count = now, 0
-        writes.count += version != writes.version
+        writes.count += version != (based_on or writes.version)
         writes.version = version
         if writes.count < LOOP_WRITES or now - writes.warned_at < _WARN_AGAIN_SECONDS:
             return ""
