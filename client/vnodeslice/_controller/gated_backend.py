@@ -113,7 +113,8 @@ class GatedBackend:
 
         def cancel() -> None:
             task.cancel()
-            self._stopping.set()
+            if self._hold.revoked_because:
+                self._stopping.set()
 
         self._hold.cancel = cancel  # This reference also keeps the task alive.
 
@@ -285,7 +286,12 @@ class GatedBackend:
     def _is_draining(self) -> bool:
         hold = self._hold
         hold.heeds_draining = True
-        return bool(hold.draining or hold.revoked_because or not self._gate.in_time(_clock.now()))
+        return bool(
+            hold.draining
+            or hold.revoked_because
+            or hold.stopped_because
+            or not self._gate.in_time(_clock.now())
+        )
 
 
 def wait_on_thread(call: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:

@@ -130,21 +130,25 @@ class Member:
         return not self._machine.gate.refusal(self._point(key), _clock.now())
 
     @asynccontextmanager
-    async def hold(self, key: str, *, wait: bool = False, daemon: bool = False) -> AsyncIterator[Held]:
+    async def hold(
+        self, key: str, *, wait: bool = False, daemon: bool = False, graceful: bool = False
+    ) -> AsyncIterator[Held]:
         """Work on a key of the ring: `namespace/name`, or a uid if it is sharded by UID.
 
         Raises NotOwned if the key is not this member's now. With `wait` it waits for the key instead, and
         raises only once the member leaves. The slice is not released until the block ends. A block that
         outlasts the lease, or the drain timeout of a leaving member, is cancelled and raises NotOwned too.
         A `daemon` block may run for ever: it is not counted as load, and is also cancelled for a move.
+        If it is `graceful` too, it may still write after that cancellation, and the move waits for it.
         """
         check_flag("wait", wait)
         check_flag("daemon", daemon)
+        check_flag("graceful", graceful)
         gate, task = self._machine.gate, asyncio.current_task()
         if task is None or not self._ticker.on_loop():
             raise RuntimeError("hold() works only inside `async with member`, on its event loop")
         hold = await self._take_hold(key, wait, daemon)
-        hold.heeds_draining = daemon
+        hold.heeds_draining, hold.graceful = daemon, graceful
         cancelling = task.cancelling()
         cancelled = False
         backend = GatedBackend(self._manager.services, key, hold, None, WorkOptions())
@@ -164,12 +168,14 @@ class Member:
             cancelled = True
             raise
         finally:
-            why = hold.revoked_because
+            reasons = [why for why in (hold.revoked_because, hold.stopped_because) if why]
             gate.end(hold, _clock.now())
             if hold.ownership.draining:
                 self._ticker.wake()
-            if why and task.uncancel() <= cancelling and cancelled:
-                raise NotOwned(why) from None
+            for _ in reasons:
+                task.uncancel()
+            if reasons and task.cancelling() <= cancelling and cancelled:
+                raise NotOwned(reasons[0]) from None
 
     def leave(self) -> None:
         """Begin to hand the slices over, and return at once. Any thread may call it."""

@@ -83,6 +83,8 @@ class Hold:
     usage: Usage
     began: float
     daemon: bool = False  # It may run for ever, so it is told to stop once a move waits for nothing else.
+    graceful: bool = False  # A daemon that is told to stop for a move keeps its rights until it has ended.
+    stopped_because: str = ""  # A graceful daemon has been told to stop.
     cancel: Callable[[], object] | None = None  # The driver calls this for a CancelWork action.
     revoked_because: str = ""
     heeds_draining: bool = False  # The work has looked at `draining`. Its own thread may set this.
@@ -286,7 +288,7 @@ class Gate:
         self.meter.close(ownership.slice)
         for hold in ownership.holds:
             if hold.daemon:
-                self.revoke(hold, ownership.closed_message)
+                self._stop_daemon(hold, ownership.closed_message)
 
     def allow_release(self, ownership: Ownership) -> None:
         ownership.close_announced = True
@@ -332,7 +334,9 @@ class Gate:
         if ownership.move is None:
             return
         awaited: dict[Hashable, float] = {
-            hold: hold.began for hold in ownership.holds if hold.revoked_because or not hold.daemon
+            hold: hold.began
+            for hold in ownership.holds
+            if hold.revoked_because or hold.stopped_because or not hold.daemon
         }
         move = ownership.move
         move.update(awaited, now)
@@ -346,7 +350,14 @@ class Gate:
         if ownership.paused and not awaited:
             for hold in ownership.holds:
                 hold.asked_at = now
-                self.revoke(hold, f"slice {ownership.slice} is being handed over")
+                self._stop_daemon(hold, f"slice {ownership.slice} is being handed over")
+
+    def _stop_daemon(self, hold: Hold, why: str) -> None:
+        if not hold.graceful:
+            self.revoke(hold, why)
+        elif not hold.stopped_because and not hold.revoked_because:
+            hold.stopped_because = why
+            self._to_cancel.append(hold)
 
     def _cancel_at(self, ownership: Ownership) -> float:
         return min(ownership.closed_at + self._drain_timeout, self.cancel_all_at)

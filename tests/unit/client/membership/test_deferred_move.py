@@ -115,6 +115,24 @@ def test_a_singleton_is_told_to_stop_only_once_the_move_waits_for_nothing_else()
     assert (member.gate.refusal(A.start, 61), released(member)) == ("", [])
 
 
+@pytest.mark.parametrize("deferrable", [True, False])
+def test_a_graceful_daemon_keeps_its_slice_and_its_rights_until_it_ends_or_the_drain_does(deferrable):
+    member, _ = owner()
+    gate, cancels = member.gate, []
+    daemon = gate.hold(A.start, 0, daemon=True)
+    daemon.graceful, daemon.cancel = True, lambda: cancels.append(daemon.revoked_because)
+    member.observe(vslice(0, "Draining", target="other", deferrable=deferrable), 10)
+    for now in (10, 11, 12):
+        member.advance(now)
+        gate.check(daemon, now)
+    assert (cancels, released(member)) == ([""], [])
+    member.advance(13)
+    assert cancels == ([""] if deferrable else ["", "slice s0 has run out of time to drain"])
+    gate.end(daemon, 14)
+    member.advance(14)
+    assert released(member) == [("s0", 5)]
+
+
 @pytest.mark.parametrize("then", ["the move is called off", "the other work still does not stop"])
 def test_a_key_that_stopped_early_waits_only_while_the_other_work_may_stop_too(then):
     member, queue = owner()
