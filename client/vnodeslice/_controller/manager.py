@@ -75,6 +75,7 @@ class Manager:
         ticker.steps += [self._monitor.assess, self._publish_watches]
         self._watches_of: object = None
         self._settings = settings
+        self.namespace = settings.namespace or ""
         self._groups: dict[InformerSpec, InformerGroup] = {}
         self.informers.on_redundant = self._remove_redundant
         watches = DependencyWatches(
@@ -176,7 +177,7 @@ class Manager:
                 )
             except Cancelled:  # The member was told to leave while an exec plugin waited for a sign-in.
                 return
-            namespace = settings.namespace or credentials.namespace
+            namespace = self.namespace = settings.namespace or credentials.namespace
             connection = await stack.enter_async_context(Connection(credentials))
             stack.push_async_callback(self.informers.close)
             stack.push_async_callback(self.ticker.close)

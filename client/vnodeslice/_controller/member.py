@@ -102,6 +102,16 @@ class Member:
         return self._machine.member.name
 
     @property
+    def namespace(self) -> str:
+        """The Ring's namespace. It may be empty before joining."""
+        return self._manager.namespace
+
+    @property
+    def shard_by(self) -> str:
+        """The Ring's `shardBy`, which says what a key is. It may be wrong before joining."""
+        return self._machine.slices.spec.shard_by
+
+    @property
     def leaving(self) -> bool:
         """Whether it has been asked to leave, by `leave`, a signal, or the deletion of its Member or Ring."""
         return self._machine.leaving
