@@ -4,6 +4,7 @@ from vnodeslice._controller.controller import Controller
 from vnodeslice._controller.held import BlockingHeld, Held
 from vnodeslice._controller.informer import Event, Informer, NotReady
 from vnodeslice._controller.member import Member
+from vnodeslice._controller.queue_report import QueueReport
 from vnodeslice._controller.request import BlockingRequest, Request
 from vnodeslice._controller.results import AlreadyOwned, PermanentError, Requeue, generation_changed
 from vnodeslice._informer.resource import Object, Resource
@@ -25,6 +26,7 @@ __all__ = [
     "NotReady",
     "Object",
     "PermanentError",
+    "QueueReport",
     "Request",
     "Requeue",
     "Resource",

@@ -17,6 +17,7 @@ from vnodeslice._controller.event_recorder import EventRecorder
 from vnodeslice._controller.forks import detaching_children
 from vnodeslice._controller.gated_backend import Services
 from vnodeslice._controller.late_informers import LateInformers
+from vnodeslice._controller.queue_report import OwnLoop
 from vnodeslice._controller.reader import ApiReader
 from vnodeslice._controller.singleton import Singleton
 from vnodeslice._controller.watches import watches_of
@@ -153,6 +154,24 @@ class Manager:
     def add_daemon(self, daemon: Daemon) -> None:
         self.ticker.steps.append(daemon.start_work)
         self._add_queue(daemon)
+
+    def add_own_loop(self, loop: OwnLoop) -> None:
+        self.check_on_loop()
+        if loop.name in self._monitor.queues:
+            raise ValueError(f"this member already has a controller called {loop.name!r}")
+        for informer in loop.caches:
+            informer.store.status.needed = True
+        self._monitor.queues[loop.name] = loop.queue
+        self.machine.gate.meter.add_workers(loop.workers)
+        if self._health is not None:
+            loop.on_reconciled = self._health.add_controller(loop)
+
+    def remove_own_loop(self, loop: OwnLoop) -> None:
+        if self._monitor.queues.get(loop.name) is loop.queue:
+            del self._monitor.queues[loop.name]
+            self.machine.gate.meter.add_workers(-loop.workers)
+            if self._health is not None:
+                self._health.remove_controller(loop)
 
     def add_singleton(self, singleton: Singleton) -> None:
         self.singletons[singleton.name] = singleton

@@ -18,10 +18,12 @@ from vnodeslice._arguments import (
     check_text,
     namespaces,
 )
+from vnodeslice._controller.cache_reader import ControllerCaches
 from vnodeslice._controller.gated_backend import GatedBackend, WorkOptions, current_backend, wait_on_thread
 from vnodeslice._controller.held import Held
 from vnodeslice._controller.informer import Informer
 from vnodeslice._controller.manager import Manager, Settings
+from vnodeslice._controller.queue_report import OwnLoop, QueueReport
 from vnodeslice._informer.group import InformerGroup, InformerSpec
 from vnodeslice._informer.resource import Resource, as_resource
 from vnodeslice._membership.gate import Hold, NotOwned
@@ -134,6 +136,18 @@ class Member:
             return self._informer(wanted, sharded, namespace)
 
         return wait_on_thread(on_loop(), loop)
+
+    def report_queue(self, name: str, informer: Informer, *, workers: int = 1) -> QueueReport:
+        """Have a loop of your own over the informer's objects reported like a controller of this name."""
+        check_text("name", name, 253)
+        check_integer("workers", workers, 1, 100_000)
+        if not isinstance(informer, Informer) or informer not in self._informers.values():
+            raise TypeError(f"informer must be one of this member's informers, not {informer!r}")
+        manager, slices = self._manager, self._machine.slices
+        caches = ControllerCaches(name, manager.informers, informer._group, [], lambda: slices.spec.shard_by)
+        loop = OwnLoop(caches, workers)
+        manager.add_own_loop(loop)
+        return QueueReport(loop, manager.remove_own_loop)
 
     def owns(self, key: str) -> bool:
         """Whether `hold` would succeed now. This is only a hint, since only a hold keeps the key owned."""

@@ -11,8 +11,8 @@ from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.group import InformerGroup
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.errors import printable
+from vnodeslice._membership.reported_queue import QueueStatus
 from vnodeslice._membership.state_machine import MemberStateMachine
-from vnodeslice._membership.work_queue import WorkQueue
 
 
 class _Caches(Protocol):
@@ -23,7 +23,9 @@ class _Caches(Protocol):
 
 class ControllerStatus(Protocol):
     name: str
-    queue: WorkQueue
+
+    @property
+    def queue(self) -> QueueStatus: ...
 
     @property
     def caches(self) -> _Caches: ...

@@ -12,8 +12,8 @@ from vnodeslice._informer.dependency_watch import DependencyWatch
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._membership.actions import Notification, SliceOpened
 from vnodeslice._membership.gate import Stage
+from vnodeslice._membership.reported_queue import QueueStatus
 from vnodeslice._membership.state_machine import MemberStateMachine
-from vnodeslice._membership.work_queue import WorkQueue
 
 _PAUSE_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _RECONCILE_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
@@ -23,7 +23,7 @@ class Metrics:
     def __init__(self, machine: MemberStateMachine, informers: InformerFactory) -> None:
         self._machine = machine
         self._informers = informers
-        self._queues: dict[str, WorkQueue] = {}
+        self._queues: dict[str, QueueStatus] = {}
         self.registry = registry = CollectorRegistry()
         self._reconciles = Counter(
             "vnodeslice_reconciles", "Reconciles, by result.", ["controller", "result"], registry=registry
@@ -43,7 +43,7 @@ class Metrics:
         )
         registry.register(self)
 
-    def add_controller(self, name: str, queue: WorkQueue) -> Callable[[str, float], None]:
+    def add_controller(self, name: str, queue: QueueStatus) -> Callable[[str, float], None]:
         """Return the function that records the result and the duration of each reconcile."""
         self._queues[name] = queue
         durations = self._durations.labels(name)
@@ -53,6 +53,9 @@ class Metrics:
             durations.observe(seconds)
 
         return record
+
+    def remove_controller(self, name: str) -> None:
+        del self._queues[name]
 
     def observe(self, notification: Notification) -> None:
         if isinstance(notification, SliceOpened):

@@ -45,6 +45,10 @@ class HealthServer:
         self._controllers.append(controller)
         return self.metrics.add_controller(controller.name, controller.queue)
 
+    def remove_controller(self, controller: ControllerStatus) -> None:
+        self._controllers.remove(controller)
+        self.metrics.remove_controller(controller.name)
+
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         app = web.Application()

@@ -15,8 +15,8 @@ from vnodeslice._api.kinds import (
     UnopenedSlice,
 )
 from vnodeslice._informer.store import InformerStore
+from vnodeslice._membership.reported_queue import QueueStatus
 from vnodeslice._membership.state_machine import MemberStateMachine
-from vnodeslice._membership.work_queue import WorkQueue
 
 GRACE_SECONDS = 10.0
 """A wait or a failure that ends sooner than this is normal, and is not reported."""
@@ -28,7 +28,7 @@ class HealthMonitor:
     """The event loop calls `assess`, and the heartbeat thread calls `report`."""
 
     def __init__(self, machine: MemberStateMachine) -> None:
-        self.queues: dict[str, WorkQueue] = {}
+        self.queues: dict[str, QueueStatus] = {}
         self.failing_singletons: Callable[[float], Iterable[FailingKey]] = lambda now: ()
         self.dependency_watches: Callable[[], Iterable[InformerStore]] = tuple
         """This returns the watches on which some key depends."""

@@ -24,6 +24,11 @@ FAILING_SECONDS = 5.0
 Fifo = OrderedDict["WorkItem", None]
 
 
+def is_failing(failures: int, seconds: float) -> bool:
+    """Whether a key that has had an error for so long is reported. A permanent error has no count."""
+    return not failures or (failures >= FAILING_ATTEMPTS and seconds >= FAILING_SECONDS)
+
+
 @dataclass(eq=False, slots=True)
 class WorkItem:
     """The pending work for one key. On a ring sharded by UID, each uid of a name has its own item."""
@@ -126,8 +131,7 @@ class WorkQueue:
 
     def failing(self, now: float) -> Iterator[WorkItem]:
         for item, since in self._failing.items():
-            permanent = not item.failures
-            if permanent or (item.failures >= FAILING_ATTEMPTS and now - since >= FAILING_SECONDS):
+            if is_failing(item.failures, now - since):
                 yield item
 
     def has_deletions(self, ownership: Ownership) -> bool:
