@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-unit test-package test-rotation simulate model alerts chaos fuzz bench envelope pins clean
+.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation simulate model alerts chaos fuzz bench envelope pins clean
 
 install: .venv/.installed
 
@@ -27,6 +27,13 @@ test: lint
 # These tests need no binary.
 test-unit: install
 	$(BIN)/pytest tests/unit --numprocesses 2 --dist loadfile
+
+# Runs the adapter's tests on the oldest kopf that it supports, which goes into a folder of its own.
+# KOPF names another version.
+KOPF ?= 1.37.0
+test-kopf-oldest: install
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/kopf-$(KOPF) kopf==$(KOPF)
+	PYTHONPATH=$(CURDIR)/.venv/kopf-$(KOPF) $(BIN)/pytest tests/unit/kopf tests/integration/kopf
 
 # Installs a wheel and a git URL outside the checkout, and runs the demo from each.
 test-package: install
@@ -64,7 +71,7 @@ bench: install
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python -m benchmarks.planner
-	$(BIN)/pip install --quiet --disable-pip-version-check kopf==1.45.2
+	$(BIN)/python benchmarks/kopf_adapter.py
 	$(BIN)/python benchmarks/takeover.py
 
 # The long load runs, each even if one before it missed an objective. It leaves load-results/report.html.
@@ -82,7 +89,7 @@ fuzz: install
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 pins:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra tools --group dev --output-file requirements.txt pyproject.toml
+		--extra tools --extra kopf --group dev --output-file requirements.txt pyproject.toml
 
 clean:
 	rm -rf .venv dist .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache

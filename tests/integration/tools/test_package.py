@@ -33,7 +33,9 @@ def python(unpacked, code):
 
 def test_the_wheel_has_all_code_templates_and_manifests_and_no_key(unpacked):
     source = {
-        path for folder in ("client", "apiserver", "certs", "tools") for path in files(ROOT / folder, "*.py")
+        path
+        for folder in ("client", "adapters", "apiserver", "certs", "tools")
+        for path in files(ROOT / folder, "*.py")
     }
     assert files(unpacked, "*.py") == source
     assert (unpacked / "vnodeslice" / "py.typed").exists()
@@ -51,7 +53,7 @@ def test_a_plain_install_asks_for_only_the_clients_dependencies(unpacked):
     metadata = email.message_from_bytes(next(unpacked.glob("*.dist-info/METADATA")).read_bytes())
     plain = {each.name for each in map(Requirement, metadata.get_all("Requires-Dist")) if each.marker is None}
     assert plain == {"aiohttp", "kubernetes", "msgspec", "prometheus-client", "pyyaml"}
-    assert set(metadata.get_all("Provides-Extra")) == {"server", "tools"}
+    assert set(metadata.get_all("Provides-Extra")) == {"kopf", "server", "tools"}
 
 
 @pytest.mark.parametrize(("command", "extra"), [("demo", "tools"), ("serve", "server")])

@@ -1,0 +1,133 @@
+"""Runs each daemon and timer under a hold of its own, and stops it before that hold ends."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from vnodeslice import Held, Member, NotOwned
+from vnodeslice_kopf._failures import Outcome
+from vnodeslice_kopf._work import Interrupted, Work, current_work, describe, is_lost, wait_uninterrupted
+
+log = logging.getLogger("vnodeslice.kopf")
+
+Reason = Literal["OPERATOR_PAUSING", "OPERATOR_EXITING", "RESOURCE_DELETED", "DAEMON_CANCELLED"]
+
+
+def pauses() -> Iterator[float]:
+    """Yield the waits between attempts to hold a key whose slice is this member's, but admits no work."""
+    yield from (0.05, 0.1, 0.25, 0.5)
+    while True:
+        yield 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Daemon:
+    """One of kopf's daemons or timers. kopf never restarts one that ends without a call of `stop`."""
+
+    name: str
+    run: Callable[[], Awaitable[None]]
+    stop: Callable[[Reason], None]
+    is_stopped: Callable[[], bool]
+    grace: float | None  # It is cancelled so long after `stop`. None lets it finish.
+
+    @property
+    def patch_name(self) -> str:
+        return f"the patch of {self.name}"
+
+
+class Daemons:
+    """The daemons and timers of one object, for as long as this member has it under one token.
+
+    kopf's task runs the daemon, and a second task keeps the hold. So a move, which cancels that second
+    task, reaches the daemon as its `stopped` flag, and lets its last patch land.
+    """
+
+    __slots__ = ("_ended", "_keepers", "_key", "_member", "_on_interrupted", "_on_outcome", "token")
+
+    def __init__(
+        self,
+        member: Member,
+        key: str,
+        token: int,
+        on_outcome: Callable[[Outcome], None],
+        on_interrupted: Callable[[str], None],
+    ) -> None:
+        self.token = token
+        self._member = member
+        self._key = key
+        self._on_outcome = on_outcome
+        self._on_interrupted = on_interrupted
+        self._keepers: list[asyncio.Task[None]] = []
+        self._ended: Reason | None = None
+
+    async def run(self, daemon: Daemon) -> None:
+        if self._ended:
+            daemon.stop(self._ended)
+            return
+        runner = cast(asyncio.Task[Any], asyncio.current_task())
+        granted: asyncio.Future[Held | None] = asyncio.Future()
+        keeper = asyncio.create_task(self._keep(daemon, runner, granted), name=f"hold for {daemon.name}")
+        self._keepers.append(keeper)
+        keeper.add_done_callback(self._keepers.remove)
+        keeper.add_done_callback(lambda _: None if granted.done() else granted.set_result(None))
+        try:
+            if (held := await granted) is not None:
+                current_work.set(Work(held, daemon.patch_name, self._on_outcome))
+                await daemon.run()
+                if daemon.is_stopped():
+                    self._on_outcome(Outcome(daemon.name, background=True))
+                return
+        except (NotOwned, Interrupted):
+            pass
+        except Exception as error:
+            # kopf would give the daemon up, and then remove the finalizer that it needs.
+            log.error(
+                "Cannot store the result of %s for %r, so it restarts: %r", daemon.name, self._key, error
+            )
+            self._on_outcome(Outcome(daemon.patch_name, describe(error), background=True))
+        self._interrupt(daemon, runner)
+
+    async def end(self, reason: Reason) -> None:
+        """Stop all of them for good, and wait until they have ended."""
+        self._ended = reason
+        for keeper in self._keepers:
+            keeper.cancel()
+        await wait_uninterrupted(list(self._keepers))
+
+    async def _keep(
+        self, daemon: Daemon, runner: asyncio.Task[Any], granted: asyncio.Future[Held | None]
+    ) -> None:
+        for pause in pauses():
+            try:
+                async with self._member.hold(self._key, daemon=True, graceful=True) as held:
+                    if held.token != self.token or granted.done() or daemon.is_stopped():
+                        return
+                    if not held.draining:  # A daemon that started now would only delay the move.
+                        granted.set_result(held)
+                        await self._hold_until_done(daemon, runner, held)
+                        return
+            except NotOwned as error:
+                if not error.paused or granted.done() or daemon.is_stopped():
+                    return
+            await asyncio.sleep(pause)
+
+    async def _hold_until_done(self, daemon: Daemon, runner: asyncio.Task[Any], held: Held) -> None:
+        try:
+            await asyncio.wait([runner])
+        except asyncio.CancelledError:
+            self._interrupt(daemon, runner)
+            try:
+                if not is_lost(held):
+                    await asyncio.wait([runner], timeout=daemon.grace)
+            finally:
+                if runner.cancel():
+                    daemon.stop("DAEMON_CANCELLED")
+                await wait_uninterrupted([runner])
+            raise
+
+    def _interrupt(self, daemon: Daemon, runner: asyncio.Task[Any]) -> None:
+        """If the object stays here, it is processed again once kopf has forgotten this run of the daemon."""
+        daemon.stop(self._ended or ("OPERATOR_EXITING" if self._member.leaving else "OPERATOR_PAUSING"))
+        runner.add_done_callback(lambda _: self._ended or self._on_interrupted(daemon.patch_name))
