@@ -60,7 +60,7 @@ def set_up(
 
     # The first cache shows `children` and `cached` just as they were given, without the server's defaults.
     as_given: dict[Address, Object] = {}
-    given_children = set()
+    given_children, without_namespace = set(), set()
     for group in (others, unsharded, owned):
         for each, values in group.items():
             for value in values:
@@ -75,6 +75,8 @@ def set_up(
                 as_given[at] = cluster.objects[at] if group is others else value
                 if group is owned:
                     given_children.add(at)
+                if group is unsharded and not metadata.get("namespace"):
+                    without_namespace.add(at)
     if own:
         cluster.add(address, own)
         as_given[address] = own
@@ -91,6 +93,7 @@ def set_up(
         {each.name: Selection(each) for each in owned},
         {each.name: Selection(each) for each in unsharded},
         frozenset(given_children),
+        frozenset(without_namespace),
         set(),
     )
     return setup, FakeCache(setup, as_given, uid)

@@ -27,6 +27,7 @@ class Setup:
     owned: Mapping[str, Selection]
     unsharded: Mapping[str, Selection]
     given_children: frozenset[Address]
+    given_without_namespace: frozenset[Address]
     warned_of: set[str]
 
     @property
@@ -81,6 +82,10 @@ class FakeCache:
     def cached(self, resource: str | Resource, namespace: str, name: str) -> Object | None:
         setup = self._setup
         address = setup.cluster.address(as_resource(resource).name, namespace, name)
+        # A test may give an object without a namespace, and not say that its kind is cluster-scoped.
+        defaulted = address._replace(namespace=setup.address.namespace)
+        if address not in self._objects and defaulted in setup.given_without_namespace:
+            address = defaulted
         if (value := self._visible(address)) is not None or address.resource in setup.unsharded:
             return value
         value = self._objects.get(address)

@@ -186,7 +186,9 @@ class FakeCluster:
         if fixed.get("deletionTimestamp") and old and finalizers_of(old) and not finalizers_of(new):
             self._forget(address)
             return new
-        return self._store(address, new, next_generation=old is not None and _spec(old) != _spec(new))
+        uncounted = {"metadata", "status"} if self._has_status(address.resource) else {"metadata"}
+        changed = old and any(old.get(field) != new.get(field) for field in {*old, *new} - uncounted)
+        return self._store(address, new, next_generation=bool(changed))
 
     def _delete(self, address: Address, old: Object, finalizers: list[str]) -> Object:
         if not (finalizers := list(dict.fromkeys([*finalizers_of(old), *finalizers]))):
@@ -280,11 +282,6 @@ def _scale_of(value: Object) -> Object:
         "metadata": {field: each for field, each in value["metadata"].items() if field in fields},
         **{part: {"replicas": value.get(part, {}).get("replicas", 0)} for part in ("spec", "status")},
     }
-
-
-def _spec(value: Object) -> Object:
-    """Return the fields whose changes count as a generation."""
-    return {field: each for field, each in value.items() if field not in ("metadata", "status")}
 
 
 def _now() -> str:

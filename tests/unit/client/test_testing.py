@@ -122,6 +122,12 @@ def test_given_children_are_shown_unless_they_are_another_objects(caplog):
     assert ["request.get" in message for message in caplog.messages] == [True]
 
 
+def test_a_cached_object_without_a_namespace_is_found_as_a_cluster_scoped_one():
+    plans, plan = "example.com/v1/plans", {"metadata": {"name": "gold"}}
+    request = FakeRequest(website(), cached={plans: [plan]})
+    assert [request.cached(plans, name) for name in ("gold", "/gold", "silver")] == [plan, plan, None]
+
+
 def test_a_resource_with_a_key_places_children():
     pods = Resource("v1/pods", key=lambda pod: f"ns/{pod['metadata']['labels']['site']}")
     mine, theirs = (make("v1", "Pod", site, {"labels": {"site": site}}) for site in "ab")
