@@ -2,9 +2,9 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 Operator = Literal["exists", "absent", "in", "notin", ">", "<"]
 
@@ -20,6 +20,9 @@ _OPERATORS: dict[str, Operator] = {
     ">": ">",
     "<": "<",
 }
+_WORD = re.compile(r"[-\w./]*", re.ASCII)
+_SELECTOR_FIELDS = frozenset({"matchLabels", "matchExpressions"})
+_EXPRESSIONS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
 class UnexpectedToken(ValueError):
@@ -78,6 +81,32 @@ def parse_requirements(text: str) -> Iterator[Requirement]:
         following = tokens.popleft()
     if following != _END:
         raise UnexpectedToken(following, "',' or 'end of string'")
+
+
+def selector_text(selector: Mapping[str, Any]) -> str:
+    """Write a map of labels, or an object's `matchLabels` and `matchExpressions`, as kubectl takes it."""
+    labels = selector
+    expressions: Iterable[Mapping[str, Any]] = ()
+    if any(not isinstance(selector.get(field, ""), str) for field in _SELECTOR_FIELDS):
+        if unknown := selector.keys() - _SELECTOR_FIELDS:
+            raise ValueError(f"a label selector has no field {min(unknown)!r}")
+        labels, expressions = selector.get("matchLabels") or {}, selector.get("matchExpressions") or ()
+    terms = [f"{_word(key)}={_word(value)}" for key, value in labels.items()]
+    for expression in expressions:
+        operator, values = expression.get("operator"), expression.get("values") or ()
+        if operator not in _EXPRESSIONS or bool(values) != (operator in ("In", "NotIn")):
+            raise ValueError(f"a label selector cannot have the expression {expression!r}")
+        terms.append(
+            _EXPRESSIONS[operator].format(_word(expression.get("key") or None), ",".join(map(_word, values)))
+        )
+    return ",".join(terms)
+
+
+def _word(text: object) -> str:
+    """A key or value from a user's object must not be able to add a term."""
+    if not isinstance(text, str) or not _WORD.fullmatch(text):
+        raise ValueError(f"{text!r} cannot be the key or the value of a label")
+    return text
 
 
 def int64(text: str) -> int | None:

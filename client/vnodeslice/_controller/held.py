@@ -5,11 +5,12 @@ import builtins
 import contextvars
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 
+from vnodeslice._api.labels import selector_text
 from vnodeslice._arguments import check_flag, check_label, check_seconds, check_text
 from vnodeslice._controller.backend import Backend, ObjectId, PatchType, Read, Write
 from vnodeslice._controller.calls import (
@@ -30,6 +31,7 @@ from vnodeslice._logging import HANDLER_LOGGER, WorkLogger
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Labels = str | Mapping[str, Any]
 Propagation = Literal["Background", "Foreground", "Orphan"]
 
 MAX_OWN_VERSIONS = 1024  # This bounds the memory of a singleton, which may write for ever.
@@ -151,19 +153,19 @@ class Held:
     # fmt: off
     @overload
     def list(self: Blocking, resource: str | Resource, *, namespace: str | None = ...,
-             label_selector: str = ..., field_selector: str = ...,
+             label_selector: Labels = ..., field_selector: str = ...,
              watch: bool = ...) -> builtins.list[Object]: ...
     @overload
     def list(self: Blocking, resource: str | Resource, *, namespace: str | None = ...,
-             label_selector: str = ..., field_selector: str = ...,
+             label_selector: Labels = ..., field_selector: str = ...,
              watch: bool = ..., model: type[Model]) -> builtins.list[Model]: ...
     @overload
     def list(self, resource: str | Resource, *, namespace: str | None = ...,
-             label_selector: str = ..., field_selector: str = ...,
+             label_selector: Labels = ..., field_selector: str = ...,
              watch: bool = ...) -> Call[builtins.list[Object]]: ...
     @overload
     def list(self, resource: str | Resource, *, namespace: str | None = ...,
-             label_selector: str = ..., field_selector: str = ...,
+             label_selector: Labels = ..., field_selector: str = ...,
              watch: bool = ..., model: type[Model]) -> Call[builtins.list[Model]]: ...
     # fmt: on
     def list(
@@ -171,7 +173,7 @@ class Held:
         resource: str | Resource,
         *,
         namespace: str | None = None,
-        label_selector: str = "",
+        label_selector: Labels = "",
         field_selector: str = "",
         watch: bool = False,
         model: type[Model] | None = None,
@@ -183,7 +185,8 @@ class Held:
 
         async def list() -> Any:
             wanted = as_resource(resource)
-            given = Resource(wanted.name, label_selector=label_selector, field_selector=field_selector)
+            labels = selector_text(label_selector) if isinstance(label_selector, Mapping) else label_selector
+            given = Resource(wanted.name, label_selector=labels, field_selector=field_selector)
             wanted = replace(
                 wanted,
                 label_selector=",".join(filter(None, [wanted.label_selector, given.label_selector])),

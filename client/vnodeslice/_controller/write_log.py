@@ -49,8 +49,9 @@ class WriteLog:
 def likely_cause(*, own_object: bool) -> str:
     if own_object:
         return (
-            "Each write probably starts the next reconcile, because it holds a value that always differs, "
-            "such as the time. Leave that value out, or pass predicate=generation_changed"
+            "Unless its inputs really change that fast, each write starts the next reconcile because it "
+            "holds a value that always differs, such as the time. Leave that value out, or pass "
+            "predicate=generation_changed"
         )
     return (
         "Either each write holds a value that always differs, such as the time, or another key or controller "

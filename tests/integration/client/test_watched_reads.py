@@ -58,6 +58,7 @@ async def test_reads_come_from_the_api_server(env, monkeypatch):
         assert names(await request.list("v1/secrets", field_selector="metadata.name=s2")) == ["s2"]
         ours = Resource("v1/secrets", label_selector=f"test={env.namespace}", metadata_only=True)
         assert names(await request.list(ours, label_selector="odd=True")) == ["s1", "s3"]
+        assert names(await request.list(ours, label_selector={"matchLabels": {"odd": "False"}})) == ["s2"]
         everywhere = await request.list(ours, namespace="")
         assert [sorted(each) for each in everywhere] == [["apiVersion", "kind", "metadata"]] * 4
         assert {each["kind"] for each in everywhere} == {"Secret"}
