@@ -1,13 +1,15 @@
 """Reads the fields of a certificate, and checks who signed it."""
 
+import hashlib
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from vnodeslice_certs._pem import der_of
 
 _Extension = TypeVar("_Extension", bound=x509.ExtensionType)
 
@@ -37,7 +39,7 @@ def describe(certificate: x509.Certificate) -> Description:
         client=ExtendedKeyUsageOID.CLIENT_AUTH in (find_extension(certificate, x509.ExtendedKeyUsage) or ()),
         not_before=certificate.not_valid_before_utc,
         not_after=certificate.not_valid_after_utc,
-        sha256=certificate.fingerprint(hashes.SHA256()).hex(),
+        sha256=hashlib.sha256(der_of(certificate)).hexdigest(),
     )
 
 

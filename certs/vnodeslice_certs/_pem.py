@@ -2,6 +2,7 @@
 
 import base64
 import re
+import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,6 +16,12 @@ PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 _BEGIN = re.compile(r"-----BEGIN([A-Z0-9]+)-----")
 # Whitespace, the NUL bytes of UTF-16, and escaped line ends in text that was pasted from JSON.
 _PADDING = re.compile(r"[\s\0]|\\\0*[rn]")
+# The DER of a certificate up to a serial number that is zero or negative.
+_BEFORE_BAD_SERIAL = re.compile(
+    rb"(?:\x30(?:[\0-\x7f]|\x81.|\x82..)){2}(?:\xa0\x03\x02\x01.)?\x02(?:\x01(?=\0)|.(?=[\x80-\xff]))", re.S
+)
+# The original DER of each certificate that `_load` had to change.
+_ORIGINALS: dict[x509.Certificate, bytes] = {}
 
 
 class CertificateError(Exception):
@@ -50,16 +57,19 @@ class KeyPair:
 
 def encode_certificates(certificates: Iterable[x509.Certificate]) -> bytes:
     """Return the certificates as a PEM bundle."""
-    return b"".join(certificate.public_bytes(serialization.Encoding.PEM) for certificate in certificates)
+    return "".join(ssl.DER_cert_to_PEM_cert(der_of(certificate)) for certificate in certificates).encode()
+
+
+def der_of(certificate: x509.Certificate) -> bytes:
+    """Return a certificate as its CA signed it."""
+    return _ORIGINALS.get(certificate) or certificate.public_bytes(serialization.Encoding.DER)
 
 
 def parse_certificates(data: bytes, source: str) -> list[x509.Certificate]:
     """Return all certificates in a PEM file, which must have at least one. Errors name the `source`."""
     try:
         found = [
-            x509.load_der_x509_certificate(base64.b64decode(body))
-            for label, body in _blocks(data, source)
-            if label == "CERTIFICATE"
+            _load(base64.b64decode(body)) for label, body in _blocks(data, source) if label == "CERTIFICATE"
         ]
     except ValueError as error:
         raise CertificateError(f"{source} holds a corrupt certificate") from error
@@ -86,6 +96,18 @@ def parse_keys(data: bytes, source: str) -> list[PrivateKey]:
     if not keys:
         raise CertificateError(f"{source} holds no PEM private key")
     return keys
+
+
+def _load(der: bytes) -> x509.Certificate:
+    """Older kubeadm gave its CAs the serial number 0, which TLS accepts and `cryptography` will refuse.
+
+    Such a certificate's fields are therefore read from a copy with a positive serial number.
+    """
+    if not (before := _BEFORE_BAD_SERIAL.match(der)):
+        return x509.load_der_x509_certificate(der)
+    certificate = x509.load_der_x509_certificate(before[0] + b"\x01" + der[before.end() + 1 :])
+    _ORIGINALS[certificate] = der
+    return certificate
 
 
 def _blocks(data: bytes, source: str) -> Iterable[tuple[str, str]]:

@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cryptography import x509
-
 from vnodeslice_certs import (
     CertificateError,
     KeyPair,
@@ -48,7 +46,7 @@ def load_chain(context: ssl.SSLContext, pem: tuple[bytes, bytes]) -> None:
 
 
 def expiries_in(pem: bytes) -> list[float]:
-    return [each.not_valid_after_utc.timestamp() for each in x509.load_pem_x509_certificates(pem)]
+    return [each.not_valid_after_utc.timestamp() for each in parse_certificates(pem, "a loaded bundle")]
 
 
 async def follow_files(what: str, current: T, read: Callable[[], T], use: Callable[[T], None]) -> None:
@@ -123,4 +121,4 @@ def peer_of(connection: Any) -> Peer | None:
 @functools.lru_cache(maxsize=1_024)
 def _peer(*chain: str) -> Peer:
     """This is cached because a peer opens many connections, and parsing costs half a handshake."""
-    return Peer.of([x509.load_pem_x509_certificate(pem.encode()) for pem in chain])
+    return Peer.of(parse_certificates("".join(chain).encode(), "the client's chain"))
