@@ -44,10 +44,13 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", 5_000),  # Despite its name, this is the timeout of a handshake.
+    # An etcd pod comes back with a new address, and by default gRPC looks a name up only every 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
 )
-_NOT_APPLIED = ("failed to connect to all addresses", "DNS resolution failed", "etcdserver: no leader")
+_UNRESOLVED = ("DNS resolution failed", "errors resolving")
+_NOT_APPLIED = ("failed to connect to all addresses", *_UNRESOLVED, "etcdserver: no leader")
 """These errors prove that etcd did not apply the request. After any other, a write's outcome is unknown."""
 _KEEP_ALIVE = "/etcdserverpb.Lease/LeaseKeepAlive", rpc.LeaseKeepAliveRequest, rpc.LeaseKeepAliveResponse
 _WATCH = "/etcdserverpb.Watch/Watch", rpc.WatchRequest, rpc.WatchResponse
@@ -238,7 +241,7 @@ class Etcd:
                 if reply.compact_revision:
                     raise errors.TooOld(after, reply.compact_revision)
                 if reply.canceled:
-                    raise StreamEnded("the watch was cancelled")
+                    raise StreamEnded(_why_cancelled(reply.cancel_reason))
                 self.raft_terms.observe(reply.header.raft_term)
                 # On etcd 3.4 the header's revision can be ahead of the events, so it is never used.
                 if events := [event for event in reply.events if event.kv.mod_revision > after]:
@@ -272,6 +275,10 @@ class Etcd:
             return await getattr(stub(endpoint.channel), method)(request, timeout=_READ_SECONDS)
         except grpc.RpcError as error:
             self._replace_if_silent(endpoint, error)
+            # A pod's name is missing from DNS while the pod has no address. gRPC's pause between failed
+            # lookups grows to two minutes and has no option, but a new channel looks the name up at once.
+            if _is_unresolved(_details(error)):
+                self._replace(endpoint)
             raise errors.Unavailable(f"etcd at {address}: {_details(error)}") from None
 
     async def _request(
@@ -318,6 +325,10 @@ class Etcd:
             and endpoint in self._endpoints
             and endpoint.channel.get_state() == grpc.ChannelConnectivity.READY
         ):
+            self._replace(endpoint)
+
+    def _replace(self, endpoint: _Endpoint) -> None:
+        if endpoint in self._endpoints:
             self._endpoints[self._endpoints.index(endpoint)] = _Endpoint(endpoint.address, self.options)
             self._retire([endpoint])
             endpoint.end_watches()
@@ -361,6 +372,17 @@ def _call(method: Any, request: Any, seconds: float) -> Any:
 
 def _details(error: Any) -> str:
     return str(error.details() or error.code().name)
+
+
+def _is_unresolved(why: str) -> bool:
+    return any(text in why for text in _UNRESOLVED)
+
+
+def _why_cancelled(reason: str) -> str:
+    why = f"the watch was cancelled: {reason or 'etcd gave no reason'}"
+    if "permission denied" in reason:
+        why += ". The server watches every key, so its etcd role must also read those outside its prefix"
+    return why
 
 
 class _FutureRevision(Exception):
