@@ -5,6 +5,7 @@ A wrapper acts only within a sharded operator or its work, so another operator i
 
 import asyncio
 import copy
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 import kopf
@@ -25,7 +26,7 @@ from kopf._cogs.aiokits import aioadapters
 from kopf._cogs.clients import api, auth, errors
 from kopf._cogs.structs import bodies, patches, references
 from kopf._core.actions import application, execution, invocation, loggers, throttlers
-from kopf._core.engines import admission, daemons, indexing, posting
+from kopf._core.engines import activities, admission, daemons, indexing, posting
 from kopf._core.intents import causes, handlers, registries, stoppers
 from kopf._core.reactor import inventory, processing, queueing, running
 
@@ -112,16 +113,12 @@ async def _spawn_tasks(
     insights: Any,
     memories: Any,
     stop_flag: Any,
-    ready_flag: Any,
     **options: Any,
 ) -> Any:
     settings, insights = settings or kopf.OperatorSettings(), insights or references.Insights()
-    started, stopped = asyncio.Event(), asyncio.Event()
+    stopped = asyncio.Event()
 
     async def prepared() -> None:
-        await started.wait()
-        _adjust(settings)
-        await aioadapters.raise_flag(ready_flag)
         await insights.ready_resources.wait()
         await insights.ready_namespaces.wait()
         for name in sorted(sharded.every_replica - set(map(_name_of, insights.watched_resources))):
@@ -135,7 +132,6 @@ async def _spawn_tasks(
         insights=insights,
         memories=_AdmissionMemories(),
         stop_flag=None if stop_flag is None else stopped,
-        ready_flag=started,
         **options,
     )
     stop = None if stop_flag is None else functools.partial(aioadapters.wait_flag, stop_flag)
@@ -175,6 +171,27 @@ async def _exists(settings: Any, url: str) -> bool:
     return True
 
 
+@_wraps(activities, "run_activity", _operator)
+async def _run_activity(
+    original: Any, sharded: ShardedOperator, *, activity: Any, settings: Any, **options: Any
+) -> Any:
+    results = await original(activity=activity, settings=settings, **options)
+    if activity is causes.Activity.STARTUP:
+        _adjust(settings)
+    elif (login := results.get("login_via_client")) is not None and not login.token:
+        results["login_via_client"] = _with_token(login)
+    return results
+
+
+def _with_token(login: Any) -> Any:
+    """Older versions of kopf miss the token in the version of `kubernetes` that vnodeslice needs."""
+    from kubernetes.client import Configuration
+
+    header = cast(Any, Configuration).get_default_copy().get_api_key_with_prefix("BearerToken") or ""
+    scheme, _, token = header.rpartition(" ")
+    return dataclasses.replace(login, scheme=scheme or None, token=token or None)
+
+
 @_wraps(admission, "build_webhooks", _operator)
 def _build_webhooks(
     original: Any, sharded: ShardedOperator, *args: Any, persistent_only: bool = False, **options: Any
@@ -192,6 +209,16 @@ async def _watcher(original: Any, sharded: ShardedOperator, *, processor: Any, *
     if getattr(processor, "func", None) is not processing.process_resource_event:
         await original(processor=processor, **watch)  # This is a watch on the CRDs or namespaces.
         return
+    try:
+        await _watch_resource(original, sharded, processor, watch)
+    except Exception as error:
+        # An older kopf would only log this, and the member would keep slices that nothing works on.
+        if not isinstance(error, errors.APINotFoundError):  # kopf soon notices that the CRD has gone.
+            sharded.fail(error)
+        raise
+
+
+async def _watch_resource(original: Any, sharded: ShardedOperator, processor: Any, watch: Any) -> None:
     sharded.indexed = watch["operator_indexed"]
     sharded.watching.set()
     resource, registry = watch["resource"], processor.keywords["registry"]

@@ -25,6 +25,14 @@ class ShardedOperator:
         self.working = asyncio.Event()  # No event is processed before this is set.
         self.indexed: Any = None  # kopf turns this on once its watches have started and filled the indexes.
         self.watching = asyncio.Event()  # This is set with `indexed`.
+        self._task: asyncio.Task[None] | None = None
+        self._error: Exception | None = None
+
+    def fail(self, error: Exception) -> None:
+        """Hand the objects over, and end the operator with this error."""
+        if self._error is None and self._task is not None and not self._task.cancelling():
+            self._error = error
+            self._task.cancel()
 
     def start(
         self,
@@ -33,7 +41,15 @@ class ShardedOperator:
         stop: Callable[[], Awaitable[object]] | None,
     ) -> asyncio.Task[None]:
         """Return a root task for kopf, which stops its other tasks and cleans up when this one ends."""
-        task = asyncio.create_task(self._serve(prepared, exists_for_kopf), name="vnodeslice member")
+
+        async def serve() -> None:
+            try:
+                await self._serve(prepared, exists_for_kopf)
+            finally:
+                if self._error is not None:
+                    raise self._error
+
+        task = self._task = asyncio.create_task(serve(), name="vnodeslice member")
 
         def leave(why: str) -> None:
             log.info("The operator hands its objects over and stops, because %s", why)

@@ -82,6 +82,7 @@ async def index_async(name, **_):
 @kopf.on.startup()
 def startup(settings, **_):
     settings.posting.enabled = False
+    settings.scanning.disabled = True
     settings.execution.max_workers = 256
     settings.background.instant_exit_timeout = 10  # kopf repeats a delete handler while a daemon is stopping.
     settings.peering.standalone, settings.peering.mandatory = False, True  # This would pause every replica.

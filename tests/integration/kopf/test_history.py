@@ -85,10 +85,18 @@ class Run:
 
 @pytest.fixture
 def run(api, namespace, things, sandbox, tmp_path):
+    """The replicas have only a member's rights and those that kopf needs."""
     things.define()
+    for rule in (
+        "create role web --verb=list,watch,patch --resource=things.{0},things.{0}/status",
+        "create rolebinding web --role=web --serviceaccount={1}:web",
+    ):
+        sandbox.kubectl(*rule.format(things.group, namespace).split(), "--namespace", namespace)
+    kubeconfig = sandbox.service_account_kubeconfig(namespace, "web")
+    sandbox.grant_member(namespace, "web")
     ring = {"apiVersion": "loadbalance.k8s.io/v1", "kind": "Ring", "metadata": {"name": "web"}}
     api.create(f"{API}/namespaces/{namespace}/rings", {**ring, "spec": {"slices": 32, "settleSeconds": 0}})
-    with Fleet(tmp_path / "fleet", sandbox.kubeconfig) as fleet:
+    with Fleet(tmp_path / "fleet", kubeconfig) as fleet:
         run = Run(api, namespace, things, fleet)
         yield run
         print(run.logs())
