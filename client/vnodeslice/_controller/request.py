@@ -270,7 +270,7 @@ class Request(Held):
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 pinned = write if demanded else replace(write, _checked_version=checked)
-                return await self._send(pinned, write.body, demanded)
+                return await self._send(pinned, write.body, demanded or checked)
             except ApiError as error:
                 if demanded or not attempts_left or error.reason not in ("Conflict", "AlreadyExists"):
                     raise
