@@ -7,7 +7,16 @@ A replica caches only the copies of its own SharedSecrets. It reads sources and 
     kubectl apply -f sample.yaml
 """
 
-from vnodeslice import AlreadyOwned, ApiError, Controller, Object, Request, Resource, generation_changed
+from vnodeslice import (
+    AlreadyOwned,
+    ApiError,
+    Controller,
+    Object,
+    Request,
+    Resource,
+    VnodesliceError,
+    generation_changed,
+)
 
 LABEL = "example.com/shared-secret"
 COPIES = Resource("v1/secrets", label_selector=LABEL)
@@ -22,8 +31,13 @@ async def reconcile(request: Request) -> None:
     except ValueError as error:  # A name or the selector is malformed.
         await request.set_condition("Ready", False, reason="InvalidSpec", message=str(error))
         return
+    except VnodesliceError as error:  # The copies may now go stale, so the status must not stay Ready.
+        await request.set_condition("Ready", False, reason="NotRead", message=str(error))
+        raise
 
     copies = {copy["metadata"]["namespace"]: copy for copy in request.children(COPIES)}
+    if source is not None and source["metadata"]["name"] == request.name:
+        copies.pop(source["metadata"]["namespace"], None)  # A former copy that is now the source must stay.
     errors: dict[str, AlreadyOwned | ApiError] = {}
     for namespace in sorted(namespaces | copies.keys()):
         try:

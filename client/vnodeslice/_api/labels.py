@@ -20,6 +20,9 @@ _OPERATORS: dict[str, Operator] = {
     ">": ">",
     "<": "<",
 }
+_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+QUALIFIED_NAME = re.compile(rf"([a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?/)?{_NAME}")
+_VALUE_RULE = "that has up to 63 letters and digits, with dashes, dots and underscores between them"
 _WORD = re.compile(r"[-\w./]*", re.ASCII)
 _SELECTOR_FIELDS = frozenset({"matchLabels", "matchExpressions"})
 _EXPRESSIONS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
@@ -81,6 +84,16 @@ def parse_requirements(text: str) -> Iterator[Requirement]:
         following = tokens.popleft()
     if following != _END:
         raise UnexpectedToken(following, "',' or 'end of string'")
+
+
+def check_selector(text: str) -> None:
+    """Raise ValueError for a selector that an API server would refuse."""
+    for requirement in parse_requirements(text):
+        if not QUALIFIED_NAME.fullmatch(requirement.key):
+            raise ValueError(f"{requirement.key!r} cannot be the key of a label")
+        for value in sorted(requirement.values):
+            if value and not re.fullmatch(_NAME, value):
+                raise ValueError(f"{value!r} cannot be the value of a label: {_VALUE_RULE}")
 
 
 def selector_text(selector: Mapping[str, Any]) -> str:

@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Collection, Coroutine
+import weakref
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 P = ParamSpec("P")
@@ -40,38 +41,65 @@ def gated_write(method: Callable[Concatenate[Any, P], Call[T]]) -> AsyncOrBlocki
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        coroutine = method(self, *args, **kwargs)
-        result = self._backend.run_on_loop(coroutine)
-        if result is coroutine:
-            self._unawaited.add(coroutine)
-        return result
+        if self._read_nothing and any(each is None for each in (*args[:1], kwargs.get("of", ...))):
+            raise ValueError(
+                f"{method.__name__}() was given None after a read had found nothing. Check that read's "
+                "result, or leave the argument out to write to the request's own object"
+            )
+        return self._run(method(self, *args, **kwargs))
 
     return cast(AsyncOrBlocking[P, T], call)
 
 
-class UnawaitedWrites:
+class UnawaitedCalls:
+    """The reads and writes that were handed out on the event loop, and have not begun."""
+
     def __init__(self) -> None:
         self._calls: list[Call[Any]] = []
         self._prune_at = _FIRST_PRUNING
 
     def add(self, call: Call[Any]) -> None:
+        try:
+            self.check_latest()
+        except RuntimeError:
+            call.close()
+            raise
         self._calls.append(call)
         if len(self._calls) >= self._prune_at:
             self._prune()
+
+    def check_latest(self) -> None:
+        """Raise if nobody can await the latest call any more. A daemon would never get to `check`."""
+        if self._calls and _has_not_begun(self._calls[-1]):
+            name, reference = _name(self._calls[-1]), weakref.ref(self._calls.pop())
+            if (call := reference()) is None:
+                raise _never_awaited([name])
+            self._calls.append(call)
 
     def check(self) -> None:
         """Call this when the work has returned."""
         self._prune()
         calls, self._calls = self._calls, []
-        names = ", ".join(dict.fromkeys(f"{cast(Any, call).__name__}()" for call in calls))
         for call in calls:
             call.close()
         if calls:
-            raise RuntimeError(f"{names} was never awaited, so nothing was written; put `await` before it")
+            raise _never_awaited(map(_name, calls))
 
     def _prune(self) -> None:
-        self._calls = [c for c in self._calls if inspect.getcoroutinestate(c) == inspect.CORO_CREATED]
+        self._calls = list(filter(_has_not_begun, self._calls))
         self._prune_at = max(_FIRST_PRUNING, 2 * len(self._calls))
+
+
+def _has_not_begun(call: Call[Any]) -> bool:
+    return inspect.getcoroutinestate(call) == inspect.CORO_CREATED
+
+
+def _name(call: Any) -> str:
+    return f"{call.__name__}()"
+
+
+def _never_awaited(names: Iterable[str]) -> RuntimeError:
+    return RuntimeError(f"{', '.join(dict.fromkeys(names))} was never awaited; put `await` before it")
 
 
 async def wait_uninterrupted(futures: Collection[asyncio.Future[Any]]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, TypedDict, TypeVar, Unpack
 
+from vnodeslice._api.labels import QUALIFIED_NAME
 from vnodeslice._arguments import (
     check_backoff,
     check_function,
@@ -98,6 +99,10 @@ class Controller:
             check_text("name", name, 253)
         if finalizer is not None:
             check_text("finalizer", finalizer, _MAX_FINALIZER_LENGTH)
+            if not QUALIFIED_NAME.fullmatch(finalizer):
+                raise ValueError(
+                    f"finalizer must be a name such as example.com/cleanup, unlike {finalizer!r}"
+                )
         if field_manager is not None:
             check_text("field_manager", field_manager, MAX_FIELD_MANAGER_LENGTH)
         check_backoff(backoff)

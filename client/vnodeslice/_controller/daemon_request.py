@@ -8,7 +8,7 @@ from vnodeslice._informer.resource import Object
 
 
 class DaemonRequest(Request):
-    """A write is based on the version that the daemon has read since its last write, or else the newest."""
+    """A write is based on the version that the daemon last read, or on the newest if it has read none."""
 
     _has_read = False
 
@@ -24,7 +24,7 @@ class DaemonRequest(Request):
         return super()._target(of)
 
     def _show(self, written: Object) -> None:
-        self._has_read = False
+        """The next read of `object` shows it."""
 
     def _catch_up(self) -> None:
         if (known := self._latest or self._stored) is not None:

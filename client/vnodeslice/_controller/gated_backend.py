@@ -23,12 +23,13 @@ from vnodeslice._controller.forks import ending_children
 from vnodeslice._controller.held import Held
 from vnodeslice._controller.reader import ApiReader
 from vnodeslice._controller.write_log import WriteLog, likely_cause
+from vnodeslice._controller.write_warnings import WriteWarnings, ignored_part, unwatched_child
 from vnodeslice._controller.writer import GatedWriter
 from vnodeslice._informer.cache import DELETED
 from vnodeslice._informer.dependency_watch import Dependency, DependencyWatch, Query
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.resource import Object
-from vnodeslice._kube.errors import ApiError
+from vnodeslice._kube.errors import ApiError, printable
 from vnodeslice._logging import LIBRARY_LOGGER, WorkLogger
 from vnodeslice._membership.deadline_guard import DeadlineGuard
 from vnodeslice._membership.dependencies import Dependencies
@@ -58,6 +59,7 @@ class Services:
     reader: ApiReader
     writer: GatedWriter
     write_log: WriteLog
+    write_warnings: WriteWarnings
     events: EventRecorder
 
 
@@ -223,12 +225,14 @@ class GatedBackend:
     async def send(self, write: Write) -> Object:
         self.check()
         racing = write.verb == "create" and self._is_missing_from_cache(write._id)
+        headers: list[str] = []
         try:
-            answer = await self._services.writer.send(write, self._hold, self._field_manager)
+            answer = await self._services.writer.send(write, self._hold, self._field_manager, headers)
         except ApiError as error:
             error._lasting |= write.verb == "create" and error.reason == "AlreadyExists" and not racing
             raise
         self._note_write(write, answer)
+        self._warn_of_mistakes(write, answer, headers)
         return answer
 
     @contextmanager
@@ -280,8 +284,23 @@ class GatedBackend:
         based_on = write._checked_version or demanded.get("resourceVersion", "")
         log = self._services.write_log
         if warning := log.note(self._key, write._id, version, _clock.now(), based_on=based_on):
-            cause = likely_cause(own_object=bool(self._item and self._item.uid == uid))
-            WorkLogger(LIBRARY_LOGGER, self.controller, self._key, self.token).warning("%s%s", warning, cause)
+            self._warn(
+                warning + likely_cause(write._id, own_object=bool(self._item and self._item.uid == uid))
+            )
+
+    def _warn_of_mistakes(self, write: Write, answer: Object, headers: list[str]) -> None:
+        found = [
+            f"The API server warns of a write to a {write.kind}: {each.removeprefix('299 - ')}"
+            for each in headers
+        ]
+        found += ignored_part(write, answer)
+        if self._item is not None:
+            found += unwatched_child(write, answer, self._item.uid, self._services.informers)
+        for warning in self._services.write_warnings.new(found):
+            self._warn(warning)
+
+    def _warn(self, text: str) -> None:
+        WorkLogger(LIBRARY_LOGGER, self.controller, self._key, self.token).warning("%s", printable(text))
 
     def _is_draining(self) -> bool:
         hold = self._hold

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 
-from vnodeslice._api.labels import selector_text
+from vnodeslice._api.labels import check_selector, selector_text
 from vnodeslice._arguments import check_flag, check_label, check_seconds, check_text
 from vnodeslice._controller.backend import Backend, ObjectId, PatchType, Read, Write
 from vnodeslice._controller.calls import (
     Blocking,
     Call,
-    UnawaitedWrites,
+    UnawaitedCalls,
     async_or_blocking,
     gated_write,
     wait_uninterrupted,
@@ -51,7 +51,9 @@ class Held:
         self.key = key
         self._backend = backend
         self._default_namespace = ""
-        self._unawaited = UnawaitedWrites()
+        self._unawaited = UnawaitedCalls()
+        # `delete(None)` means the request's own object, which must not happen to the None of a read.
+        self._read_nothing = False
         # This maps a uid and resourceVersion to the resourceVersion that our own write turned it into.
         self._own_versions: dict[tuple[str, str], str] = {}
 
@@ -73,6 +75,7 @@ class Held:
     @async_or_blocking
     async def wait_draining(self) -> None:
         """Return once `draining` is true."""
+        self._unawaited.check_latest()
         await self._backend.wait_draining()
 
     def check(self) -> None:
@@ -88,6 +91,7 @@ class Held:
     async def sleep(self, seconds: float) -> None:
         """Sleep, but raise NotOwned as soon as the work must stop. This is the only way to wake a thread."""
         check_seconds("seconds", seconds, zero=True)
+        self._unawaited.check_latest()
         await self._backend.sleep(seconds)
 
     async def to_thread(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -146,9 +150,13 @@ class Held:
             check_text("name", name, 4096)
             if "/" in name:  # A name from a user's object must not be able to reach into another namespace.
                 raise ValueError(f"a name cannot hold a slash, unlike {name!r}; pass namespace= instead")
-            return next(iter(await self._read(wanted, namespace, name, watch, model)), None)
+            if "%" in name or name in (".", ".."):
+                raise ValueError(f"no object can have the name {name!r}")
+            found = await self._read(wanted, namespace, name, watch, model)
+            self._read_nothing |= not found
+            return found[0] if found else None
 
-        return self._backend.run_on_loop(get())
+        return self._run(get())
 
     # fmt: off
     @overload
@@ -192,9 +200,10 @@ class Held:
                 label_selector=",".join(filter(None, [wanted.label_selector, given.label_selector])),
                 field_selector=",".join(filter(None, [wanted.field_selector, given.field_selector])),
             )
+            check_selector(wanted.label_selector)
             return await self._read(wanted, namespace, "", watch, model)
 
-        return self._backend.run_on_loop(list())
+        return self._run(list())
 
     @gated_write
     async def patch(
@@ -316,6 +325,12 @@ class Held:
         if timeout is not None:
             check_seconds("timeout", timeout)
         return self._backend.outside_write(timeout)
+
+    def _run(self, call: Call[Any]) -> Any:
+        result = self._backend.run_on_loop(call)
+        if result is call:
+            self._unawaited.add(call)
+        return result
 
     async def _read(
         self, resource: Resource, namespace: str | None, name: str, watch: bool, model: type[Model] | None

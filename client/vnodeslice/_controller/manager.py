@@ -22,6 +22,7 @@ from vnodeslice._controller.reader import ApiReader
 from vnodeslice._controller.singleton import Singleton
 from vnodeslice._controller.watches import watches_of
 from vnodeslice._controller.write_log import WriteLog
+from vnodeslice._controller.write_warnings import WriteWarnings
 from vnodeslice._controller.writer import GatedWriter
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.group import InformerGroup, InformerSpec
@@ -88,7 +89,15 @@ class Manager:
         writer = GatedWriter(machine.gate, ticker, field_manager=spec.ring, timeout=settings.write_timeout)
         events = EventRecorder(spec.ring, spec.identity)
         self.services = Services(
-            machine.gate, guard, ticker, self.informers, ApiReader(watches), writer, WriteLog(), events
+            machine.gate,
+            guard,
+            ticker,
+            self.informers,
+            ApiReader(watches),
+            writer,
+            WriteLog(),
+            WriteWarnings(),
+            events,
         )
         self._status = StatusLog(machine)
         self.driver.observers.append(self._status.observe)

@@ -102,7 +102,7 @@ def dropped_fields(sent: Any, stored: Any, path: str, *, omits_empty: bool) -> I
         yield path
 
 
-def omits_empty_values(api_version: str) -> bool:
-    """Kubernetes' own kinds leave out 0, false and "". A custom resource keeps them."""
+def is_built_in(api_version: str) -> bool:
+    """Whether it looks like one of Kubernetes' own, which leave out 0, false and "" when they store."""
     group = api_version.rpartition("/")[0]
     return "." not in group or group.endswith(".k8s.io")

@@ -17,8 +17,8 @@ from vnodeslice._controller.objects import (
     dropped_fields,
     finalizers_of,
     identify,
+    is_built_in,
     merged,
-    omits_empty_values,
     refers_to,
     replaced_by,
     version_of,
@@ -30,7 +30,6 @@ from vnodeslice._informer.resource import Object, Resource, as_resource
 from vnodeslice._kube.errors import ApiError, ConfigurationError
 
 _ATTEMPTS = 8  # A helper that keeps meeting conflicts writes so many times before it gives up.
-_CHECK_SCHEMA = "Does its CustomResourceDefinition's schema have such a field, or does a webhook remove it?"
 
 
 class Request(Held):
@@ -80,6 +79,7 @@ class Request(Held):
         namespace, slash, name = name.rpartition("/")
         as_resource(resource)  # This checks the name.
         value = self._reader.cached(resource, namespace if slash else self.namespace, name)
+        self._read_nothing |= value is None
         return value if value is None or model is None else to_model(value, model)
 
     @overload
@@ -155,15 +155,19 @@ class Request(Held):
 
         answer = await self._update(patch, "status", timeout)
         if not (kept := condition_of(answer, type)):
-            raise self._not_kept(f"the condition {type!r} in status.conditions", _CHECK_SCHEMA)
+            raise self._not_kept(f"the condition {type!r} in status.conditions")
         if lost := [field for field, value in condition.items() if kept.get(field, "") != value]:
-            raise self._not_kept(f"the {' and '.join(lost)} of the condition {type!r}", _CHECK_SCHEMA)
+            raise self._not_kept(f"the {' and '.join(lost)} of the condition {type!r}")
         return answer
 
     @gated_write
     async def patch_status(self, patch: Any, *, timeout: float | None = None) -> Object:
         """Merge these fields into `status` through the status subresource, unless they are already so."""
         fields, seen = as_object(patch), self._target(None)
+        if fields.keys() == {"status"} and isinstance(fields["status"], dict):
+            raise ValueError(
+                'patch_status takes the fields of the status, without {"status": ...} around them'
+            )
         expected = replaced_by(fields, merged(seen.get("status"), self._status_written))
 
         def status_patch(current: Object) -> Object | None:
@@ -177,9 +181,9 @@ class Request(Held):
 
         answer = await self._update(status_patch, "status", timeout)
         self._status_written = merged(self._status_written, fields)
-        omits_empty = omits_empty_values(seen["apiVersion"])
+        omits_empty = is_built_in(seen["apiVersion"])
         if lost := [*dropped_fields(fields, answer.get("status"), "status", omits_empty=omits_empty)]:
-            raise self._not_kept(", ".join(lost[:5]), _CHECK_SCHEMA)
+            raise self._not_kept(", ".join(lost[:5]))
         return answer
 
     @cached_property
@@ -236,8 +240,10 @@ class Request(Held):
     def _changed(self, how: str) -> ApiError:
         return ApiError(409, "Conflict", f"since it was read, {self._reader.own_id()} has changed {how}")
 
-    def _not_kept(self, what: str, hint: str) -> ConfigurationError:
+    def _not_kept(self, what: str, hint: str = "") -> ConfigurationError:
         own = self._reader.own_id()
+        schema = "its kind" if is_built_in(own.api_version) else "its CustomResourceDefinition's schema"
+        hint = hint or f"Does {schema} have such a field, or does a webhook remove it?"
         return ConfigurationError(
             f"the API server accepted a write to {own}, but did not keep {what}. {hint}"
         )
@@ -292,6 +298,8 @@ class Request(Held):
         return version_of(current)
 
     async def _send(self, write: Write, target: Object, based_on: str | None = None) -> Object:
+        if not write.namespace and await self._backend.is_namespaced(write.api_version, write.kind):
+            write = replace(write, namespace=self.namespace)
         answer = await super()._send(write, target, based_on)
         if self._is_own(write._id) and answer.get("kind") == write.kind:
             self._stored = self._latest = as_object(answer)

@@ -33,12 +33,15 @@ class AlreadyOwned(VnodesliceError):
 def generation_changed(old: Object | None, new: Object | None) -> bool:
     """A predicate that ignores changes to the status, labels and annotations.
 
-    It is true at first sight, on deletion, and for every change of a kind that has no generation.
+    It is true at first sight, on deletion, when a finalizer is removed, and for every change of a kind that
+    has no generation.
     """
     if old is None or new is None:
         return True
     before, after = old["metadata"], new["metadata"]
-    fields = (
-        ("generation", "deletionTimestamp", "finalizers") if "deletionTimestamp" in after else ("generation",)
+    return (
+        "generation" not in after
+        or any(before.get(field) != after.get(field) for field in ("generation", "deletionTimestamp"))
+        # `kubectl replace` drops finalizers and leaves the generation as it is.
+        or not set(before.get("finalizers") or ()) <= set(after.get("finalizers") or ())
     )
-    return "generation" not in after or any(before.get(field) != after.get(field) for field in fields)

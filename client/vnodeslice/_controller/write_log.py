@@ -46,12 +46,14 @@ class WriteLog:
         return f"The work on {key!r} has changed {target} {writes.count} times within {LOOP_SECONDS:.0f} s. "
 
 
-def likely_cause(*, own_object: bool) -> str:
+def likely_cause(target: ObjectId, *, own_object: bool) -> str:
+    if not target.name:
+        return "Each reconcile probably creates another with generateName. Give children fixed names"
     if own_object:
         return (
-            "Unless its inputs really change that fast, each write starts the next reconcile because it "
-            "holds a value that always differs, such as the time. Leave that value out, or pass "
-            "predicate=generation_changed"
+            "Unless its inputs really change that fast, each write starts the next reconcile, because it "
+            "holds a value that always differs, such as the time, or sets a field back and forth. Write only "
+            "the final state, or pass predicate=generation_changed"
         )
     return (
         "Either each write holds a value that always differs, such as the time, or another key or controller "

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from vnodeslice import _clock
 from vnodeslice._controller.backend import Write
-from vnodeslice._controller.objects import merged
+from vnodeslice._controller.objects import is_built_in, merged
 from vnodeslice._informer.codec import decode_object
 from vnodeslice._informer.resource import Object
 from vnodeslice._kube.body import encode_body
@@ -43,14 +43,15 @@ class GatedWriter:
     async def is_namespaced(self, api_version: str, kind: str) -> bool:
         return (await self._discovery.by_kind(api_version, kind)).namespaced
 
-    async def send(self, write: Write, hold: Hold, field_manager: str) -> Object:
+    async def send(self, write: Write, hold: Hold, field_manager: str, warnings: list[str]) -> Object:
+        """The server's Warning headers are added to `warnings`."""
         api = await self._discovery.by_kind(write.api_version, write.kind)
         if api.namespaced and not write.namespace:
             raise ValueError(f"the {write.kind} to write needs metadata.namespace")
         name = "" if write.verb == "create" and not write.subresource else write.name
         path = api.path(write.namespace, name, write.subresource)
         # A write completes even if its caller is cancelled, since a known outcome frees the slice sooner.
-        task = self._ticker.spawn(self._request(write, path, hold, field_manager))
+        task = self._ticker.spawn(self._request(write, path, hold, field_manager, warnings))
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             answer = decode_object(await asyncio.shield(task))
@@ -68,7 +69,9 @@ class GatedWriter:
         finally:
             self._end(pending, known)
 
-    async def _request(self, write: Write, path: str, hold: Hold, field_manager: str) -> bytes:
+    async def _request(
+        self, write: Write, path: str, hold: Hold, field_manager: str, warnings: list[str]
+    ) -> bytes:
         value = write.body
         if write._checked_version:
             value = {
@@ -90,6 +93,7 @@ class GatedWriter:
                 body=body,
                 content_type=_CONTENT_TYPES.get((write.verb, write.patch_type or ""), JSON),
                 timeout=pending.timeout,
+                warnings=warnings,
             )
             known = True
             return answer
@@ -128,7 +132,8 @@ class GatedWriter:
 
 
 def no_subresource(resource: str, subresource: str) -> ConfigurationError:
-    hint = " Add `subresources: {status: {}}` to its CustomResourceDefinition." * (subresource == "status")
+    custom = subresource == "status" and not is_built_in(resource.rpartition("/")[0])
+    hint = " Add `subresources: {status: {}}` to its CustomResourceDefinition." if custom else ""
     return ConfigurationError(f"{resource} has no {subresource!r} subresource.{hint}")
 
 

@@ -17,12 +17,14 @@ from vnodeslice._controller.backend import ObjectId, Read, RecordedEvent, Write
 from vnodeslice._controller.gated_backend import ONLY_A_RECONCILE_WATCHES
 from vnodeslice._controller.held import Held
 from vnodeslice._controller.objects import as_object, key_of
+from vnodeslice._controller.write_warnings import WriteWarnings, ignored_part
 from vnodeslice._fake.cache import FakeCache, Setup
 from vnodeslice._fake.cluster import Address
 from vnodeslice._informer.codec import Placement
 from vnodeslice._informer.dependency_watch import DependencyWatch, Query
 from vnodeslice._informer.plain import to_plain
 from vnodeslice._informer.resource import Object
+from vnodeslice._logging import LIBRARY_LOGGER
 from vnodeslice._membership.gate import NotOwned
 
 _POLL_SECONDS = 0.001
@@ -34,6 +36,7 @@ class FakeBackend:
         self.token = setup.token
         self.controller = setup.controller
         self.writes: list[Write] = []
+        self._warnings = WriteWarnings()
         self.events: list[RecordedEvent] = []
         self.errors: list[Exception] = []
         self.lost_at = math.inf
@@ -96,6 +99,8 @@ class FakeBackend:
                 raise self.errors.pop(0)
             answer = self._cluster.write(replace(write, body=to_plain(write.body)))
             self.writes.append(write)
+            for warning in self._warnings.new(ignored_part(write, answer)):
+                LIBRARY_LOGGER.warning("%s", warning)
             return as_object(answer)
 
     @contextmanager

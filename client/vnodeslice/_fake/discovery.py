@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vnodeslice._controller.objects import omits_empty_values
+from vnodeslice._controller.objects import is_built_in
 
 _CLUSTER_SCOPED = {
     "APIService",
@@ -53,7 +53,7 @@ def api_version_of(resource: str) -> str:
 
 
 def is_custom(resource: str) -> bool:
-    return not omits_empty_values(api_version_of(resource))
+    return not is_built_in(api_version_of(resource))
 
 
 def _plurals(kind: str) -> list[str]:

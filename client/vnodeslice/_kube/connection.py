@@ -97,13 +97,16 @@ class Connection:
         content_type: str = JSON,
         accept: str = JSON,
         timeout: float,
+        warnings: list[str] | None = None,
     ) -> bytes:
-        """Return the body of a 2xx response. `timeout` bounds the whole call."""
+        """Return the body of a 2xx response, and add to `warnings`. `timeout` bounds the whole call."""
         headers = [("Accept", accept)]
         if body is not None:
             headers.append(("Content-Type", content_type))
         with transport_errors(f"{method} {self.credentials.server}{path}", timeout):
             async with asyncio.timeout(timeout), await self._open(method, path, params, body, headers) as got:
+                if warnings is not None:
+                    warnings += got.headers.getall("Warning", ())
                 return await got.read()
 
     @asynccontextmanager

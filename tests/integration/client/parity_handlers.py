@@ -91,7 +91,7 @@ def case(expected, **options):
         "metadata": [["apiVersion", "kind", "metadata"]] * 2,
         "labels": [["a", "b", "c"], ["a"], ["b", "c"], ["a", "b"], ["far"], ["a", "far"]],
         "fields": [["b"], ["a", "c"], ["special"]],
-        "errors": [(400, "BadRequest"), (400, "BadRequest"), "ValueError", "ValueError"],
+        "errors": ["ValueError", (400, "BadRequest"), "ValueError", "ValueError"],
     },
     objects={
         MAPS: [
@@ -253,7 +253,10 @@ async def helpers_retry_while_the_generation_stays(request, other):
     return [*seen, await failure(request.patch_status({"size": 1}))]
 
 
-@case([(1, 1, None), (1, 1, {"a": 1}), (1, 1, {"a": 2}), (1, 1, {"a": 2}), (2, 3, {"a": 2}), None, 2])
+@case(
+    [(1, 1, None), (1, 1, {"a": 1}), (1, 1, {"a": 2}), (1, 1, {"a": 2}), (2, 3, {"a": 2}), None, 2],
+    warnings=2,
+)
 async def status_and_generation(request, other):
     def state(value):
         return value["metadata"]["generation"], value["spec"]["size"], value.get("status")

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tests.support import API, wait_for_async
 from tests.support.operators import Account, manifest, run_once
-from vnodeslice import AlreadyOwned, ApiError, Unreachable, VnodesliceError
+from vnodeslice import AlreadyOwned, ApiError, Resource, Unreachable, VnodesliceError
 from vnodeslice_certs import issue, new_authority
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
@@ -169,6 +169,23 @@ async def test_a_write_that_is_never_awaited_fails_the_work(env, caplog):
     with pytest.raises(RuntimeError, match=r"create\(\) was never awaited"):
         async with member.hold("any", wait=True) as held:
             held.create(secret())
+
+
+async def test_mistakes_that_the_server_accepts_are_logged_once(env, caplog):
+    async def handler(request):
+        for _ in range(2):
+            await request.patch({"dta": {"n": "1"}})
+            await request.apply(secret())
+            await request.patch(
+                {"status": {"phase": "Terminating"}}, of=await request.get("v1/namespaces", env.namespace)
+            )
+        await request.apply({**secret(), "metadata": {"name": "labelled", "labels": {"ours": "yes"}}})
+
+    await run_once(env, handler, owns=[Resource("v1/secrets", label_selector="ours=yes")])
+    typo, child, status = (each.message for each in caplog.records if each.levelno >= logging.WARNING)
+    assert "unknown field" in typo and "dta" in typo
+    assert "do not match 'ours=yes' in owns=" in child
+    assert "did not keep the status in a patch of a Namespace. Use patch_status" in status
 
 
 @contextlib.asynccontextmanager

@@ -70,3 +70,24 @@ def test_nothing_is_made_during_a_foreground_deletion():
     )
     request.run(reconcile)
     assert request.writes == []
+
+
+def test_a_copy_that_has_become_the_source_is_kept():
+    request = shared(namespace("one"))
+    request.run(reconcile)
+    spec = {"source": {"namespace": "one", "name": "key"}, "namespaceSelector": "share=yes"}
+    request.store(request.object | {"spec": spec})
+    again = request.again()
+    again.run(reconcile)
+    assert (written(again), reason(again)) == ([], "Copied")
+
+
+@pytest.mark.parametrize(
+    "change", [{"namespaceSelector": "a=b-"}, {"source": {"namespace": "a", "name": "a%b"}}]
+)
+def test_a_selector_or_name_that_the_server_would_refuse_is_an_invalid_spec(change):
+    request = shared(namespace("one"))
+    request.store(request.object | {"spec": request.object["spec"] | change})
+    again = request.again()
+    again.run(reconcile)
+    assert reason(again) == "InvalidSpec"

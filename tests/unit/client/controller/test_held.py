@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from vnodeslice import Resource
+from vnodeslice import ApiError, Resource
 from vnodeslice._controller.held import MAX_OWN_VERSIONS
 from vnodeslice.testing import FakeRequest
 
@@ -53,3 +53,59 @@ def test_a_charge_must_be_finite_and_not_negative():
     for bad in (-1, float("nan"), float("inf")):
         with pytest.raises(ValueError, match="finite"):
             request.charge(bad)
+
+
+@pytest.mark.parametrize("read", ["get", "cached"])
+@pytest.mark.parametrize(
+    "write",
+    [lambda r, of: r.delete(of), lambda r, of: r.delete(of=of), lambda r, of: r.patch({"data": {}}, of=of)],
+)
+def test_the_none_of_a_read_is_not_taken_for_the_requests_own_object(read, write):
+    request = FakeRequest({**config_map("a"), "metadata": {"name": "a", "namespace": "ns"}})
+    with pytest.raises(ValueError, match="a read had found nothing"):
+        write(request, getattr(request, read)("v1/secrets", "gone"))
+    assert not request.writes
+    request.delete()
+    write(FakeRequest(config_map("a")), None)  # A program may pass on its own default.
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_forgotten_await_fails_the_next_call_so_that_a_daemon_notices():
+    async def daemon(request):
+        while True:
+            request.patch({"data": {"n": "1"}})
+            await request.sleep(1)
+
+    async def takes_a_call_for_an_object(request):
+        if request.get("v1/secrets", "missing"):
+            await request.patch({"data": {"found": "yes"}})
+
+    with pytest.raises(RuntimeError, match=r"patch\(\) was never awaited"):
+        FakeRequest(config_map("a")).run_daemon(daemon, sleeps=2)
+    request = FakeRequest(config_map("a"))
+    with pytest.raises(RuntimeError, match=r"get\(\) was never awaited"):
+        request.run(takes_a_call_for_an_object)
+    assert not request.writes
+
+
+def test_a_daemons_writes_stay_based_on_what_it_read():
+    async def daemon(request):
+        seen = request.object
+        await request.patch_status({"phase": "BackingUp"})
+        outer.store(outer.stored("example.com/v1/dbs", "a") | {"status": {"backups": ["theirs"]}})
+        await request.sleep(1)
+        await request.patch_status({"backups": [*seen["status"]["backups"], "mine"]})
+
+    outer = FakeRequest(
+        {**config_map("a", status={"backups": []}), "apiVersion": "example.com/v1", "kind": "Db"}
+    )
+    with pytest.raises(ApiError, match="very fields"):
+        outer.run_daemon(daemon, sleeps=1)
+
+
+def test_a_request_refuses_a_wrapped_status_and_gives_its_namespace_to_a_manifest():
+    request = FakeRequest({**config_map("a"), "metadata": {"name": "a", "namespace": "ns"}})
+    with pytest.raises(ValueError, match="fields of the status"):
+        request.patch_status({"status": {"n": 1}})
+    request.delete(config_map("b"))
+    assert [(write.namespace, write.name) for write in request.writes] == [("ns", "b")]
