@@ -146,12 +146,12 @@ class Worker:
         began = time.monotonic()
         try:
             await self._process(event, stale=stale, more=bool(self._backlog))
-        except (NotOwned, Interrupted, asyncio.CancelledError):
-            if self._ending is None:
-                self._backlog.put_back(event)
-            self._shared.report.record("interrupted", time.monotonic() - began)
-            raise
-        except Exception as error:
+        except (Exception, Interrupted, asyncio.CancelledError) as error:
+            if _is_interruption(error):
+                if self._ending is None:
+                    self._backlog.put_back(event)
+                self._shared.report.record("interrupted", time.monotonic() - began)
+                raise
             work.delay = self._error_delay(self._failures.count(_KOPF) + 1)
             log.exception("Processing %r failed, and is retried in %g s", self.key, work.delay)
             outcomes.append(Outcome(_KOPF, describe(error)))
@@ -212,3 +212,9 @@ class Worker:
         finally:
             self.ended.set_result(None)
             self._shared.on_ended(self)
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """A handler may also let the cancellation of some other task through, which is its own failure."""
+    task = asyncio.current_task()
+    return isinstance(error, NotOwned | Interrupted) or (task is not None and task.cancelling() > 0)

@@ -18,9 +18,9 @@ async def test_each_replica_indexes_all_objects_before_it_handles_them_and_strip
 
     def define(replica):
         @replica.on(kopf.index, id="known")
-        async def known(name, **_):
+        async def known(name, labels, **_):
             await asyncio.sleep(0.05)
-            return {name: True}
+            return {name: labels.get("round", "")}
 
         @replica.on(kopf.on.event)
         async def event(name, known, meta, type, **_):
@@ -34,6 +34,9 @@ async def test_each_replica_indexes_all_objects_before_it_handles_them_and_strip
     def all_know(names):
         return len(indexes) == 2 and all(sorted(index) == names for index in indexes.values())
 
+    def all_show(label):
+        return all(label in index[name] for index in indexes.values() for name in NAMES)
+
     env.create_ring()
     env.create(*NAMES[:8])
     await fleet.join(define)
@@ -41,9 +44,14 @@ async def test_each_replica_indexes_all_objects_before_it_handles_them_and_strip
     env.create(*NAMES[8:])
     await wait_for_async(lambda: all_know(NAMES), "complete indexes")
     await wait_for_async(lambda: len({c.name for c in fleet.calls if c.detail[1]}) == 16, "the finalizers")
+    for label in ("1", "2", "3"):  # Each round gives the other replica's watch a chance to strip them.
+        for name in NAMES:
+            env.api.merge(f"{env.config_maps}/{name}", {"metadata": {"labels": {"round": label}}})
+        await wait_for_async(lambda label=label: all_show(label), "the indexes to show the label")
     for name in NAMES:
         finalized = [call.detail[1] for call in fleet.calls if call.name == name]
         assert finalized == sorted(finalized)
+        assert env.read(name)["metadata"].get("finalizers")
     env.api.delete(env.config_maps)
     await wait_for_async(lambda: all_know([]), "empty indexes")
     assert all(call.detail[0] for call in fleet.calls)

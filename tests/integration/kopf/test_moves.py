@@ -267,3 +267,17 @@ async def test_a_timer_whose_patch_fails_restarts_and_keeps_its_finalizer(env, f
     env.create("only")
     await wait_for_async(lambda: env.read("only")["metadata"].get("annotations", {}).get("runs"), "a rerun")
     assert has_finalizer(env, "only")
+
+
+async def test_a_handler_that_raises_a_cancellation_of_its_own_is_retried(env, fleet):
+    def define(replica):
+        @replica.on(kopf.on.create)
+        async def create(name, **_):
+            replica.note("create", name)
+            if len(fleet.calls) == 1:
+                raise asyncio.CancelledError
+
+    env.create_ring()
+    await fleet.join(define)
+    env.create("only")
+    await wait_for_async(lambda: fleet.names("create") == ["only"] * 2, "a second attempt")
