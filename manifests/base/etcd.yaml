@@ -4,6 +4,10 @@ kind: StatefulSet
 metadata:
   name: vnodeslice-etcd
   namespace: vnodeslice-system
+  annotations:
+    # The etcd that the Dockerfile ships, or `custom` for your own image. While this stays the same, the chart and
+    # `vnodeslice install` leave a running etcd on the image that it has.
+    loadbalance.k8s.io/etcd-version: 3.5.30
 spec:
   # This count is fixed, because --initial-cluster and the certificate list every member.
   replicas: 3
@@ -49,7 +53,12 @@ spec:
       containers:
         - name: etcd
           image: vnodeslice
-          command: [etcd]
+          # The names of these flags depend on etcd's version. See overlays/etcd-3.6.
+          command:
+            - etcd
+            - --experimental-corrupt-check-time=15m
+            - --experimental-enable-lease-checkpoint=true
+            - --experimental-enable-lease-checkpoint-persist=true
           args:
             - --name=$(POD_NAME)
             # These are subfolders of the mount points, because etcd creates them by renaming.
@@ -81,8 +90,6 @@ spec:
             - --heartbeat-interval=250
             - --election-timeout=1250
             - --max-request-bytes=33554432
-            - --experimental-enable-lease-checkpoint=true
-            - --experimental-enable-lease-checkpoint-persist=true
           env:
             - name: POD_NAME
               valueFrom:
@@ -109,6 +116,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 8
+          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             requests: {cpu: 200m, memory: 512Mi}
           securityContext:

@@ -84,6 +84,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
+          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             # There is no CPU limit, because throttling would delay heartbeats.
             requests: {cpu: 250m, memory: 256Mi}

@@ -1,7 +1,9 @@
+# For another namespace than `default`, set it in kustomization.yaml and use `kubectl apply -k`.
 apiVersion: loadbalance.k8s.io/v1
 kind: Ring
 metadata:
   name: web
+  namespace: default
 spec:
   slices: 256
 ---
@@ -9,11 +11,13 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: web-controller
+  namespace: default
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: web-controller-member
+  namespace: default
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -21,6 +25,7 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: web-controller
+    namespace: default
 ---
 # The permissions for the objects that this controller reconciles, and for request.event. Add get, list and watch
 # for each resource that it reads with watch=True.
@@ -47,11 +52,13 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: web-controller
+    namespace: default
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: web-controller
+  namespace: default
 spec:
   replicas: 3
   strategy:
@@ -72,6 +79,7 @@ spec:
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true
+        # Remove this on OpenShift, which assigns the id.
         runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
@@ -121,6 +129,7 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: web-controller
+  namespace: default
 spec:
   maxUnavailable: 1
   selector:

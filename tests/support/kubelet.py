@@ -1,4 +1,4 @@
-"""Runs an installed Deployment and StatefulSet as real processes, since a sandbox has no nodes.
+"""Runs an installed Deployment, StatefulSet and Jobs as real processes, since a sandbox has no nodes.
 
 Each "pod" gets its container's own command, arguments, variables, Secrets and service account. Only mount
 paths, host names and ports are changed, to a folder and to loopback. Pods roll one at a time, and the
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from datetime import UTC, datetime
 
 import yaml
 
@@ -19,10 +20,10 @@ from tests.support.waiting import wait_for
 from vnodeslice_certs import write_file
 from vnodeslice_tools import shipped
 from vnodeslice_tools._text import log_tail
-from vnodeslice_tools.sandbox import _binaries, _https, _ports
+from vnodeslice_tools.sandbox import _binaries, _https, _launches, _ports
 
 _PATHS = {"StatefulSet": f"statefulsets/{shipped.ETCD}", "Deployment": f"deployments/{shipped.NAME}"}
-_FIRST_OFFSET = {2379: 10, 2380: 20, 2381: 30, 8443: 40}
+_FIRST_OFFSET = {2379: 10, 2380: 20, 2381: 30, 8443: 40, 10250: 40}
 
 
 def loopback(tmp_path, port):
@@ -41,12 +42,23 @@ def loopback(tmp_path, port):
     return ["--patch", path]
 
 
+def add_storage_class(api, name="standard", *, default=True):
+    annotations = {"storageclass.kubernetes.io/is-default-class": str(default).lower()}
+    body = {"metadata": {"name": name, "annotations": annotations}, "provisioner": "example.test/none"}
+    api.create("/apis/storage.k8s.io/v1/storageclasses", body)
+
+
 def rolled_out(workload):
     """Return the status of a workload whose pods are all up to date and available."""
     counts = dict.fromkeys(
         ["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], workload["spec"]["replicas"]
     )
-    return {"status": counts | {"observedGeneration": workload["metadata"]["generation"]}}
+    status = counts | {"observedGeneration": workload["metadata"]["generation"]}
+    if workload["kind"] == "StatefulSet":
+        return {"status": status | {"currentReplicas": counts["replicas"]}}
+    reasons = {"Progressing": "NewReplicaSetAvailable", "Available": "MinimumReplicasAvailable"}
+    conditions = [{"type": name, "status": "True", "reason": reason} for name, reason in reasons.items()]
+    return {"status": status | {"conditions": conditions}}
 
 
 class Kubelet:
@@ -56,11 +68,13 @@ class Kubelet:
         self.sandbox, self.namespace, self.directory = sandbox, namespace, directory
         self.pods = {}
         self.error = None
+        self._jobs = {}
         self._api = Api(sandbox)
         self._rolled_out = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run)
-        self._old_etcd = _binaries.etcd_version(sandbox.directory / "bin" / "etcd") < (3, 5, 11)
+        self._etcd_version = _binaries.etcd_version(sandbox.directory / "bin" / "etcd")
+        self._old_etcd = self._etcd_version < (3, 5, 11)
 
     def __enter__(self):
         with _ports.claim_block() as listener:
@@ -75,7 +89,7 @@ class Kubelet:
     def __exit__(self, *_):
         self._stopping.set()
         self._thread.join()
-        for process in [self._balancer, *self.pods.values()]:
+        for process in [self._balancer, *self.pods.values(), *self._jobs.values()]:
             process.kill()
             process.wait()
         if self.error:
@@ -92,6 +106,7 @@ class Kubelet:
             while not self._stopping.wait(0.2):
                 found = {kind: self._api.get(self._path(kind)) for kind in _PATHS}
                 self._mount_secrets()
+                self._run_jobs()
                 for kind, reply in found.items():
                     if reply.ok:
                         self._roll_out(reply.json())
@@ -108,14 +123,46 @@ class Kubelet:
 
     def _mount_secrets(self):
         for secret in self._api.read(f"/api/v1/namespaces/{self.namespace}/secrets")["items"]:
-            for key, value in secret["data"].items():
+            for key, value in secret["data"].items() if secret["type"] == "kubernetes.io/tls" else ():
                 path = self.mounted(secret["metadata"]["name"], key)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if not path.exists() or path.read_bytes() != base64.b64decode(value):
                     write_file(path, base64.b64decode(value), private=True)
 
+    def job_command(self, job_spec):
+        """Return the command of a Job's pod, with its service account."""
+        container, account = (
+            shipped.container({"spec": job_spec}),
+            job_spec["template"]["spec"]["serviceAccountName"],
+        )
+        assert container["command"] == ["vnodeslice"]
+        kubeconfig = self.sandbox.service_account_kubeconfig(self.namespace, account)
+        return [sys.executable, "-m", "vnodeslice_tools", *container["args"], f"--kubeconfig={kubeconfig}"]
+
+    def _run_jobs(self):
+        path = f"/apis/batch/v1/namespaces/{self.namespace}/jobs"
+        for job in self._api.read(path)["items"]:
+            name, uid = job["metadata"]["name"], job["metadata"]["uid"]
+            log = self.directory / f"{name}.log"
+            if uid not in self._jobs:
+                with log.open("ab") as file:
+                    self._jobs[uid] = subprocess.Popen(
+                        self.job_command(job["spec"]), stdout=file, stderr=file
+                    )
+            elif self._jobs[uid].poll() is not None and not job["status"]:
+                assert self._jobs[uid].returncode == 0, log_tail(log)
+                times = dict.fromkeys(["startTime", "completionTime"], f"{datetime.now(UTC):%FT%TZ}")
+                conditions = [{"type": each, "status": "True"} for each in ("SuccessCriteriaMet", "Complete")]
+                status = times | {"succeeded": 1, "conditions": conditions}
+                self._api.merge(f"{path}/{name}/status", {"status": status})
+
     def _roll_out(self, workload):
         kind, count, template = workload["kind"], workload["spec"]["replicas"], workload["spec"]["template"]
+        secrets = [
+            volume["secret"]["secretName"] for volume in template["spec"]["volumes"] if "secret" in volume
+        ]
+        if not all(self.mounted(secret, "").exists() for secret in secrets):
+            return
         if self._rolled_out.get(kind) != template:
             batches = [[index] for index in range(count)] if kind in self._rolled_out else [range(count)]
             for batch in batches:
@@ -147,16 +194,18 @@ class Kubelet:
             member = rf"{shipped.ETCD}-(\d)\.{shipped.ETCD}\.{self.namespace}\.svc:(\d+)"
             argument = re.sub(member, lambda m: f"127.0.0.1:{self.pod_port(int(m[2]), int(m[1]))}", argument)
             argument = re.sub(
-                r"(?<=[:=])(2379|2380|2381|8443)$", lambda m: str(self.pod_port(int(m[1]), index)), argument
+                r"(?<=[:=])(2379|2380|2381|8443|10250)$",
+                lambda m: str(self.pod_port(int(m[1]), index)),
+                argument,
             )
             assert ".svc" not in argument, f"{argument} names a host that does not exist on loopback"
             return argument.replace("0.0.0.0", "127.0.0.1")
 
-        program, *arguments = container["command"] + [local(argument) for argument in container["args"]]
-        if program == "etcd":
-            unknown = "--experimental-enable-lease-checkpoint-persist=true" if self._old_etcd else None
-            command = [self.sandbox.directory / "bin" / "etcd", *(a for a in arguments if a != unknown)]
+        if container["command"][0] == "etcd":
+            flags = _launches.etcd_flags(workload, self._etcd_version)
+            command = [self.sandbox.directory / "bin" / "etcd", *map(local, flags)]
         else:
+            arguments = [*container["command"][1:], *map(local, container["args"])]
             kubeconfig = self.sandbox.service_account_kubeconfig(self.namespace, pod["serviceAccountName"])
             command = [sys.executable, "-m", "vnodeslice_tools", *arguments, f"--kubeconfig={kubeconfig}"]
         with (self.directory / f"{name}.log").open("ab") as log:

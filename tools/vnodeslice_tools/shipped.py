@@ -1,5 +1,7 @@
 """Loads the manifests that ship with vnodeslice, defines their object names, and builds and reads objects."""
 
+import copy
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from vnodeslice._api.kinds import GROUP, VERSION
 NAMESPACE = "vnodeslice-system"
 NAME = "vnodeslice"  # the name of the server's Deployment, Service and ServiceAccount
 ETCD = "vnodeslice-etcd"  # the name of etcd's StatefulSet and Service
+PORT = 8443  # the port of the server's pods
 API_SERVICE = f"{VERSION}.{GROUP}"
 API_SERVICE_PATH = f"/apis/apiregistration.k8s.io/v1/apiservices/{API_SERVICE}"
 METRICS_PATH = f"/apis/{GROUP}/{VERSION}/metrics"
@@ -19,7 +22,7 @@ Manifest = dict[str, Any]
 
 
 def directory() -> Path:
-    """Return the kustomize tree, which is inside the package in a wheel, and at the root of a checkout."""
+    """Return the manifests' folder, which is inside the package in a wheel, and at a checkout's root."""
     package = Path(__file__).parent
     packaged = package / "manifests"
     return packaged if packaged.is_dir() else package.parents[1] / "manifests"
@@ -27,7 +30,12 @@ def directory() -> Path:
 
 def load(*names: str) -> list[Manifest]:
     """Return the objects in the named manifest files."""
-    return [item for name in names for item in yaml.safe_load_all((directory() / name).read_bytes())]
+    return [item for name in names for item in copy.deepcopy(_parsed(name))]
+
+
+@functools.cache
+def _parsed(name: str) -> list[Manifest]:
+    return list(yaml.safe_load_all((directory() / name).read_bytes()))
 
 
 def base() -> list[Manifest]:
@@ -58,6 +66,11 @@ def condition(item: Manifest, name: str) -> Manifest:
 
 
 def container(workload: Manifest) -> Manifest:
-    """Return the only container of our Deployment or StatefulSet."""
+    """Return the only container of one of our workloads."""
     first: Manifest = workload["spec"]["template"]["spec"]["containers"][0]
     return first
+
+
+def server_port(deployment: Manifest | None) -> int:
+    ports = container(deployment).get("ports", []) if deployment else []
+    return next((port["containerPort"] for port in ports if port.get("name") == "https"), PORT)

@@ -15,6 +15,7 @@ from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import collection_path, object_path
 from vnodeslice_tools.doctor import CHECKS, etcd, rings
 from vnodeslice_tools.doctor.collector import collect_facts
+from vnodeslice_tools.doctor.facts import Unknown
 from vnodeslice_tools.installation.rendering import encoded
 
 HOST = f"{shipped.NAME}.{shipped.NAMESPACE}.svc"
@@ -219,11 +220,27 @@ def test_a_served_certificate_with_the_wrong_name_or_past_its_expiry_is_reported
 
 @pytest.mark.parametrize(
     ("version", "status"),
-    [("3.4.30", "warning"), ("3.4.31", "ok"), ("3.5.9", "warning"), ("3.5.13", "ok"), ("3.6.0-rc.1", "ok")],
+    [
+        *((version, "warning") for version in ("3.3.27", "3.4.41", "3.5.9", "3.5.27", "3.6.0-rc.1", "3.6.8")),
+        *((version, "ok") for version in ("3.4.42", "3.5.28", "3.6.9", "3.7.0")),
+    ],
 )
 def test_etcd_versions(healthy, version, status):
     facts = with_samples(healthy, "etcd_info", lambda s: s._replace(labels=s.labels | {"version": version}))
     assert [result.status for result in etcd.version(facts)] == [status]
+
+
+def test_a_certificate_that_the_apiservices_probe_rejects_is_reported(healthy):
+    """From Kubernetes 1.36 the probe verifies the certificate, and requests then get a plain 503."""
+    message = "failing or missing response: tls: x509: certificate signed by unknown authority"
+    available = {"type": "Available", "status": "False", "reason": "FailedDiscoveryCheck", "message": message}
+    facts = replace(
+        healthy,
+        api_service=healthy.api_service | {"status": {"conditions": [available]}},
+        request_failure=Unknown("service unavailable", code=503),
+    )
+    assert "see the certificate checks" in next(CHECKS["apiservice"](facts)).remedy
+    assert "unknown authority" in next(CHECKS["certificate-name"](facts)).message
 
 
 def test_a_corrupt_alarm_is_reported(healthy):

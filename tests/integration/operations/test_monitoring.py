@@ -32,6 +32,7 @@ ETCD_SETTINGS = {
     "--heartbeat-interval": "250",
     "--election-timeout": "1250",
     "--max-request-bytes": str(32 << 20),
+    "--experimental-corrupt-check-time": "15m",
     "--experimental-enable-lease-checkpoint": "true",
 }
 
@@ -207,7 +208,7 @@ def test_the_docs_name_every_alert_and_every_check():
 
 def test_the_manifests_the_sandbox_and_the_docs_agree_on_etcds_settings(sandbox):
     container = shipped.container(shipped.pick(shipped.base(), "StatefulSet", shipped.ETCD))
-    in_manifest = runbook.flags(container["args"])
+    in_manifest = runbook.flags(container["command"] + container["args"])
     in_sandbox = runbook.flags(runbook.command_line(sandbox, "etcd-0"))
     in_docs = runbook.flags(re.findall(r"`(--[\w-]+=\w+)`", runbook.section("etcd's settings")))
     for flags in (in_manifest, in_sandbox, in_docs):

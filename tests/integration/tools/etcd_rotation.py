@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import API, Api, wait_for
 from tests.support.commands import call
-from tests.support.kubelet import Heartbeats, Kubelet, loopback
+from tests.support.kubelet import Heartbeats, Kubelet, add_storage_class, loopback
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.installation.live import unfinished_rollout
@@ -15,6 +15,7 @@ from vnodeslice_tools.installation.live import unfinished_rollout
 @pytest.mark.timeout(900)
 def test_etcds_ca_is_replaced_under_load_and_no_lease_is_lost(new_sandbox, tmp_path):
     sandbox = new_sandbox(replicas=0)
+    add_storage_class(Api(sandbox))
     access = ["--kubeconfig", sandbox.kubeconfig, "-o", "json"]
     with Kubelet(sandbox, shipped.NAMESPACE, tmp_path) as kubelet, Cluster(sandbox.kubeconfig) as cluster:
         call("install", "--image", "vnodeslice", "--timeout", 120, *loopback(tmp_path, kubelet.port), *access)

@@ -2,17 +2,20 @@
 
 import base64
 import json
+import re
+import shutil
 import ssl
 
 import pytest
 import yaml
 
-from tests.support import API, wait_for
+from tests.support import API, Api, wait_for
 from tests.support.commands import call
-from tests.support.kubelet import Heartbeats, Kubelet, loopback, rolled_out
+from tests.support.kubelet import Heartbeats, Kubelet, add_storage_class, loopback, rolled_out
 from vnodeslice_certs import describe, parse_certificates
 from vnodeslice_tools import shipped
 from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.installation import jobs
 from vnodeslice_tools.installation.rendering import wanted_leaves
 
 IMAGE = "example.test/vnodeslice:1"
@@ -20,7 +23,11 @@ IMAGE = "example.test/vnodeslice:1"
 
 @pytest.fixture(scope="module")
 def sandbox(new_module_sandbox):
-    return new_module_sandbox(replicas=0)
+    sandbox = new_module_sandbox(replicas=0)
+    with Api(sandbox) as api:
+        add_storage_class(api)
+        add_storage_class(api, "fast", default=False)
+    return sandbox
 
 
 @pytest.fixture
@@ -84,6 +91,31 @@ def test_kube_apiserver_accepts_every_object_of_a_kind_that_it_serves(sandbox, n
     )
 
 
+def test_the_workloads_file_is_valid_alone_and_moves_to_another_namespace(sandbox, tmp_path):
+    dry_run(sandbox, [item for item in shipped.load("workload/controller.yaml") if item["kind"] != "Ring"])
+    folder = shutil.copytree(shipped.directory() / "workload", tmp_path / "workload")
+    settings = folder / "kustomization.yaml"
+    settings.write_text(settings.read_text().replace("namespace: default", "namespace: shop"))
+    assert set(re.findall(r"namespace: (\S+)", sandbox.kubectl("kustomize", str(folder)).stdout)) == {"shop"}
+
+
+def test_the_kustomize_components_do_what_install_does(sandbox, tmp_path):
+    shutil.copytree(shipped.directory(), tmp_path / "manifests")
+    settings = {
+        "resources": ["manifests/base"],
+        "components": ["manifests/overlays/openshift", "manifests/overlays/etcd-3.6"],
+        "images": [{"name": "vnodeslice", "newName": IMAGE}],
+    }
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(settings))
+    theirs = by_name(kustomize(sandbox, tmp_path))
+    ours = by_name(
+        printed("--no-keys", "--openshift", "--patch", tmp_path / "manifests/overlays/etcd-3.6/patch.yaml")
+    )
+    for name in (("Deployment", shipped.NAME), ("StatefulSet", shipped.ETCD)):
+        assert ours[name] == theirs[name]
+    assert not re.search('runAsUser|Group": 65532|--experimental', json.dumps(list(ours.values())))
+
+
 def test_the_dry_run_would_notice_an_unrestricted_pod(sandbox):
     deployment = shipped.pick(shipped.base(), "Deployment", shipped.NAME)
     del shipped.container(deployment)["securityContext"]
@@ -93,7 +125,8 @@ def test_the_dry_run_would_notice_an_unrestricted_pod(sandbox):
 
 def test_install_and_kustomize_agree(sandbox):
     assert by_name(shipped.base()) == by_name(kustomize(sandbox, "base"))
-    ours = {name for name in by_name(printed(*external_etcd(sandbox))) if name[0] != "Secret"}
+    setup = by_name(shipped.load(*jobs.FILES))
+    ours = {name for name in by_name(printed(*external_etcd(sandbox))).keys() - setup if name[0] != "Secret"}
     assert ours == by_name(kustomize(sandbox, "overlays/external-etcd")).keys()
 
 
@@ -118,7 +151,11 @@ def test_printed_yaml_is_complete_repeatable_and_in_the_chosen_namespace(sandbox
     assert (objects[0]["kind"], objects[-1]["kind"]) == ("Namespace", "APIService")
     assert shipped.NAMESPACE not in json.dumps(objects)
     assert base64.b64decode(objects[-1]["spec"]["caBundle"]) == (tmp_path / "serving-ca.crt").read_bytes()
+    assert "CronJob" not in {item["kind"] for item in objects}, (
+        "the folder's certificates would undo a renewal"
+    )
     dry_run(sandbox, printed())
+    dry_run(sandbox, printed("--no-keys"))
     with pytest.raises(ToolError, match="issue it with `-n vnodeslice-system`"):
         printed("--certs-dir", tmp_path)
 
@@ -228,6 +265,8 @@ def test_install_upgrade_rotate_and_uninstall(vnodeslice, sandbox, api, tmp_path
         with Heartbeats(sandbox) as heartbeats:
             vnodeslice(*install)
             assert certificates() == first
+            vnodeslice("certs", "rotate", "etcd")
+            vnodeslice(*install)
             vnodeslice("certs", "rotate", "serving")
             wait_for_serving_certificate()
             for step in ("trust", "switch", "retire"):
@@ -235,7 +274,9 @@ def test_install_upgrade_rotate_and_uninstall(vnodeslice, sandbox, api, tmp_path
                 wait_for_serving_certificate()
         assert heartbeats.failures == []
         assert kubelet.pods == pods, "nothing needed a restart"
-        assert not {c for c in first if "etcd" not in c[0]} & certificates()
+        assert {source for source, _ in first & certificates()} == {
+            f"secret/vnodeslice-{name}/ca.crt" for name in ("etcd", "etcd-client")
+        }
 
         # A step that was interrupted before it set the caBundle is completed before the next one starts.
         bundle = api.read(shipped.API_SERVICE_PATH)["spec"]["caBundle"]

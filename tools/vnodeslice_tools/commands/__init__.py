@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from vnodeslice_server.serving.command import serve
-from vnodeslice_tools.commands import certs, demo, doctor, inspect, install, load, restore, sandbox
+from vnodeslice_tools.commands import (
+    apiservice,
+    certs,
+    demo,
+    doctor,
+    inspect,
+    install,
+    load,
+    restore,
+    sandbox,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -41,6 +51,9 @@ app.add_typer(sandbox.app, name="sandbox", short_help="Run a real control plane 
 app.command()(install.install)
 app.command()(install.uninstall)
 app.add_typer(certs.app, name="certs", short_help="Issue, inspect and rotate certificates.")
+app.add_typer(
+    apiservice.app, name="apiservice", short_help="Register or unregister the API, for the Helm chart."
+)
 app.command(short_help="Watch who owns what in a ring, and what moves.")(inspect.top)
 app.command()(inspect.why)
 app.command(short_help="Check the installation and every ring.")(doctor.doctor)

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from vnodeslice_certs import CertificateSet, Step, describe, parse_certificates, read_file
+from vnodeslice_certs import CertificateError, CertificateSet, Step, describe, parse_certificates, read_file
 from vnodeslice_tools._text import table
 from vnodeslice_tools.commands import options
 from vnodeslice_tools.commands.terminal import Output, print_json, print_result
@@ -155,6 +155,34 @@ def rotate(
                 following = upcoming.name.lower()
                 text += f" Run this again in {settle_seconds} s, to {upcoming.value}."
     print(json.dumps({"done": done, "next": following}) if output is Output.JSON else text)
+
+
+@app.command(short_help="Replace the certificates that expire soon.")
+def renew(
+    authorities: Annotated[list[Authority], typer.Argument(help="Which certificates to renew.")],
+    create: Annotated[bool, typer.Option("--create", help="Also create a CA that is missing.")] = False,
+    namespace: options.ServerNamespace = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.OutputFormat = Output.TEXT,
+) -> None:
+    """Replace the certificates that are missing or in the last third of their life. A CronJob runs this."""
+    from vnodeslice_tools.cluster import Cluster
+    from vnodeslice_tools.installation import certificates, live
+
+    issued: list[str] = []
+    failures = []
+    with Cluster(kubeconfig, context) as cluster:
+        where = live.server_namespace(cluster, namespace)
+        for authority in authorities:
+            store = certificates.SecretStore(cluster, where, authority)
+            try:
+                issued += certificates.renew_if_due(store, where, authority, datetime.now(UTC), create=create)
+            except (ToolError, CertificateError) as error:  # The other CA's certificates must not expire too.
+                failures.append(str(error))
+    if failures:
+        raise ToolError("; ".join(failures))
+    print_result(output, {"issued": issued}, f"Issued: {', '.join(issued)}." if issued else "Nothing is due.")
 
 
 def _in_files(paths: list[Path]) -> Iterator[tuple[str, bytes]]:

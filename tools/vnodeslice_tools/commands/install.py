@@ -18,6 +18,20 @@ if TYPE_CHECKING:
 
 def install(
     image: Annotated[str, typer.Option(help="The image that you built from the Dockerfile.")],
+    etcd_image: Annotated[
+        str | None,
+        typer.Option(help="etcd's image. Default: the image that etcd runs now, or at first the server's."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=1024, max=65535, help="The server pods' port: 10250 on private GKE. Default: as now, or 8443."
+        ),
+    ] = None,
+    openshift: Annotated[
+        bool,
+        typer.Option("--openshift", help="Set no user or group ids. Without --print, OpenShift is detected."),
+    ] = False,
     storage_class: Annotated[
         str | None, typer.Option(help="The storage class of etcd's volumes. Default: the cluster's.")
     ] = None,
@@ -33,6 +47,9 @@ def install(
     etcd_keyfile: Annotated[Path | None, typer.Option(help="That certificate's key.")] = None,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the YAML, private keys included, instead of applying it.")
+    ] = False,
+    no_keys: Annotated[
+        bool, typer.Option("--no-keys", help="With --print, let Jobs make the certificates in the cluster.")
     ] = False,
     certs_dir: Annotated[
         Path | None, typer.Option(help="With --print, use the certificates that `certs issue` wrote here.")
@@ -59,23 +76,40 @@ def install(
         raise ToolError("--certs-dir requires --print; otherwise the certificates are stored in the cluster")
     if dry_run and print_only:
         raise ToolError("give either --print or --dry-run")
-    external = _external_etcd(etcd_servers, etcd_cafile, etcd_certfile, etcd_keyfile)
+    if no_keys and (not print_only or certs_dir or etcd_cafile or etcd_certfile or etcd_keyfile):
+        raise ToolError("--no-keys requires --print, and takes no certificate files")
+    if no_keys and etcd_servers:
+        say("Put etcd's ca.crt and a client's tls.crt and tls.key in the Secret vnodeslice-etcd-client.")
+        external: ExternalEtcd | None = rendering.ExternalEtcd(_addresses(etcd_servers))
+    else:
+        external = _external_etcd(etcd_servers, etcd_cafile, etcd_certfile, etcd_keyfile)
     patches = [document for path in patch or () for document in _read_patches(path)]
 
     def settings(where: str) -> rendering.InstallSettings:
         return rendering.InstallSettings(
-            namespace=where, image=image, storage_class=storage_class, external_etcd=external, patches=patches
+            namespace=where,
+            image=image,
+            etcd_image=etcd_image,
+            port=port,
+            openshift=openshift,
+            # Whatever applies the folder's certificates would undo a renewal in the cluster.
+            renewal=not certs_dir,
+            storage_class=storage_class,
+            external_etcd=external,
+            patches=patches,
         )
 
     if print_only:
         chosen = settings(namespace or shipped.NAMESPACE)
         names = ["serving"] if external else ["serving", "etcd"]
-        if certs_dir:
+        if no_keys:
+            cert_sets = None
+        elif certs_dir:
             cert_sets = {
                 name: certificates.for_namespace(certs_dir, chosen.namespace, name) for name in names
             }
         else:
-            say("The output has new certificates. To reuse existing ones in an upgrade, use --certs-dir.")
+            say("The output has new certificates and their private keys. --no-keys leaves them out.")
             cert_sets = {
                 name: certificates.complete(None, chosen.namespace, name, datetime.now(UTC)) for name in names
             }
@@ -133,8 +167,11 @@ def _external_etcd(
     if not (servers and ca and certificate and key):
         raise ToolError("--etcd-servers, --etcd-cafile, --etcd-certfile and --etcd-keyfile must all be set")
     bundle = encode_certificates(parse_certificates(read_file(ca), str(ca)))
-    addresses = ",".join(server.strip().rstrip("/") for server in servers.split(","))
-    return ExternalEtcd(addresses, bundle, PairFiles(certificate, key).read())
+    return ExternalEtcd(_addresses(servers), bundle, PairFiles(certificate, key).read())
+
+
+def _addresses(servers: str) -> str:
+    return ",".join(server.strip().rstrip("/") for server in servers.split(","))
 
 
 def _read_patches(path: Path) -> list[Any]:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from vnodeslice_tools import shipped
 from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
+from vnodeslice_tools.installation import pod_problems
 from vnodeslice_tools.shipped import condition
 
-INSTALL = "Run `vnodeslice install` again, or apply the manifests."
+INSTALL = "Run `vnodeslice install` or `helm upgrade` again, or apply the manifests."
+_REJECTED = "kube-apiserver rejects the server's certificate: see the certificate checks."
 
 
 def registration(facts: Facts) -> Iterator[CheckResult]:
@@ -31,16 +33,20 @@ def registration(facts: Facts) -> Iterator[CheckResult]:
     if available.get("status") == "True":
         yield ok(f"available, at the Service {service['namespace']}/{service['name']}")
     else:
-        missing = available.get("reason") in {"ServiceNotFound", "ServicePortError"}
+        remedy = _unreachable_remedy(facts)
+        if available.get("reason") in {"ServiceNotFound", "ServicePortError"}:
+            remedy = INSTALL
+        elif "x509" in available.get("message", ""):
+            remedy = _REJECTED
         yield failed(
             f"unavailable ({available.get('reason', 'not probed yet')}): {available.get('message', '')}. "
             "Every member is paused, and no namespace can finish deleting",
-            INSTALL if missing else _unreachable_remedy(facts),
+            remedy,
         )
 
 
 def real_request(facts: Facts) -> Iterator[CheckResult]:
-    """Check a real request, since the Available condition lags and its probe skips TLS verification."""
+    """Check a real request, since the Available condition lags, and before 1.36 accepts any certificate."""
     failure = facts.request_failure
     if failure is None:
         yield ok("the server responds through kube-apiserver")
@@ -48,7 +54,7 @@ def real_request(facts: Facts) -> Iterator[CheckResult]:
     if failure.code == 404:
         remedy = "Run `vnodeslice install`."
     elif "x509" in failure.reason:
-        remedy = "kube-apiserver rejects the server's certificate: see the certificate checks."
+        remedy = _REJECTED
     elif failure.code == 401:
         remedy = (
             "The server cannot authenticate kube-apiserver as the front proxy. Check kube-apiserver's "
@@ -73,7 +79,8 @@ def pods(facts: Facts) -> Iterator[CheckResult]:
         return
     needs = [(deployment, "server", 1, 2)]
     if etcd:
-        size = shipped.pick(shipped.base(), "StatefulSet", shipped.ETCD)["spec"]["replicas"]
+        members = [a for a in shipped.container(etcd).get("args", ()) if a.startswith("--initial-cluster=")]
+        size = members[-1].count(",") + 1 if members else etcd["spec"]["replicas"]
         needs.append((etcd, "etcd", size // 2 + 1, size))
     problems, counts = [], []
     for workload, component, minimum, recommended in needs:
@@ -92,20 +99,14 @@ def pods(facts: Facts) -> Iterator[CheckResult]:
 
 def _pod_problems(facts: Facts, component: str) -> Iterator[str]:
     for pod in () if isinstance(facts.pods, Unknown) else facts.pods:
-        if pod["metadata"]["labels"].get("app.kubernetes.io/component") != component:
-            continue
-        name, scheduled = pod["metadata"]["name"], condition(pod, "PodScheduled")
-        if scheduled.get("status") == "False":
-            yield f"{name} is not scheduled: {scheduled.get('message', '')}"
-        for container in pod["status"].get("containerStatuses", ()):
-            if waiting := container.get("state", {}).get("waiting"):
-                ended = container.get("lastState", {}).get("terminated", {}).get("reason")
-                yield f"{name} is waiting: {waiting.get('reason')}" + (f", after {ended}" if ended else "")
+        if pod["metadata"]["labels"].get("app.kubernetes.io/component") == component:
+            yield from pod_problems.in_status(pod)
 
 
 def _unreachable_remedy(facts: Facts) -> str:
+    port = shipped.server_port(facts.deployment if isinstance(facts.deployment, dict) else None)
     return (
         "Start with the pods check. A server is ready only while it can reach etcd. If the pods are ready, "
-        "allow kube-apiserver through any firewall to their port 8443, and trigger a new probe: "
+        f"allow kube-apiserver through any firewall to their port {port}, and trigger a new probe: "
         f"`kubectl annotate service {shipped.NAME} -n {facts.namespace} --overwrite probed=$RANDOM`."
     )

@@ -10,19 +10,20 @@ from vnodeslice_certs import CertificateError, describe, is_signed_by, parse_cer
 from vnodeslice_tools.doctor.api import INSTALL
 from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok, or_ok, warning
 from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.shipped import Manifest
+from vnodeslice_tools.shipped import Manifest, condition
 
 WARN_BEFORE = timedelta(days=21)
-"""cert-manager and `vnodeslice install` both renew earlier than this."""
+"""cert-manager and the CronJob both renew earlier than this."""
 
-_ROTATE = "Run `vnodeslice certs rotate {}`, or see why cert-manager has not renewed it."
+_ROTATE = "Run `vnodeslice certs rotate {}`, and see why cert-manager or the CronJob has not renewed it."
+_ROTATE_CA = "Run `vnodeslice certs rotate {} --ca`, or see why cert-manager has not renewed it."
 _ROTATE_IN_CLUSTER = "This certificate belongs to the cluster. Rotate it there, and the server reloads it."
 _RENEWAL = {
     "serving": _ROTATE.format("serving"),
-    "serving-ca": _ROTATE.format("serving --ca"),
+    "serving-ca": _ROTATE_CA.format("serving"),
     "etcd": _ROTATE.format("etcd"),
     "etcd-client": _ROTATE.format("etcd"),
-    "etcd-ca": _ROTATE.format("etcd --ca"),
+    "etcd-ca": _ROTATE_CA.format("etcd"),
 }
 _REISSUE = "Run `vnodeslice install` again to reissue it and set the caBundle, or fix it in cert-manager."
 
@@ -30,8 +31,8 @@ _REISSUE = "Run `vnodeslice install` again to reissue it and set the caBundle, o
 def name(facts: Facts) -> Iterator[CheckResult]:
     """Check that the serving certificate names the Service, and is signed by a CA in the caBundle."""
     failure, spec = facts.request_failure, _spec(facts)
-    if failure and "x509" in failure.reason and "expired" not in failure.reason:
-        yield failed(f"kube-apiserver says: {failure.reason[failure.reason.index('x509') :]}", _REISSUE)
+    if (rejection := _rejection(facts)) and "expired" not in rejection:
+        yield failed(rejection, _REISSUE)
         return
     if spec.get("insecureSkipTLSVerify"):
         yield failed("the APIService has insecureSkipTLSVerify, so the server can be impersonated", INSTALL)
@@ -73,15 +74,25 @@ def expiry(facts: Facts) -> Iterator[CheckResult]:
             problems.append(failed(f"{source} expired on {end:%F}", _RENEWAL.get(kind, _ROTATE_IN_CLUSTER)))
         elif end - facts.now < WARN_BEFORE:
             problems.append(warning(f"{source} expires on {end:%F}", _RENEWAL.get(kind, _ROTATE_IN_CLUSTER)))
-    if (failure := facts.request_failure) and "x509: certificate has expired" in failure.reason:
-        says = f"kube-apiserver says: {failure.reason[failure.reason.index('x509') :]}"
-        problems.append(failed(says, _RENEWAL["serving"]))
+    if "x509: certificate has expired" in (rejection := _rejection(facts)):
+        problems.append(failed(rejection, _RENEWAL["serving"]))
     yield from problems
     if not any(kind == "serving" for _, kind, _ in expiries):
         known(facts.serving_secret)
         known(facts.samples)
     if expiries and not problems:
         yield ok(f"the first of {len(expiries)} to expire is {min(expiries)[2]}, on {min(expiries)[0]:%F}")
+
+
+def _rejection(facts: Facts) -> str:
+    """From Kubernetes 1.36 the APIService's probe fails first, and a request then gets only a plain 503."""
+    if facts.request_failure is None:
+        return ""
+    available = condition(facts.api_service, "Available") if isinstance(facts.api_service, dict) else {}
+    for text in (facts.request_failure.reason, available.get("message", "")):
+        if "x509" in text:
+            return f"kube-apiserver says: {text[text.index('x509') :]}"
+    return ""
 
 
 def _serving_problems(secret: Manifest, host: str, spec: Manifest) -> Iterator[CheckResult]:

@@ -11,6 +11,12 @@ SPACE_WARNING, SPACE_FAILURE = 0.8, 0.95
 FSYNC_WARNING_SECONDS = 0.016
 """etcd recommends a p99 below 10 ms. This is the next bucket boundary of its histogram."""
 
+_FIXED_IN_PATCH: dict[str, dict[tuple[int, ...], int]] = {
+    "revoke healthy leases after its leader has stalled": {(3, 4): 31, (3, 5): 13},
+    "confirm the renewal of a lease that it has revoked": {(3, 4): 38, (3, 5): 23, (3, 6): 5},
+    "serve stale reads after its process was paused": {(3, 4): 42, (3, 5): 28, (3, 6): 9},
+}
+_UPGRADE = "For production, run etcd 3.4.42, 3.5.28, 3.6.9 or later."
 _FREE_SPACE = f'Follow "etcd is out of space" in {RUNBOOKS}.'
 
 
@@ -35,15 +41,16 @@ def members(facts: Facts) -> Iterator[CheckResult]:
 
 def version(facts: Facts) -> Iterator[CheckResult]:
     versions = sorted({labels["version"] for labels, _ in _of_live_members(facts, "etcd_info")})
-    problems = (
-        warning(
-            f"etcd {each} can revoke healthy leases after its leader has stalled (etcd#15247)",
-            "For production, run etcd 3.4.31, 3.5.13 or later.",
-        )
-        for each in versions
-        if (numbers := tuple(map(int, re.findall(r"\d+", each)[:3]))) < (3, 4, 31)
-        or (3, 5) <= numbers < (3, 5, 13)
-    )
+    problems = []
+    for each in versions:
+        numbers = tuple(map(int, re.findall(r"\d+", each)[:3]))
+        faults = [
+            fault
+            for fault, fixed in _FIXED_IN_PATCH.items()
+            if numbers < (3, 4) or numbers < (*numbers[:2], fixed.get(numbers[:2], 0))
+        ]
+        if faults:
+            problems.append(warning(f"etcd {each} can {', and can '.join(faults)}", _UPGRADE))
     yield from or_ok(problems, f"etcd {', '.join(versions)}")
 
 

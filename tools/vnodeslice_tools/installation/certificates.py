@@ -89,19 +89,26 @@ class SecretStore:
         items = rendering.secrets(self._namespace, self._authority, cert_set)
         for item in items[1:]:
             self._cluster.apply(item)
-        if self._authority == "etcd":
-            annotations = {rendering.CERTIFICATES_ANNOTATION: rendering.digest(items)}
-            for item in live.workloads(self._cluster, self._namespace):
-                self._cluster.merge(
-                    object_path(item), {"spec": {"template": {"metadata": {"annotations": annotations}}}}
-                )
-        elif self._cluster.find(shipped.API_SERVICE_PATH):
+        if self._authority == "serving" and self._cluster.find(shipped.API_SERVICE_PATH):
             self._cluster.merge(
                 shipped.API_SERVICE_PATH, {"spec": {"caBundle": rendering.encoded(cert_set.bundle_pem)}}
             )
 
+    def save_step(self, cert_set: CertificateSet) -> None:
+        """Save a step of replacing the CA. etcd reads its CA only at start, so its steps restart the pods."""
+        if self._authority != "etcd":
+            self.save(cert_set)
+            return
+        live.check_etcd_rollout(self._cluster, self._namespace)
+        self.save(cert_set)
+        annotations = {rendering.CERTIFICATES_ANNOTATION: rendering.digest(cert_set)}
+        for item in live.workloads(self._cluster, self._namespace):
+            self._cluster.merge(
+                object_path(item), {"spec": {"template": {"metadata": {"annotations": annotations}}}}
+            )
+
     def is_fully_saved(self, cert_set: CertificateSet) -> bool:
-        """Return False if the last `save` was interrupted."""
+        """Return False if the last step was interrupted."""
         items = rendering.secrets(self._namespace, self._authority, cert_set)
         bundle = rendering.encoded(cert_set.bundle_pem)
         if any(self._cluster.get(object_path(item))["data"].get("ca.crt") != bundle for item in items[1:]):
@@ -111,12 +118,14 @@ class SecretStore:
             digests = {
                 t["metadata"].get("annotations", {}).get(rendering.CERTIFICATES_ANNOTATION) for t in templates
             }
-            return digests <= {rendering.digest(items)}
+            if cert_set.next_step is Step.TRUST:
+                digests.discard(None)  # The chart's pods have no annotation before their first rotation.
+            return digests <= {rendering.digest(cert_set)}
         api_service = self._cluster.find(shipped.API_SERVICE_PATH)
         return api_service is None or api_service["spec"].get("caBundle") == bundle
 
     def pending_rollout(self) -> str | None:
-        """Return a reason to think that the last `save` has not reached every pod, if there is one."""
+        """Return a reason to think that the last step has not reached every pod, if there is one."""
         return live.unfinished_rollout(self._cluster, self._namespace) if self._authority == "etcd" else None
 
 
@@ -131,7 +140,7 @@ def read_pair(secret: shipped.Manifest) -> KeyPair:
 
 def complete(store: CertificateStore | None, namespace: str, authority: str, now: datetime) -> CertificateSet:
     """Return the stored certificates, reissuing any that are missing or expiring. Nothing is saved."""
-    cert_set = (store.load() if store else None) or CertificateSet.new(f"{shipped.NAME}-{authority}-ca", now)
+    cert_set = (store.load() if store else None) or _new(authority, now)
     return cert_set.completed(rendering.wanted_leaves(namespace)[authority], now)
 
 
@@ -152,13 +161,31 @@ def renew(store: CertificateStore, now: datetime) -> None:
     store.save(_existing(store).renewed(now))
 
 
+def renew_if_due(
+    store: SecretStore, namespace: str, authority: str, now: datetime, *, create: bool
+) -> list[str]:
+    """Reissue the leaves that are missing or expiring, and return their names. Only `create` makes a CA.
+
+    Running pods would not trust a new CA, so a periodic renewal must never make one.
+    """
+    stored = store.load()
+    if stored is None and not create:
+        raise ToolError(f"{namespace} has no Secret {rendering.secret_name(authority)}-ca to renew with")
+    before = stored or _new(authority, now)
+    cert_set = before.completed(rendering.wanted_leaves(namespace)[authority], now)
+    issued = [name for name, pair in cert_set.leaves.items() if pair is not before.leaves.get(name)]
+    if issued:
+        store.save(cert_set)
+    return issued
+
+
 def advance(store: CertificateStore, settle: timedelta, now: datetime) -> tuple[Step | None, Step]:
     """Take one step of a CA rotation. Return that step (None if it repaired the last one) and the next."""
     cert_set = _existing(store)
     # A folder has only one copy of the bundle, and no pods to wait for.
     if isinstance(store, SecretStore):
         if not store.is_fully_saved(cert_set):
-            store.save(cert_set)
+            store.save_step(cert_set)
             return None, cert_set.next_step
         if problem := store.pending_rollout():
             raise ToolError(f"the last change has not reached every pod: {problem}")
@@ -166,8 +193,12 @@ def advance(store: CertificateStore, settle: timedelta, now: datetime) -> tuple[
         seconds = math.ceil(left.total_seconds())
         raise ToolError(f"the last step may still be propagating; try again in {seconds} s")
     advanced = cert_set.advanced(now)
-    store.save(advanced)
+    (store.save_step if isinstance(store, SecretStore) else store.save)(advanced)
     return cert_set.next_step, advanced.next_step
+
+
+def _new(authority: str, now: datetime) -> CertificateSet:
+    return CertificateSet.new(f"{shipped.NAME}-{authority}-ca", now)
 
 
 def _existing(store: CertificateStore) -> CertificateSet:

@@ -3,12 +3,14 @@
 import base64
 
 from vnodeslice_tools import shipped
-from vnodeslice_tools.cluster import Cluster, check_name
+from vnodeslice_tools.cluster import Cluster, check_name, collection_path
 from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.installation import pod_problems
 from vnodeslice_tools.installation.rendering import base_in, etcd_servers, secret_name
 from vnodeslice_tools.shipped import Manifest
 
 _WORKLOADS = {"Deployment": shipped.NAME, "StatefulSet": shipped.ETCD}
+_OURS = f"app.kubernetes.io/name={shipped.NAME}"
 
 
 def server_namespace(cluster: Cluster, requested: str | None) -> str:
@@ -46,7 +48,55 @@ def external_etcd_servers(cluster: Cluster, namespace: str) -> str | None:
     """Return the etcd addresses of an installed server, unless it uses the bundled etcd."""
     deployment = workload(cluster, namespace, "Deployment")
     own = etcd_servers(shipped.pick(base_in(namespace), "Deployment", shipped.NAME))
-    return etcd_servers(deployment) if deployment and etcd_servers(deployment) != own else None
+    servers = etcd_servers(deployment) if deployment else own
+    return None if set(servers.split(",")) <= set(own.split(",")) else servers
+
+
+def find_all(cluster: Cluster, api_version: str, kind: str, namespace: str, selector: str) -> list[Manifest]:
+    blank = shipped.new_object(api_version, kind, namespace=namespace)
+    return [blank | item for item in cluster.get(collection_path(blank), labelSelector=selector)["items"]]
+
+
+def claims(cluster: Cluster, namespace: str) -> list[Manifest]:
+    selector = f"{_OURS},app.kubernetes.io/component=etcd"
+    return find_all(cluster, "v1", "PersistentVolumeClaim", namespace, selector)
+
+
+def check_etcd_rollout(cluster: Cluster, namespace: str, template: Manifest | None = None) -> None:
+    """Refuse to restart etcd's pods, for this template or any, if that could cost etcd its quorum.
+
+    This is the rule of manifests/base/etcd-rollout.yaml, which an older installation does not have.
+    """
+    existing = workload(cluster, namespace, "StatefulSet")
+    if existing is None or existing["spec"]["template"] == template:
+        return
+    spec, status = existing["spec"], existing["status"]
+    ready, wanted = status.get("readyReplicas", 0), spec["replicas"]
+    rolls_by_itself = spec["updateStrategy"]["type"] != "OnDelete"
+    if rolls_by_itself and wanted / 2 < ready < wanted and status.get("updatedReplicas") != 1:
+        problem = (
+            f"only {ready} of {wanted} etcd members are ready, so restarting another would cost the quorum. "
+            'Nothing was changed. See "Change etcd while a member is down" in docs/operations/runbooks.md.'
+        )
+        raise ToolError("\n".join([problem, *why_not_ready(cluster, namespace)]))
+
+
+def why_not_ready(cluster: Cluster, namespace: str) -> list[str]:
+    """Return what the pods that are not ready, their claims and their controllers report."""
+    pods = find_all(cluster, "v1", "Pod", namespace, _OURS)
+    unready = [pod for pod in pods if shipped.condition(pod, "Ready").get("status") != "True"]
+    reasons = [reason for pod in unready for reason in pod_problems.in_status(pod)]
+    subjects = [*unready, *(c for c in claims(cluster, namespace) if not c["spec"].get("volumeName"))]
+    for item in workloads(cluster, namespace):
+        if failure := shipped.condition(item, "ReplicaFailure"):
+            reasons.append(f"Deployment {shipped.NAME}: {failure['reason']}: {failure['message']}")
+        elif item["status"].get("replicas", 0) < item["spec"]["replicas"]:
+            subjects.append(item)
+    for subject in subjects:
+        selector = f"involvedObject.uid={subject['metadata']['uid']}"
+        events = cluster.get(f"/api/v1/namespaces/{namespace}/events", fieldSelector=selector)
+        reasons += pod_problems.in_events(events["items"])
+    return list(dict.fromkeys(reasons))
 
 
 def unfinished_rollout(cluster: Cluster, namespace: str) -> str | None:

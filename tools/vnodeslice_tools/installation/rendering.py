@@ -14,18 +14,22 @@ from vnodeslice_certs import CertificateSet, KeyPair, Leaf
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import check_name
 from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.installation import jobs
 from vnodeslice_tools.shipped import Manifest
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
-# etcd reads its CA only at start, so a change of these certificates must restart the pods.
+# etcd reads its CA only at start, so each step of replacing that CA must restart the pods.
 CERTIFICATES_ANNOTATION = f"{GROUP}/etcd-certificates"
+ETCD_VERSION_ANNOTATION = f"{GROUP}/etcd-version"
+CUSTOM_ETCD = "custom"
 
 
 @dataclass(frozen=True)
 class ExternalEtcd:
     servers: str
-    bundle: bytes
-    client: KeyPair
+    bundle: bytes = b""
+    client: KeyPair | None = None
+    """This is None if the user creates the Secret."""
 
     def __post_init__(self) -> None:
         for server in self.servers.split(","):
@@ -42,14 +46,23 @@ class ExternalEtcd:
 class InstallSettings:
     namespace: str
     image: str
+    etcd_image: str | None = None
+    kept_etcd_image: str | None = None
+    """An earlier image of ours, which holds the same etcd and which etcd already runs."""
+    port: int | None = None
+    openshift: bool = False
+    renewal: bool = True
     storage_class: str | None = None
     external_etcd: ExternalEtcd | None = None
     patches: Sequence[Manifest] = ()
 
     def __post_init__(self) -> None:
         check_name("namespace", self.namespace)
-        if not re.fullmatch(r"[\w][\w.:/@-]*", self.image, re.ASCII):
-            raise ToolError(f"{self.image!r} is not a valid image name")
+        for image in (self.image, self.etcd_image):
+            if image is not None and not re.fullmatch(r"[\w][\w.:/@-]*", image, re.ASCII):
+                raise ToolError(f"{image!r} is not a valid image name")
+        if self.etcd_image and self.external_etcd:
+            raise ToolError("--etcd-image does not apply to an external etcd")
 
 
 def wanted_leaves(namespace: str) -> dict[str, dict[str, Leaf]]:
@@ -85,41 +98,95 @@ def secrets(namespace: str, authority: str, cert_set: CertificateSet) -> list[Ma
     ]
 
 
-def digest(items: list[Manifest]) -> str:
-    """Hash the certificates in these Secrets. Private keys are never included."""
-    public = sorted(value for item in items for key, value in item["data"].items() if key.endswith(".crt"))
-    return hashlib.sha256("".join(public).encode()).hexdigest()[:16]
+def digest(cert_set: CertificateSet) -> str:
+    """Return a value that changes at each step of replacing the CA, and not when a leaf is renewed."""
+    return hashlib.sha256(cert_set.bundle_pem + cert_set.next_step.name.encode()).hexdigest()[:16]
+
+
+def in_namespace(objects: list[Manifest], namespace: str) -> list[Manifest]:
+    """Move shipped objects to another namespace. The name appears in fields, arguments and host names."""
+    return list(json.loads(json.dumps(objects).replace(shipped.NAMESPACE, namespace)))
 
 
 def base_in(namespace: str) -> list[Manifest]:
-    """Return the base in another namespace. The name appears in fields, arguments and host names alike."""
-    return list(json.loads(json.dumps(shipped.base()).replace(shipped.NAMESPACE, namespace)))
+    return in_namespace(shipped.base(), namespace)
 
 
-def render(settings: InstallSettings, cert_sets: Mapping[str, CertificateSet]) -> list[Manifest]:
-    """Return every object in the order in which to apply it: the Namespace first, the APIService last."""
+def render(settings: InstallSettings, cert_sets: Mapping[str, CertificateSet] | None) -> list[Manifest]:
+    """Return every object in the order in which to apply it: the Namespace first, the APIService last.
+
+    Without `cert_sets`, Jobs take the place of the Secrets and the APIService.
+    """
     namespace, external = settings.namespace, settings.external_etcd
     objects = base_in(namespace)
+    objects[0]["metadata"]["labels"][MANAGED_BY] = shipped.NAME
+    deployment = shipped.pick(objects, "Deployment", shipped.NAME)
+    _configure_pod(deployment, settings.image, settings)
+    _set_port(deployment, shipped.pick(objects, "NetworkPolicy", shipped.NAME), settings.port)
     if external:
         objects = [item for item in objects if item["metadata"]["name"] != shipped.ETCD]
-        _etcd_variable(shipped.pick(objects, "Deployment", shipped.NAME))["value"] = external.servers
-        etcd_secrets = [_leaf_secret(namespace, "etcd-client", external.client, external.bundle)]
+        _etcd_variable(deployment)["value"] = external.servers
     else:
-        etcd_secrets = secrets(namespace, "etcd", cert_sets["etcd"])
-    objects[1:1] = [*secrets(namespace, "serving", cert_sets["serving"]), *etcd_secrets]
-    objects[0]["metadata"]["labels"][MANAGED_BY] = shipped.NAME
+        _configure_etcd(shipped.pick(objects, "StatefulSet", shipped.ETCD), settings)
+    if cert_sets is None:
+        del objects[-1]
+    else:
+        _add_certificates(objects, settings, cert_sets)
+    for patch in settings.patches:
+        if not _is_for_setup(patch):
+            _patch(objects, patch)
+
+    setup = in_namespace(shipped.load(*jobs.FILES), namespace) if settings.renewal else []
+    if setup:
+        jobs.complete(
+            setup[-1], shipped.pick(objects, "Deployment", shipped.NAME), external_etcd=bool(external)
+        )
+    for patch in filter(_is_for_setup, settings.patches):
+        _patch(setup, patch)
+    if cert_sets is None:
+        return [*objects, *setup, *jobs.first_run(setup[-1])]
+    return [*objects[:-1], *setup, objects[-1]]
+
+
+def _configure_pod(workload: Manifest, image: str, settings: InstallSettings) -> None:
+    shipped.container(workload)["image"] = image
+    if settings.openshift:
+        for field in ("runAsUser", "runAsGroup", "fsGroup"):
+            del workload["spec"]["template"]["spec"]["securityContext"][field]
+
+
+def _configure_etcd(stateful_set: Manifest, settings: InstallSettings) -> None:
+    _configure_pod(stateful_set, settings.etcd_image or settings.kept_etcd_image or settings.image, settings)
+    if settings.etcd_image:
+        stateful_set["metadata"]["annotations"][ETCD_VERSION_ANNOTATION] = CUSTOM_ETCD
+    for claim in stateful_set["spec"]["volumeClaimTemplates"] if settings.storage_class else ():
+        claim["spec"]["storageClassName"] = settings.storage_class
+
+
+def _set_port(deployment: Manifest, policy: Manifest, port: int | None) -> None:
+    if port in {None, shipped.PORT}:
+        return
+    server = shipped.container(deployment)
+    server["args"] = [arg.replace(f"={shipped.PORT}", f"={port}") for arg in server["args"]]
+    server["ports"][0]["containerPort"] = port
+    # The default port stays open for the old pods of a rollout.
+    policy["spec"]["ingress"][0]["ports"].append({"port": port})
+
+
+def _add_certificates(
+    objects: list[Manifest], settings: InstallSettings, cert_sets: Mapping[str, CertificateSet]
+) -> None:
+    namespace, external = settings.namespace, settings.external_etcd
+    added = [item for name, cert_set in cert_sets.items() for item in secrets(namespace, name, cert_set)]
+    if external and external.client:
+        added.append(_leaf_secret(namespace, "etcd-client", external.client, external.bundle))
+    objects[1:1] = added
     objects[-1]["spec"]["caBundle"] = encoded(cert_sets["serving"].bundle_pem)
     for item in objects:
-        if item["kind"] in {"Deployment", "StatefulSet"}:
-            shipped.container(item)["image"] = settings.image
+        if item["kind"] in {"Deployment", "StatefulSet"} and not external:
             item["spec"]["template"]["metadata"]["annotations"] = {
-                CERTIFICATES_ANNOTATION: digest(etcd_secrets)
+                CERTIFICATES_ANNOTATION: digest(cert_sets["etcd"])
             }
-            for claim in item["spec"].get("volumeClaimTemplates", []) if settings.storage_class else ():
-                claim["spec"]["storageClassName"] = settings.storage_class
-    for patch in settings.patches:
-        _patch(objects, patch)
-    return objects
 
 
 def etcd_servers(deployment: Manifest) -> str:
@@ -142,11 +209,20 @@ def _secret(namespace: str, name: str, kind: str, data: dict[str, bytes]) -> Man
     return secret | {"type": kind, "data": {key: encoded(value) for key, value in data.items()}}
 
 
-def _patch(objects: list[Manifest], patch: Any) -> None:
+def _target(patch: Any) -> tuple[str, str]:
     try:
-        target = (patch["kind"], patch["metadata"]["name"])
+        return patch["kind"], patch["metadata"]["name"]
     except (KeyError, TypeError):
         raise ToolError("each patch must be a mapping with a kind and a metadata.name") from None
+
+
+def _is_for_setup(patch: Any) -> bool:
+    """These patches come last, because the CronJob first copies fields from the patched Deployment."""
+    return _target(patch) in [_target(item) for item in shipped.load(*jobs.FILES)]
+
+
+def _patch(objects: list[Manifest], patch: Any) -> None:
+    target = _target(patch)
     for index, item in enumerate(objects):
         if (item["kind"], item["metadata"]["name"]) == target:
             objects[index] = _merged(item, patch)

@@ -15,11 +15,13 @@ from pathlib import Path
 from vnodeslice_tools.sandbox._processes import SandboxError, environment
 
 _TESTED_KUBERNETES = "1.34.3"
-_TESTED_ETCD = "3.4.16"
+# These packages have version numbers of their own.
+_TESTED_APART = {"etcd": "3.4.16", "kubernetes-helm": "4.2.0"}
 _DOWNLOAD_TIMEOUT_SECONDS = 1800
 _PACKAGES = {
     "etcd": "etcd",
     "etcdctl": "etcd",
+    "helm": "kubernetes-helm",
     "kube-apiserver": "kubernetes-server",
     "kube-controller-manager": "kubernetes-server",
     "kubectl": "kubernetes-client",
@@ -41,7 +43,9 @@ def find_programs(
     for name in names:
         if name not in found:
             package = _PACKAGES[name]
-            found[name] = _cached(package, "" if package == "etcd" else version, progress) / "bin" / name
+            found[name] = (
+                _cached(package, "" if package in _TESTED_APART else version, progress) / "bin" / name
+            )
     return {name: found[name] for name in names}
 
 
@@ -68,7 +72,7 @@ def _programs_in(folder: Path) -> dict[str, Path]:
 
 
 def _cached(package: str, requested_version: str, progress: Callable[[str], None]) -> Path:
-    version = requested_version or (_TESTED_ETCD if package == "etcd" else _TESTED_KUBERNETES)
+    version = requested_version or _TESTED_APART.get(package, _TESTED_KUBERNETES)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "vnodeslice"
     prefix = cache / f"{package}-{version}"
     complete = prefix / ".complete"

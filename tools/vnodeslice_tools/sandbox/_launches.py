@@ -27,6 +27,13 @@ def _shipped_flags(file: str, kind: str, name: str) -> list[str]:
     return list(shipped.container(shipped.pick(shipped.load(file), kind, name))["args"])
 
 
+def etcd_flags(stateful_set: shipped.Manifest, version: tuple[int, ...]) -> list[str]:
+    """Return the StatefulSet's flags, as this version of etcd knows them."""
+    source = shipped.load("overlays/etcd-3.6/patch.yaml")[0] if version >= (3, 6) else stateful_set
+    flags = [*shipped.container(source)["command"][1:], *shipped.container(stateful_set)["args"]]
+    return [flag for flag in flags if version >= (3, 5, 2) or "lease-checkpoint-persist" not in flag]
+
+
 def _overridden(flags: Sequence[str], overrides: list[str]) -> list[str]:
     """Return a workload's flags, with the sandbox's addresses and paths in place of the pod's."""
     return list({flag.partition("=")[0]: flag for flag in [*flags, *overrides]}.values())
@@ -74,15 +81,9 @@ class Launches:
         return str(self.directory / "bin" / name)
 
     def _shipped_etcd_flags(self) -> list[str]:
-        """Return the StatefulSet's flags, without the plain HTTP port or any that this etcd version lacks."""
-        flags = _shipped_flags("base/etcd.yaml", "StatefulSet", shipped.ETCD)
-        dropped = ["--listen-metrics-urls"]
-        if self.etcd_version < (3, 5, 2):
-            dropped.append("--experimental-enable-lease-checkpoint-persist")
-        elif self.etcd_version >= (3, 6):
-            dropped.append("--experimental-enable-lease-checkpoint")
-            flags.append("--feature-gates=LeaseCheckpoint=true")
-        return [flag for flag in flags if not flag.startswith(tuple(dropped))]
+        """Return the StatefulSet's flags, without the plain HTTP port."""
+        flags = etcd_flags(shipped.pick(shipped.base(), "StatefulSet", shipped.ETCD), self.etcd_version)
+        return [flag for flag in flags if not flag.startswith("--listen-metrics-urls")]
 
     def _etcd_cluster(
         self, names: list[str], base: Sequence[str] = (), last: Sequence[str] = ()
