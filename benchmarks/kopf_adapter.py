@@ -167,7 +167,7 @@ class Bench:
 
     def memory(self) -> None:
         for workload in ("updates", "daemons"):
-            with self.trial(workload, 5000) as trial:
+            with self.trial(workload, 2000) as trial:
                 sizes = []
                 trial.launch("first")  # This stores kopf's state, so that each contender only resumes.
                 trial.settle()
@@ -184,7 +184,7 @@ class Bench:
                     for name in trial.fleet.live:
                         trial.fleet.replicas[name].terminate()
             print(
-                "Resident MB with 5,000 objects, {}: plain kopf {}, one replica {}, five {}".format(
+                "Resident MB with 2,000 objects, {}: plain kopf {}, one replica {}, five {}".format(
                     workload, *sizes
                 )
             )

@@ -96,8 +96,10 @@ class Worker:
             await wait_uninterrupted(self._before)
             self._before, waits = [], pauses()
             while self._backlog:
-                self._report()
-                if not await self._attempt():
+                admitted = await self._attempt()
+                if self._backlog:
+                    self._report()
+                if not admitted:
                     await asyncio.sleep(next(waits))
         finally:
             self._task = None

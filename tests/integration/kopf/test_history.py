@@ -231,3 +231,17 @@ def test_without_the_wait_for_running_work_the_checker_finds_overlaps(run, thing
         wait_for(lambda: run.daemons_run(names), "the daemons")
     run.fleet.replicas["a"].process.terminate()
     wait_for(lambda: history.check(run.fleet.history()).of(history.Kind.OVERLAP), "an overlap")
+
+
+def test_the_guides_embedded_operator_works_and_stops_on_sigterm(api, sandbox, python, tmp_path):
+    guide = (Path(__file__).parents[3] / "docs/guides/kopf.md").read_text()
+    (tmp_path / "embedded.py").write_text(guide.partition("```python\n")[2].partition("```")[0])
+    replica = python(sandbox.kubeconfig, tmp_path / "embedded.py")
+    path = "/api/v1/namespaces/default/configmaps"
+    api.create(path, {"metadata": {"name": "hello"}})
+    wait_for(lambda: "annotations" in api.read(f"{path}/hello")["metadata"], "kopf's annotation", timeout=60)
+    assert list(api.read(f"{path}/hello")["metadata"]["annotations"]) == [
+        "kopf.zalando.org/last-handled-configuration"
+    ]
+    replica.terminate()
+    assert replica.wait(60) == 0
