@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation simulate model alerts chaos fuzz bench envelope pins clean
+.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation test-upgrade test-corruption simulate model alerts chaos fuzz bench envelope pins clean
 
 install: .venv/.installed
 
@@ -42,6 +42,14 @@ test-package: install
 # Replaces etcd's CA under load, rolling three members and two replicas for each step.
 test-rotation: install
 	$(BIN)/pytest tests/integration/tools/etcd_rotation.py
+
+# Upgrades an installation that each release has made, with `install` and with kustomize.
+test-upgrade: install
+	$(BIN)/pytest tests/compatibility/installation_upgrade.py
+
+# Damages an etcd member's database, and expects the CORRUPT alarm. VNODESLICE_BINARIES must have etcd 3.5.
+test-corruption: install
+	$(BIN)/pytest tests/integration/operations/etcd_corruption.py
 
 simulate: install
 	$(BIN)/python -m tests.simulation 0 100000

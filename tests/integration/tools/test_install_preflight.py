@@ -11,7 +11,9 @@ from tests.support import Api, wait_for
 from tests.support.commands import COMMAND, call
 from tests.support.kubelet import add_storage_class, loopback
 from vnodeslice_tools import shipped
+from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.errors import ToolError
+from vnodeslice_tools.installation import registration
 
 
 @pytest.fixture(scope="module")
@@ -172,3 +174,19 @@ def test_etcd_keeps_its_image_and_is_not_rolled_while_a_member_is_down(installat
     assert (installation.etcd_image(), installation.members()) == ("etcd:3", members)
     with pytest.raises(AssertionError, match="would cost etcd its quorum"):
         api.merge(installation.etcd, json.loads(automatic))
+
+
+def test_the_hooks_apiservice_follows_cert_manager_and_goes_with_its_owner(installation, sandbox, api):
+    installation.apply("--storage-class=fast")
+    namespace, port = installation.namespace, sandbox.process("balancer").port
+    api.merge(f"{installation.core}/services/vnodeslice", {"spec": {"ports": [{"port": port}]}})
+    issued = {"metadata": {"annotations": {"cert-manager.io/certificate-name": "vnodeslice-serving"}}}
+    api.merge(f"{installation.core}/secrets/vnodeslice-serving", issued)
+    with Cluster(sandbox.kubeconfig) as cluster:
+        stored = cluster.apply(registration.api_service_for(cluster, namespace))
+    assert (
+        stored["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
+        == f"{namespace}/vnodeslice-serving"
+    )
+    sandbox.kubectl("delete", "clusterrolebinding", "vnodeslice-server")
+    wait_for(lambda: api.get(shipped.API_SERVICE_PATH).status_code == 404, "the garbage collector")
