@@ -56,12 +56,21 @@ def describe_command(command):
     return described
 
 
+def describe_adapter():
+    """This program extends kopf's Click command, so only its own flags are ours to keep."""
+    flags = pkgutil.resolve_name("vnodeslice_kopf.__main__:MEMBER_FLAGS")
+    return {flag: {"type": kind.__name__} for flag, (_, kind, _) in flags.items()}
+
+
 def main():
     project = tomllib.loads(Path(sys.argv[1]).read_text())["project"]
     programs = {name: pkgutil.resolve_name(target) for name, target in project["scripts"].items()}
     for package in ("vnodeslice_server", "vnodeslice_tools"):
         programs[f"python -m {package}"] = lambda name=package: runpy.run_module(name, run_name="__main__")
+    has_adapter = programs.pop("vnodeslice-kopf", None)
     described = {name: describe_command(command_run_by(start)) for name, start in programs.items()}
+    if has_adapter:
+        described["vnodeslice-kopf"] = describe_adapter()
     print(json.dumps(described | {"extras": {name: {} for name in project["optional-dependencies"]}}))
 
 
