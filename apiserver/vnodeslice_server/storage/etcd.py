@@ -6,10 +6,10 @@ Unary calls run on grpc.aio, where they cost half the CPU that they do on grpcli
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -29,13 +29,14 @@ from vnodeslice_server.storage.records import (
     Record,
     prefix_end,
 )
+from vnodeslice_server.storage.renewals import Renewals
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _READ_SECONDS = 3.0
 _WRITE_SECONDS = 5.0
-_RENEW_SECONDS = 1.5
+_REVOKE_SECONDS = 1.5
 _RETRY_PAUSE_SECONDS = 0.1
 _REQUIRE_LEADER = (("hasleader", "true"),)
 """Without this metadata, an etcd member that has lost its quorum leaves requests and watches hanging."""
@@ -63,57 +64,8 @@ class WatchBatch(NamedTuple):
     revision: int
 
 
-class _RenewalStream:
-    """One keep-alive stream that all lease renewals share. etcd answers them in the order of the requests."""
-
-    def __init__(self, stream: GrpcStream, not_before: float) -> None:
-        self.opens_at = max(not_before, time.monotonic())
-        self._stream = stream
-        self._unanswered: deque[tuple[int, asyncio.Future[int]]] = deque()
-        self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
-
-    @property
-    def closed(self) -> bool:
-        return self._task is None
-
-    async def renew(self, lease: int) -> int:
-        loop = asyncio.get_running_loop()
-        result: asyncio.Future[int] = loop.create_future()
-        self._unanswered.append((lease, result))
-        self._stream.send(rpc.LeaseKeepAliveRequest(ID=lease))
-        # Closing the stream fails every unanswered renewal, which also bounds their number.
-        timeout = loop.call_later(_RENEW_SECONDS, self.close, "a lease renewal timed out")
-        try:
-            return await result
-        finally:
-            timeout.cancel()
-
-    def close(self, why: str = "the stream of lease renewals was closed") -> None:
-        task, self._task = self._task, None
-        if task:
-            task.cancel()
-        while self._unanswered:
-            if not (result := self._unanswered.popleft()[1]).done():
-                result.set_exception(StreamEnded(why))
-
-    async def _run(self) -> None:
-        why = "etcd answered the lease renewals out of order"
-        try:
-            await asyncio.sleep(self.opens_at - time.monotonic())
-            async with aclosing(self._stream.responses(_REQUIRE_LEADER)) as responses:
-                async for response in responses:
-                    if not self._unanswered or self._unanswered[0][0] != response.ID:
-                        return
-                    if not (result := self._unanswered.popleft()[1]).done():
-                        result.set_result(max(response.TTL, 0))
-        except StreamEnded as error:
-            why = str(error)
-        finally:
-            self.close(why)
-
-
 class _Endpoint:
-    """The connections to one etcd member: a channel for unary calls, and a connection for each stream."""
+    """The connections to one etcd member: a channel for unary calls, and a connection for each watch."""
 
     def __init__(self, address: str, options: EtcdOptions) -> None:
         self.address = address
@@ -124,14 +76,7 @@ class _Endpoint:
         self.tls = options.tls_context()
         self.tls.set_alpn_protocols(["h2"])
         self.watches: set[GrpcStream] = set()
-        self._renewals: _RenewalStream | None = None
-
-    async def renew(self, lease: int) -> int:
-        if self._renewals is None or self._renewals.closed:
-            # Pause between streams: each costs a TLS handshake, and an etcd without a leader ends it at once.
-            not_before = self._renewals.opens_at + _RETRY_PAUSE_SECONDS if self._renewals else 0
-            self._renewals = _RenewalStream(GrpcStream(self.address, self.tls, *_KEEP_ALIVE), not_before)
-        return await self._renewals.renew(lease)
+        self.promoted_at = -math.inf
 
     def end_watches(self) -> None:
         """A watch cannot tell a frozen member from an idle one, so it fails over when other requests do."""
@@ -140,8 +85,6 @@ class _Endpoint:
 
     async def close(self) -> None:
         self.end_watches()
-        if self._renewals is not None:
-            self._renewals.close()
         await self.channel.close()
 
 
@@ -155,8 +98,16 @@ class Etcd:
         self._retiring: set[asyncio.Task[None]] = set()
         self._prefix = options.prefix.rstrip("/") + "/"
         self._prefix_bytes = self._prefix.encode()
+        self._renewals = Renewals(
+            lambda: [endpoint.address for endpoint in self._endpoints],
+            lambda address: GrpcStream(address, self._endpoint(address).tls, *_KEEP_ALIVE),
+            lambda lease: rpc.LeaseKeepAliveRequest(ID=lease),
+            _REQUIRE_LEADER,
+            self._promote,
+        )
 
     async def close(self) -> None:
+        self._renewals.close()
         for task in self._retiring:
             task.cancel()
         await asyncio.gather(*self._retiring, return_exceptions=True)
@@ -168,6 +119,7 @@ class Etcd:
         endpoints = deque(_Endpoint(each.address, options) for each in self._endpoints)
         self._retire(self._endpoints)
         self._endpoints, self.options = endpoints, options
+        self._renewals.reconnect()
 
     async def status(self, address: str) -> EtcdStatus:
         reply = await self._call_member(address, rpc.MaintenanceStub, "Status", rpc.StatusRequest())
@@ -213,12 +165,12 @@ class Etcd:
         return EtcdLease(reply.ID, reply.TTL)
 
     async def renew(self, lease: int) -> int:
-        return await self._request("renew", lambda endpoint: endpoint.renew(lease))
+        return await self._measured("renew", self._renewals.renew(lease))
 
     async def revoke(self, lease: int) -> None:
         try:
             await _call(
-                self._endpoints[0].leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease), _RENEW_SECONDS
+                self._endpoints[0].leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease), _REVOKE_SECONDS
             )
         except grpc.RpcError as error:
             log.debug("could not revoke lease %x: %s", lease, _details(error))
@@ -270,7 +222,7 @@ class Etcd:
 
     async def _call_member(self, address: str, stub: Any, method: str, request: Any) -> Any:
         """Send a request to one member, without failing over. The member need not have a leader."""
-        endpoint = next(endpoint for endpoint in self._endpoints if endpoint.address == address)
+        endpoint = self._endpoint(address)
         try:
             return await getattr(stub(endpoint.channel), method)(request, timeout=_READ_SECONDS)
         except grpc.RpcError as error:
@@ -284,9 +236,12 @@ class Etcd:
     async def _request(
         self, operation: str, send: Callable[[_Endpoint], Awaitable[T]], *, idempotent: bool = True
     ) -> T:
+        return await self._measured(operation, self._try_endpoints(send, idempotent))
+
+    async def _measured(self, operation: str, request: Awaitable[T]) -> T:
         began, failed = time.monotonic(), False
         try:
-            return await self._try_endpoints(send, idempotent)
+            return await request
         except (errors.Unavailable, errors.OutOfSpace):
             failed = True
             raise
@@ -298,20 +253,28 @@ class Etcd:
         for attempt in range(len(self._endpoints) + 1):
             if attempt:
                 await asyncio.sleep(_RETRY_PAUSE_SECONDS)
-            endpoint = self._endpoints[0]
+            endpoint, began = self._endpoints[0], time.monotonic()
             try:
                 return await send(endpoint)
             except grpc.RpcError as error:
                 why = _details(error)
                 _raise_if_refused(why)
-                self._fail_over(endpoint)
+                if endpoint.promoted_at < began:  # Otherwise the next endpoint may be the one that is lost.
+                    self._fail_over(endpoint)
                 self._replace_if_silent(endpoint, error)
-            except StreamEnded as error:
-                why = str(error)
-                self._fail_over(endpoint)
             if not idempotent and not any(text in why for text in _NOT_APPLIED):
                 break
         raise errors.Unavailable(f"etcd at {endpoint.address}: {why}")
+
+    def _endpoint(self, address: str) -> _Endpoint:
+        return next(endpoint for endpoint in self._endpoints if endpoint.address == address)
+
+    def _promote(self, address: str) -> None:
+        """Renewals are the first to find a member that answers, so the other requests follow them."""
+        endpoint = self._endpoint(address)
+        endpoint.promoted_at = time.monotonic()
+        while self._endpoints[0] is not endpoint:
+            self._fail_over(self._endpoints[0])
 
     def _fail_over(self, failed: _Endpoint) -> None:
         if self._endpoints[0] is failed and len(self._endpoints) > 1:

@@ -23,7 +23,7 @@ from tests.support.widgets import (
     widget,
 )
 from vnodeslice_server.storage import etcd as etcd_module
-from vnodeslice_server.storage import reflector
+from vnodeslice_server.storage import reflector, renewals
 from vnodeslice_server.storage.errors import OutOfSync, TooOld, Unavailable
 from vnodeslice_server.storage.records import GuardedWrite
 from vnodeslice_server.storage.store import LATEST, Match, Version
@@ -135,6 +135,22 @@ async def test_the_watch_fails_over_from_a_silent_etcd_member_together_with_othe
                 with link.fault("drop", BOTH):
                     await wait_for_etcd(linked)
                     await wait_for_revision(store, await put(linked, "after"))
+        finally:
+            await linked.close()
+
+
+async def test_a_renewal_gets_past_a_silent_etcd_member_and_other_calls_follow_it(sandbox, monkeypatch):
+    monkeypatch.setattr(etcd_module, "_READ_SECONDS", 600)
+    monkeypatch.setattr(renewals, "_TIMEOUT_SECONDS", 600)
+    port = sandbox.process("etcd-0").port
+    async with Link(port, silence_seconds=600) as link, asyncio.timeout(60):
+        linked = connect(sandbox, addresses=[f"{HOST}:{link.port}", f"{HOST}:{port}"])
+        try:
+            lease = await linked.grant(600)
+            assert await linked.renew(lease.id)
+            with link.fault("drop", BOTH):
+                assert await linked.renew(lease.id) == 600
+                assert await linked.revision()
         finally:
             await linked.close()
 

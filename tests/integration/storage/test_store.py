@@ -17,8 +17,7 @@ from tests.support.widgets import (
     take_events,
     widget,
 )
-from vnodeslice_server.storage import etcd as etcd_module
-from vnodeslice_server.storage import reflector
+from vnodeslice_server.storage import reflector, renewals
 from vnodeslice_server.storage.errors import TooNew, TooOld, UnknownFormat
 from vnodeslice_server.storage.records import Deleted, GuardedWrite, Unchanged
 from vnodeslice_server.storage.store import LATEST, Match, Version
@@ -137,13 +136,13 @@ class TestWrites:
     async def test_more_renewals_at_once_than_the_http2_window_holds_each_get_their_answer(
         self, etcd, monkeypatch
     ):
-        monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
+        monkeypatch.setattr(renewals, "_TIMEOUT_SECONDS", 60)
         leases = [await etcd.grant(seconds) for seconds in (600, 700, 800)] * 2_000
         assert await asyncio.gather(*(etcd.renew(each.id) for each in leases)) == [e.seconds for e in leases]
 
     async def test_concurrent_renewals_share_iterations_of_the_event_loop(self, etcd, monkeypatch):
         """On a loaded replica each iteration is long, so one iteration per renewal would be too slow."""
-        monkeypatch.setattr(etcd_module, "_RENEW_SECONDS", 60)
+        monkeypatch.setattr(renewals, "_TIMEOUT_SECONDS", 60)
         lease, iterations = await etcd.grant(600), 0
         await etcd.renew(lease.id)
         work = asyncio.gather(*(etcd.renew(lease.id) for _ in range(300)))
