@@ -79,6 +79,7 @@ bench: install
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/watched_reads.py
+	$(BIN)/python -m benchmarks.lost_node
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python benchmarks/kopf_adapter.py
 	$(BIN)/python benchmarks/takeover.py

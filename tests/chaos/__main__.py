@@ -32,6 +32,7 @@ _MINIMUM_PER_HOUR = {
     "long handlers that a move waited for": 1,
     "poison objects held back": 1,
     "owned resources lost and restored": 2,
+    "lost nodes that paused no healthy member": 2,
 }
 
 

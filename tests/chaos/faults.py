@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from tests.chaos import handler_faults, solo_faults
+from tests.chaos import handler_faults, node_faults, solo_faults
 from tests.chaos.control_plane import APISERVER, ETCDS, QUOTA_MIB, SERVERS
 from tests.chaos.member import LEASE_SECONDS
 from tests.support import wait_for_async
@@ -278,6 +278,7 @@ CONTROL_PLANE_FAULTS = [
         "kube_apiserver", lambda run, rng, how: _disrupt_process(run.plane, APISERVER, how, rng)
     ),
     *[disrupt_server_link, disrupt_etcd_links] * 2,
+    node_faults.lose_node_among_other_faults,
     lose_quorum,
     compact_etcd,
     fill_etcd,
@@ -288,6 +289,8 @@ SOLO_FAULTS = [
     solo_faults.poison_object,
     solo_faults.stop_serving_crd_version,
     solo_faults.delete_crd,
+    node_faults.lose_node_routed_by_connection,
+    node_faults.lose_node_routed_by_request,
 ]
 BY_NAME = {
     fault.__name__: fault

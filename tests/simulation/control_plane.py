@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from functools import partial
 
+from tests.simulation.service import Service
 from tests.simulation.simulator import Stream
 from tests.support.model_etcd import ModelEtcd
 from tests.support.model_registry import CALLER, STAMP, create_write, delete_write
@@ -70,9 +71,13 @@ class ControlPlane:
         self.latest = _SharedCache(self.decoded)
         """This cache never lags, so it shows what a consistent read would."""
         self._leases = {}  # For each lease id, its duration and when it was last renewed.
+        self.expiry_delay = 0.9
         self.term = 1
         self.frozen_leaders = 0
+        self.renews_from = 0.0
+        """Until this time, renewals wait for etcd to elect a leader."""
         self.replicas = [Replica(self), Replica(self)]
+        self.service = Service(sim, self.replicas)
 
     @property
     def ring(self):
@@ -124,6 +129,23 @@ class ControlPlane:
         self.term += 1
         self.frozen_leaders += 1
         self.sim.at(until, self._resume_leader, list(self._leases))
+
+    def lose_node(self, replica, until, *, election_timeout, planner_lease):
+        """Silence a replica until that time and, if there is an `election_timeout`, etcd's leader too."""
+        sim, leases_from = self.sim, self.sim.now
+        replica.lost_until = replica.etcd_watch.stalled_until = max(replica.lost_until, until)
+        if election_timeout:
+            self.depose_leader(until)
+            # Each of the two survivors stands for election after one to two timeouts.
+            elected_at = sim.now + election_timeout * min(sim.between(1, 2), sim.between(1, 2))
+            self.renews_from = elected_at + election_timeout * sim.between(0, 0.4)
+            leases_from = elected_at + election_timeout  # A new leader extends every lease by this much.
+            for lease in self._leases.values():
+                lease[1] = leases_from
+        if replica.planning:
+            replica.stop_planning()
+            other = next(each for each in self.replicas if each is not replica)
+            sim.at(leases_from + planner_lease, other.start_planning)
 
     def watch(self, name):
         """Return a growing list of the events of a member's slices and Member, and a list of callbacks."""
@@ -192,7 +214,7 @@ class ControlPlane:
             return
         seconds, renewed_at = self._leases[lease]
         if self.sim.now < renewed_at + seconds:
-            late = self.sim.between(0, 0.9) if self.sim.chance(0.3) else 0
+            late = self.sim.between(0, self.expiry_delay) if self.sim.chance(0.3) else 0
             self.sim.at(renewed_at + seconds + late, self._expire, lease)
         else:
             self._revoke(lease)
@@ -217,10 +239,15 @@ class Replica:
         self.views = RingViews(self.cache, lambda key: self._plan_soon(0.02))
         self.reports = MemberReports(self.cache)
         self.cache.observers.append(self.reports)
+        self.lost_until = 0.0
         self._plan_at, self._in_round = math.inf, False
         self._syncs = []  # For each SyncCache in progress, the revision that it waits for and its callback.
         self._raft_terms, self._polling = RaftTermTracker(), False
         self._raft_terms.record_poll(_ETCD_MEMBERS, dict.fromkeys(_ETCD_MEMBERS, plane.term), -100)
+
+    @property
+    def lost(self):
+        return self._sim.now < self.lost_until
 
     @property
     def planning(self):
@@ -270,6 +297,8 @@ class Replica:
     def _perform(self, action, resume):
         plane, sim = self._plane, self._sim
         match action:
+            case RenewLease() if sim.now < plane.renews_from:
+                sim.at(plane.renews_from, self._perform, action, resume)
             case RenewLease(lease):
                 resume(plane.renew(lease))
             case ReadMember(name=name):

@@ -2,11 +2,13 @@
 
 import math
 from collections import deque
+from functools import partial
 
 from tests.simulation.control_plane import GONE
 from tests.simulation.related import QUERIES, RelatedReads
 from tests.simulation.simulator import Stream
-from vnodeslice._api.kinds import Member, MemberSpec
+from tests.simulation.slice_watch import SliceWatch
+from vnodeslice._api.kinds import MemberSpec
 from vnodeslice._api.ranges import EVERYTHING
 from vnodeslice._informer.store import InformerStore
 from vnodeslice._kube.errors import ApiError, Unreachable
@@ -22,7 +24,7 @@ from vnodeslice_tools import history
 
 _MAX_DRIFT = 0.04
 _SHUTDOWN_SECONDS = 6
-_REQUEST_TIMEOUT_SECONDS = 1
+_REQUEST_TIMEOUT_FRACTION = 0.5
 """This is short, so that requests often take effect after the member has given up on them."""
 _TIMED_OUT = Unreachable("no answer")
 
@@ -51,7 +53,8 @@ class Process:
         self.store.cache.subscribe(self._object_changed)
         self.reads = RelatedReads(self) if run.related else None
         self.slice_stream = self.object_stream = None
-        self._heartbeats = self._attempt = self._watch_id = None
+        self._heartbeats = self._slice_watch = self._watch_id = None
+        self._attempts = []  # These heartbeats are in flight.
         self._running = {}  # For each hold, the index of its work in the history.
         self._wake_times, self._backlogs, self._unblock_at = {}, {}, {}
         self.loop(self.machine.start, "ns", self.now)
@@ -85,7 +88,7 @@ class Process:
         """Until then, the member knows that its watch is failing. A stalled watch only looks quiet."""
         if self.slice_stream:
             self.slice_watch_refused_until = max(self.slice_watch_refused_until, until)
-            self._check_slice_watch(self.slice_stream)
+            self._slice_watch.check_refusal()
 
     def _run_on(self, runner, blocked_until, call, args, then):
         """Calls that arrive while a thread is blocked wait in order, as they would in a socket."""
@@ -104,9 +107,12 @@ class Process:
             if self.alive:
                 then()
 
+    def _sim_time(self, at):
+        return max(self.sim.now, (at - self._clock_offset) / self._rate) + 1e-6
+
     def _wake_at(self, runner, at):
         """Wake the loop or the thread at that time on this process's clock, unless it wakes sooner."""
-        time = max(self.sim.now, (at - self._clock_offset) / self._rate) + 1e-6
+        time = self._sim_time(at)
         if at < math.inf and not self.sim.now < self._wake_times.get(runner, 0) <= time:
             self._wake_times[runner] = time
             self.sim.at(time, runner, _nothing)
@@ -123,9 +129,9 @@ class Process:
 
     def _tick(self):
         now = self.now
-        self._perform_actions()
+        self.perform_actions()
         self.machine.advance(now)
-        self._perform_actions()
+        self.perform_actions()
         if self.machine.state is State.LEFT:
             assert self.machine.failure is None
             self.end()
@@ -139,7 +145,7 @@ class Process:
         timer = self.queue.wake_at() if self.gate.in_time(now) else math.inf
         self._wake_at(self.loop, min(self.machine.wake_at(now), self.store.wake_at(), timer, now + 0.5))
 
-    def _perform_actions(self):
+    def perform_actions(self):
         while taken := self.machine.take_actions():
             for action in taken:
                 self._perform(action)
@@ -153,12 +159,15 @@ class Process:
                     hold.cancel()
             case actions.StartHeartbeats() | actions.SetReports() | actions.StopHeartbeats():
                 self.sim.after(0, self.thread, self._perform_on_thread, action)
-            case actions.StartWatches(name):
-                self._start_slice_watch(name)
+            case actions.StartWatches():
+                self._start_slice_watch(action)
             case actions.StopWatches():
                 self.slice_stream.open = False
             case actions.ReconnectWatches():
                 self._watch_id = None
+                self._slice_watch.reconnect()
+            case actions.ReconnectSliceWatch():
+                self._slice_watch.reconnect()
             case actions.ResumeMemberWatch():
                 pass  # A simulated watch has no reconnect delay.
             case _ if isinstance(action, ApiRequest):
@@ -178,18 +187,36 @@ class Process:
         if seen and seen.deferrable and seen.epoch == ownership.epoch and not self.machine.leaving:
             self.run.deferred_closes["busy" if ownership.holds else "idle"] += 1
 
+    def hedged(self, serve, finish, **options):
+        """Send a request to a replica, and hedge it. `finish` gets the first answer, or a timeout."""
+        call, pending = self.machine.new_call(self.now), [finish]
+
+        def answered(sent_at, outcome):
+            if pending:
+                if not isinstance(outcome, Exception):
+                    call.answered(self.now - sent_at)
+                pending.pop()(outcome)
+
+        def send(*, hedge):
+            if pending and (not hedge or call.hedge_at() < math.inf):
+                call.sent(self.now, hedge=hedge)
+                answer = self.answer(self.loop, answered, self.now)
+                self.request(partial(self.plane.service.call, serve, answer, **options))
+                time = self._sim_time(call.hedge_at())
+                self.sim.at(time, lambda: pending and self.loop(partial(send, hedge=True)))
+
+        send(hedge=False)
+        seconds = self.machine.slices.spec.lease_duration_seconds * _REQUEST_TIMEOUT_FRACTION
+        self.sim.after(min(seconds, 5), lambda: pending and self.loop(answered, 0, _TIMED_OUT))
+
     def _send(self, request):
-        pending = [request]
-
         def finish(outcome):
-            if pending and pending.pop():
-                failed = isinstance(outcome, Exception)
-                (self.machine.request_failed if failed else self.machine.request_succeeded)(
-                    request, outcome, self.now
-                )
+            failed = isinstance(outcome, Exception)
+            (self.machine.request_failed if failed else self.machine.request_succeeded)(
+                request, outcome, self.now
+            )
 
-        self.request(self._serve, request, self.answer(self.loop, finish))
-        self.sim.after(_REQUEST_TIMEOUT_SECONDS, lambda: pending and self.loop(finish, _TIMED_OUT))
+        self.hedged(lambda replica, answer: self._serve(request, answer), finish)
 
     def _serve(self, request, answer):
         """Answer one request as kube-apiserver and the registry would."""
@@ -209,35 +236,11 @@ class Process:
                     plane.delete_member(member.name)
         self.sim.send(answer, outcome)
 
-    def _start_slice_watch(self, name):
-        """One stream stands for both the watch on the member's slices and the watch on its Member."""
-        events, listeners = self.plane.watch(name)
-        lag = self.sim.rng.choice([0, 0, 0.3, 1.5])
-        stream = Stream(self.sim, events, lambda batch: self.loop(self._watched, stream, batch), lag)
-        self.slice_stream, stream.position = stream, 0
-        listeners.append(stream.notify)
+    def _start_slice_watch(self, action):
+        self._slice_watch = SliceWatch(self, action)
+        self.slice_stream = self._slice_watch.stream
         if self.sim.now < self.slice_watch_refused_until:
-            self._check_slice_watch(stream)
-        stream.notify()
-
-    def _check_slice_watch(self, stream):
-        if stream.open:
-            healthy = self.sim.now >= (until := self.slice_watch_refused_until)
-            self.machine.slice_watch_changed(self.now, healthy=healthy)
-            if not healthy:
-                stream.stalled_until = max(stream.stalled_until, until)
-                self.sim.at(until, self.loop, self._check_slice_watch, stream)
-
-    def _watched(self, stream, events):
-        if self.sim.chance(self.sim.delay):  # After a relist, only each object's last state is seen.
-            events = list({(obj.kind, obj.metadata.name): (change, obj) for change, obj in events}.values())
-        for change, obj in events:
-            if stream.open:
-                changed = (
-                    self.machine.member_changed if isinstance(obj, Member) else self.machine.slice_changed
-                )
-                changed(obj, self.now, deleted=change == "DELETED")
-                self._perform_actions()
+            self._slice_watch.check_refusal()
 
     # The informer makes the reads that its store asks for.
 
@@ -381,7 +384,7 @@ class Process:
 
     def _perform_on_thread(self, action):
         if not isinstance(action, actions.SetReports):
-            self._heartbeats, self._attempt = getattr(action, "scheduler", None), None
+            self._heartbeats, self._attempts = getattr(action, "scheduler", None), []
         elif self._heartbeats:
             self._heartbeats.set_reports(action.reports)
 
@@ -390,30 +393,35 @@ class Process:
         if self.gate.working and now >= self.gate.exit_at:
             self.end()
             return
-        if self._attempt and now >= self._attempt.sent_at + self._attempt.timeout:
-            self._heartbeat_answered(self._attempt, None)
-        if self._heartbeats and not self._attempt:
+        for attempt in [each for each in self._attempts if now >= each.sent_at + each.timeout]:
+            self._heartbeat_answered(attempt, None)
+        if self._heartbeats:
             why = self.machine.why_suspend_heartbeats(now)
             self.run.heartbeat_suspensions.add(why.partition(" has ")[0])
-            due = self._heartbeats.poll(now, suspended=bool(why))
-            if isinstance(due, Attempt):
-                self._attempt = due
-                answer = self.answer(self.thread, self._heartbeat_answered, due)
-                replica = self.sim.rng.choice(self.plane.replicas)
-                self.request(replica.heartbeat, due.spec, answer, repeatable=True)
-        if self._attempt:
-            due = self._attempt.sent_at + self._attempt.timeout
+            while isinstance(due := self._heartbeats.poll(now, suspended=bool(why)), Attempt):
+                self._send_heartbeat(due)
+        timeouts = [each.sent_at + each.timeout for each in self._attempts]
         guarded = [at for at in (self.gate.lease.deadline, self.gate.give_up_at) if at > now]
-        self._wake_at(self.thread, min(due, *guarded, now + 0.5))
+        self._wake_at(self.thread, min(due, *timeouts, *guarded, now + 0.5))
+
+    def _send_heartbeat(self, attempt):
+        def serve(replica, answer):
+            replica.heartbeat(attempt.spec, answer)
+
+        self._attempts.append(attempt)
+        answer = self.answer(self.thread, self._heartbeat_answered, attempt)
+        self.request(self.plane.service.call, serve, answer, repeatable=True)
 
     def _heartbeat_answered(self, attempt, status):
-        if attempt is not self._attempt:
+        if attempt not in self._attempts:
             return
-        self._attempt = None
+        self._attempts.remove(attempt)
         outcome = ApiError(410, "Gone") if status is GONE else status or _TIMED_OUT
+        late = self.now >= self._heartbeats.lease.stop_at > -math.inf
         if answer := self._heartbeats.finish(attempt, outcome, self.now):
-            if status is GONE:
-                self._heartbeats = None
+            self.run.late_renewals += late
+            needless = self._heartbeats.take_needless()
+            self._attempts = [each for each in self._attempts if each not in needless]
             self.sim.after(0, self.loop, lambda: self.machine.heartbeat_answered(answer, self.now))
 
 

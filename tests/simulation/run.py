@@ -36,6 +36,8 @@ class Run:
         rng = sim.rng
         self.works, self.freezes, self.faults = [], [], Counter()
         self.deferred_closes = Counter()
+        self.late_renewals = 0  # So many times, a heartbeat was answered only after work had had to stop.
+        self.slice_watch_lags = [0, 0, 0.3, 1.5]
         self.poison, self.poisoned_at = None, []  # The key that ends whoever works on it, and when it did.
         self._poison_was_contained = True
         self.transitions, self.heartbeat_suspensions = set(), set()
@@ -44,6 +46,7 @@ class Run:
         self.objects = Objects([f"ns/{seed}-{number}" for number in range(self._scale * rng.randint(2, 5))])
         self.filtering = seed % 5 == 4  # Members send a shardSelector, and the server applies it.
         self.plane = ControlPlane(sim)
+        self.plane.service.per_request = sim.chance(0.5)
         self.processes = {}  # The keys are identities.
         self._numbers = itertools.count()
         self.injecting_faults = True
@@ -297,6 +300,14 @@ def freeze_etcd_leader(run, process, until):
     run.plane.depose_leader(until)
 
 
+def lose_node(run, process, until):
+    """A member is lost together with a replica, which stays an endpoint, and perhaps with etcd's leader."""
+    rng = run.sim.rng
+    process.end()
+    replica, election_timeout = rng.choice(run.plane.replicas), rng.choice([0, 0.25])
+    run.plane.lose_node(replica, until + 2, election_timeout=election_timeout, planner_lease=0.8)
+
+
 def recreate_ring(run, process, until):
     if (ring := run.plane.ring) and not ring.obj.metadata.deletion_timestamp:
         run.plane.delete_ring()
@@ -329,6 +340,7 @@ FAULTS = [
     stall_replica,
     change_planners,
     freeze_etcd_leader,
+    lose_node,
     recreate_ring,
     poison,
 ]

@@ -56,12 +56,13 @@ class Stream:
         self.position = len(items)
         self.stalled_until = 0.0
         self.open = True
+        self.is_blocked = lambda: False  # Once this is false again, the stream must be notified.
         self._sim, self._deliver = sim, deliver
         self._lag = lag
         self._scheduled = False
 
     def notify(self):
-        if self.open and not self._scheduled and self.position < len(self.items):
+        if self.open and not self._scheduled and self.position < len(self.items) and not self.is_blocked():
             self._scheduled = True
             sim = self._sim
             due = sim.now + sim.latency() + sim.between(0, self._lag)
@@ -74,7 +75,12 @@ class Stream:
 
     def _flush(self, end):
         self._scheduled = False
-        if self.open and self._sim.now >= self.stalled_until and self.position < end:
+        if (
+            self.open
+            and self._sim.now >= self.stalled_until
+            and self.position < end
+            and not self.is_blocked()
+        ):
             batch, self.position = self.items[self.position : end], end
             self._deliver(batch)
         self.notify()

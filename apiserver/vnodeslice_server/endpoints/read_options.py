@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from vnodeslice._api.kinds import BOOKMARK_PERIOD_PARAMETER, MIN_BOOKMARK_MILLISECONDS
 from vnodeslice_server.endpoints import continuation
 from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.endpoints.request_context import is_true
@@ -37,6 +38,8 @@ class WatchOptions:
     with_state: bool
     bookmarks: bool
     timeout_seconds: int
+    bookmark_seconds: float = 0.0
+    """If this is set, a bookmark is sent this often, even if it has no new version to tell."""
 
 
 def selection(kind: StoredKind[ObjectT], namespace: str, query: Query) -> Selection[ObjectT]:
@@ -106,7 +109,11 @@ def watch_options(query: Query) -> WatchOptions:
     if version.revision and not with_state:
         version = Version(Match.EXACT, version.revision)
     bookmarks = is_true(query.get("allowWatchBookmarks"))
-    return WatchOptions(version, with_state, bookmarks, integer(query, "timeoutSeconds"))
+    period = integer(query, BOOKMARK_PERIOD_PARAMETER)
+    if period and (period < MIN_BOOKMARK_MILLISECONDS or not bookmarks):
+        needs = f"allowWatchBookmarks, and a value of at least {MIN_BOOKMARK_MILLISECONDS}"
+        raise errors.bad_request(f"{BOOKMARK_PERIOD_PARAMETER} needs {needs}")
+    return WatchOptions(version, with_state, bookmarks, integer(query, "timeoutSeconds"), period / 1000)
 
 
 def integer(query: Query, name: str) -> int:

@@ -112,8 +112,9 @@ class WatchResponse(Response, Generic[ObjectT]):
                     await self._flush()
                 elif self._loop.time() >= bookmark_at - _TIMER_SLACK_SECONDS:
                     # No event is queued, so the client has every event up to the cache's revision.
-                    if bookmarks and self._store.cache.revision > sent_revision:
-                        sent_revision = self._store.cache.revision
+                    revision = self._store.cache.revision
+                    if bookmarks and (revision > sent_revision or self._options.bookmark_seconds):
+                        sent_revision = max(sent_revision, revision)
                         self._unsent.append(renderer.bookmark(sent_revision))
                     timer.cancel()
                     bookmark_at = self._next_bookmark()
@@ -155,7 +156,8 @@ class WatchResponse(Response, Generic[ObjectT]):
 
     def _next_bookmark(self) -> float:
         now, last = self._loop.time(), self._ends_at - _LAST_BOOKMARK_SECONDS
-        return min(now + _BOOKMARK_SECONDS, last) if now < last - _TIMER_SLACK_SECONDS else self._ends_at
+        latest = min(now + _BOOKMARK_SECONDS, last) if now < last - _TIMER_SLACK_SECONDS else self._ends_at
+        return min(latest, now + (self._options.bookmark_seconds or _BOOKMARK_SECONDS))
 
     async def _start(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

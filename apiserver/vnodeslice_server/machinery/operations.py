@@ -16,6 +16,7 @@ PATCH_TYPES = (
 PATH_PARAMETERS = {"namespace": "The objects' namespace.", "name": "The object's name."}
 QUERY_PARAMETERS = {
     "allowWatchBookmarks": ("boolean", "Let a watch send BOOKMARK events."),
+    "bookmarkPeriodMilliseconds": ("integer", "Send a BOOKMARK this often, to show that the watch is alive."),
     "continue": ("string", "The token from the previous page."),
     "dryRun": ("string", "All: check everything, and store nothing."),
     "fieldManager": ("string", "Who makes the change, for managedFields. Required for apply."),
@@ -40,7 +41,14 @@ QUERY_PARAMETERS = {
 
 _SELECTORS = ("fieldSelector", "labelSelector", "shardSelector")
 _SELECT = (*_SELECTORS, "continue", "limit", "resourceVersion", "resourceVersionMatch")
-_LIST = (*_SELECT, "allowWatchBookmarks", "sendInitialEvents", "timeoutSeconds", "watch")
+_LIST = (
+    *_SELECT,
+    "allowWatchBookmarks",
+    "bookmarkPeriodMilliseconds",
+    "sendInitialEvents",
+    "timeoutSeconds",
+    "watch",
+)
 _WRITE = ("dryRun", "fieldManager", "fieldValidation")
 _DELETE = ("dryRun", "gracePeriodSeconds", "orphanDependents", "propagationPolicy")
 

@@ -30,6 +30,8 @@ class CollectionView(Generic[ObjectT]):
         self._sizes: dict[str, tuple[int, int]] = {}
         """The number of objects and their total bytes, for each namespace. The key "" covers all of them."""
         self._index: dict[tuple[str, str, str], dict[str, CacheEntry[ObjectT]]] = {}
+        self._last_changes: dict[tuple[str, str], int] = {}
+        """For each indexed field and value, the revision of the last event in the history that had it."""
 
     def __iter__(self) -> Iterator[CacheEntry[ObjectT]]:
         prefix = self.kind.prefix()
@@ -50,6 +52,10 @@ class CollectionView(Generic[ObjectT]):
         """Return the objects that have this value in an indexed field, by key."""
         return self._index.get((field, namespace, value), {})
 
+    def last_change(self, field: str, value: str) -> int:
+        """Return the revision of the last event in the history that had this value in any namespace, or 0."""
+        return self._last_changes.get((field, value), 0)
+
 
 class Collection(CollectionView[ObjectT]):
     def __init__(self, kind: StoredKind[ObjectT]) -> None:
@@ -58,8 +64,6 @@ class Collection(CollectionView[ObjectT]):
         """The history holds every event after this revision."""
         self._history: deque[CacheEvent[ObjectT]] = deque()
         self._history_bytes = 0
-        self._last_changes: dict[tuple[str, str], int] = {}
-        """For each indexed field and value, the revision of the last event in the history that had it."""
         self._snapshots: dict[int, SortedMap[CacheEntry[ObjectT]]] = {}
 
     def reset(self, entries: Iterable[CacheEntry[ObjectT]], revision: int) -> None:

@@ -12,6 +12,8 @@ VERSION = "v1"
 API_VERSION = f"{GROUP}/{VERSION}"
 RING_LABEL = f"{GROUP}/ring"
 RETRY_ANNOTATION = f"{GROUP}/retry"  # On a slice, this asks the planner to stop holding it back.
+BOOKMARK_PERIOD_PARAMETER = "bookmarkPeriodMilliseconds"  # A watch with this gets bookmarks even if idle.
+MIN_BOOKMARK_MILLISECONDS = 250
 MAX_SLICES = 65_536
 MAX_LISTED_SLICES = 512  # One load report lists at most so many slices.
 MAX_COST = 1e12
@@ -475,6 +477,20 @@ class HeartbeatStatus(Model, frozen=True, kw_only=True):
     members_differ: Annotated[
         str, Meta(description="The message of the Ring's MembersDiffer condition, while that is true.")
     ] = ""
+    slices_resource_version: Annotated[
+        str,
+        Meta(
+            description="The version of the latest recent change to the slices that the Member owns or is "
+            "the target of, or 0. A watch on them that stays before this version is behind."
+        ),
+    ] = ""
+    max_hedges: Annotated[
+        int,
+        Meta(
+            description="How often to send an unanswered heartbeat again beside the first, unless such an "
+            "attempt has lately been the only one answered. It is lower the more members the server has."
+        ),
+    ] = 0
 
 
 class Heartbeat(Object, frozen=True, kw_only=True):

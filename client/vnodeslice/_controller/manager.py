@@ -225,7 +225,7 @@ class Manager:
                     driver.heartbeat_answered,
                 )
             )
-            client = RingClient(connection, namespace, settings.member)
+            client = RingClient(connection, namespace, machine)
 
             async def check_access() -> None:
                 await client.check_access()

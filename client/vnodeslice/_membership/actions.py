@@ -79,7 +79,7 @@ class SetReports:
 
 
 class StopHeartbeats:
-    """Abandon the heartbeat that is in flight, and send no more."""
+    """Abandon the heartbeats that are in flight, and send no more."""
 
 
 HeartbeatAction = StartHeartbeats | SetReports | StopHeartbeats
@@ -92,10 +92,15 @@ class StartWatches:
     name: str
     slice_timing: WatchTiming
     member_timing: WatchTiming
+    bookmark_seconds: float  # The watch on the slices asks for a bookmark this often.
 
 
 class ReconnectWatches:
     """Resume all watches on new connections, the informers' too. An outage may have killed them."""
+
+
+class ReconnectSliceWatch:
+    """Resume the watch on the member's slices on a new connection, because it is behind or dead."""
 
 
 class ResumeMemberWatch:
@@ -164,7 +169,7 @@ class Retrying:
     message: str
 
 
-WatchAction = StartWatches | ReconnectWatches | ResumeMemberWatch | StopWatches
+WatchAction = StartWatches | ReconnectWatches | ReconnectSliceWatch | ResumeMemberWatch | StopWatches
 Notification = (
     SliceOpened | MoveDeferred | SliceClosed | SliceReleased | StateChanged | AskedToLeave | Retrying
 )

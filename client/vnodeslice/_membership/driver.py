@@ -19,6 +19,7 @@ from vnodeslice._kube.discovery import retry_once_ready
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, HeartbeatAction, Notification, State
 from vnodeslice._membership.heartbeats import Gone, Renewed
+from vnodeslice._membership.monitored_transport import MonitoredTransport
 from vnodeslice._membership.ring_client import RingClient
 from vnodeslice._membership.state_machine import LEAVE_CALLED, MemberStateMachine
 from vnodeslice._membership.ticker import Ticker
@@ -114,6 +115,8 @@ class MemberDriver:
             case actions.ReconnectWatches():
                 for reflector in (*self.watches, *self._informers.reflectors()):
                     reflector.reconnect()
+            case actions.ReconnectSliceWatch():
+                self.watches[0].reconnect()
             case actions.ResumeMemberWatch():
                 self.watches[1].skip_reconnect_delay()
             case actions.StopWatches():
@@ -162,10 +165,14 @@ class MemberDriver:
             path = kinds.resource_path(plural, self._client.namespace)
             return ListTarget(f"{kinds.API_VERSION}/{plural}", path, field_selector=selector)
 
-        transport = self._client.transport
+        def progressed() -> None:
+            if isinstance(position := self.watches[0].store.position, int):
+                monitor.progressed(position, _clock.now())
+
+        transport, monitor = self._client.transport, self._machine.slice_watch
         self.watches = [
             CollectionWatch(
-                transport,
+                MonitoredTransport(transport, action.bookmark_seconds, progressed, monitor.closed),
                 target("virtualnodeslices", f"member={action.name}"),
                 self._slice_changed,
                 timing=action.slice_timing,

@@ -14,15 +14,20 @@ from vnodeslice._logging import RateLimitedWarning
 from vnodeslice._membership.actions import HeartbeatAction, SetReports, StartHeartbeats
 from vnodeslice._membership.heartbeats import Attempt, Gone, HeartbeatScheduler, Renewed
 
+_InFlight = dict[Attempt, asyncio.Task[None]]
+
 
 class _Answer(msgspec.Struct):
     status: HeartbeatStatus = HeartbeatStatus()
 
 
 class HeartbeatSender:
+    """Hedges have a transport of their own, so that the connections which they open can expire again."""
+
     def __init__(
         self,
         transport: Transport,
+        hedge_transport: Transport,
         namespace: str,
         why_suspend: Callable[[float], str],
         on_answer: Callable[[Renewed | Gone], None],
@@ -30,19 +35,20 @@ class HeartbeatSender:
     ) -> None:
         self.scheduler: HeartbeatScheduler | None = None
         self._transport = transport
+        self._hedge_transport = hedge_transport
         self._path = resource_path("heartbeats", namespace)
         self._why_suspend = why_suspend
         self._on_answer = on_answer
         self._max_sleep = max_sleep
         self._warning = RateLimitedWarning()
-        self._reports_changed = asyncio.Event()
+        self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def perform(self, action: HeartbeatAction) -> None:
         if isinstance(action, SetReports):
             if self.scheduler is not None:
                 self.scheduler.set_reports(action.reports)
-                self._reports_changed.set()
+                self._changed.set()
             return
         if self._task is not None:
             self._task.cancel()
@@ -53,30 +59,40 @@ class HeartbeatSender:
             self._task = asyncio.create_task(self._run(action.scheduler))
 
     async def _run(self, scheduler: HeartbeatScheduler) -> None:
-        answer = None
-        while not isinstance(answer, Gone):
-            now = _clock.now()
-            if why := self._why_suspend(now):
-                self._warning.warn(f"Giving up the lease: {why}")
-            step = scheduler.poll(now, suspended=bool(why))
-            if not isinstance(step, Attempt):
-                self._reports_changed.clear()
+        in_flight: _InFlight = {}
+        async with asyncio.TaskGroup() as attempts:
+            while not scheduler.gone:
+                now = _clock.now()
+                if why := self._why_suspend(now):
+                    self._warning.warn(f"Giving up the lease: {why}")
+                step = scheduler.poll(now, suspended=bool(why))
+                if isinstance(step, Attempt):
+                    in_flight[step] = attempts.create_task(self._attempt(scheduler, step, in_flight))
+                    continue
+                self._changed.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(max(0.001, min(self._max_sleep, step - now))):
-                        await self._reports_changed.wait()
-                continue
-            outcome = await self._send(step)
-            if answer := scheduler.finish(step, outcome, _clock.now()):
-                self._on_answer(answer)  # This comes first, since a log handler may block.
-                self._warning.clear("Heartbeats get through again" if isinstance(answer, Renewed) else "")
-            elif scheduler.failures > 1 or not isinstance(outcome, ApiError | Unreachable):
-                self._warning.warn(f"Cannot renew the lease, retrying: {outcome}")
+                        await self._changed.wait()
+
+    async def _attempt(self, scheduler: HeartbeatScheduler, attempt: Attempt, in_flight: _InFlight) -> None:
+        outcome, failures = await self._send(attempt), scheduler.failures
+        self._changed.set()
+        del in_flight[attempt]
+        answer = scheduler.finish(attempt, outcome, _clock.now())
+        for needless in scheduler.take_needless():
+            in_flight.pop(needless).cancel()
+        if answer:
+            self._on_answer(answer)  # This comes first, since a log handler may block.
+            self._warning.clear("Heartbeats get through again" if isinstance(answer, Renewed) else "")
+        elif scheduler.failures > failures and (failures or not isinstance(outcome, ApiError | Unreachable)):
+            self._warning.warn(f"Cannot renew the lease, retrying: {outcome}")
 
     async def _send(self, attempt: Attempt) -> HeartbeatStatus | Exception:
         heartbeat = Heartbeat(api_version=API_VERSION, kind="Heartbeat", spec=attempt.spec)
         try:
             body = msgspec.json.encode(heartbeat)
-            answer = await self._transport.request("POST", self._path, body=body, timeout=attempt.timeout)
+            transport = self._hedge_transport if attempt.is_hedge else self._transport
+            answer = await transport.request("POST", self._path, body=body, timeout=attempt.timeout)
             return msgspec.json.decode(answer, type=_Answer).status
         except Exception as error:
             return error

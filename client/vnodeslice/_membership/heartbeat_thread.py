@@ -1,4 +1,4 @@
-"""The thread that renews the lease. It has its own event loop and connection, so no handler can delay it."""
+"""The thread that renews the lease. It has its own event loop and connections, so no handler delays it."""
 
 import asyncio
 import threading
@@ -23,8 +23,10 @@ class HeartbeatThread:
         on_renewed: Callable[[], None],
         on_answer: Callable[[Renewed | Gone], None],
     ) -> None:
-        self._connection = Connection(credentials)
-        self._sender = HeartbeatSender(self._connection, namespace, why_suspend, self._pass_on)
+        self._connection, self._for_hedges = Connection(credentials), Connection(credentials)
+        self._sender = HeartbeatSender(
+            self._connection, self._for_hedges, namespace, why_suspend, self._pass_on
+        )
         self._on_renewed = on_renewed
         self._on_answer = on_answer
         self._member_loop = asyncio.get_running_loop()
@@ -49,7 +51,7 @@ class HeartbeatThread:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        async with self._connection:
+        async with self._connection, self._for_hedges:
             await self._closing.wait()
             self._sender.perform(StopHeartbeats())
 

@@ -7,8 +7,9 @@ from vnodeslice._api.kinds import API_VERSION, GROUP, resource_path
 from vnodeslice._kube.connection import Transport
 from vnodeslice._kube.discovery import Permission, missing_permissions
 from vnodeslice._kube.errors import ApiError, ConfigurationError
+from vnodeslice._membership.hedged_transport import HedgedTransport
 from vnodeslice._membership.join_retry import NotYet
-from vnodeslice._membership.state_machine import MemberConfig
+from vnodeslice._membership.state_machine import MemberStateMachine
 
 _TIMEOUT_SECONDS = 10.0
 _VERBS = {
@@ -20,11 +21,13 @@ _VERBS = {
 
 
 class RingClient:
-    def __init__(self, transport: Transport, namespace: str, config: MemberConfig) -> None:
-        self.transport = transport
+    """Each request may be sent twice: a create names its object, and a delete has a precondition."""
+
+    def __init__(self, transport: Transport, namespace: str, machine: MemberStateMachine) -> None:
+        self.transport: Transport = HedgedTransport(transport, machine.new_call)
         self.namespace = namespace
-        self._config = config
-        self._ring = config.spec.ring
+        self._config = machine.config
+        self._ring = machine.config.spec.ring
 
     async def check_access(self) -> None:
         """Raise ConfigurationError if the API is not installed, or if this account may not use it."""

@@ -25,6 +25,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from dataclasses import replace as replace_fields
 from random import Random
 
 from msgspec.structs import replace
@@ -44,10 +45,12 @@ from vnodeslice._kube.errors import ApiError, ConfigurationError
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, State
 from vnodeslice._membership.heartbeats import HEALTHY, Gone, HeartbeatScheduler, Renewed, Reports
+from vnodeslice._membership.hedging import HedgedCall, RequestHedging
 from vnodeslice._membership.join_retry import NotYet, fatal_error, retry_delay, waiting_message
 from vnodeslice._membership.lease import Lease
 from vnodeslice._membership.ring_watch_timing import member_watch_timing, slice_watch_timing
 from vnodeslice._membership.slices import SliceTracker
+from vnodeslice._membership.watch_monitor import WatchMonitor, bookmark_seconds
 
 LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
@@ -83,7 +86,10 @@ class MemberStateMachine:
         self.members_differ = ""  # The Ring's MembersDiffer condition has this message.
         self.report_health: Callable[[float], MemberHealth] = lambda now: HEALTHY
         """The heartbeat thread calls this."""
+        self.slice_watch = WatchMonitor(self.slices.spec.lease_duration_seconds)
+        """The driver tells this when the watch on the member's slices progresses or closes."""
         self._rng = rng
+        self._hedging = RequestHedging()
         self._actions: list[Action] = []
         self._request: ApiRequest | None = None  # The current state is waiting for the answer to this.
         self._failures = 0
@@ -115,7 +121,12 @@ class MemberStateMachine:
 
     def wake_at(self, now: float) -> float:
         deadline = self.gate.lease.deadline if self.state is State.STOPPING else math.inf
-        return min(self.slices.wake_at(now), self._send_at, self._timeout_at, deadline)
+        watch = self.slice_watch.wake_at() if self.registered else math.inf
+        return min(self.slices.wake_at(now), self._send_at, self._timeout_at, deadline, watch)
+
+    def new_call(self, now: float) -> HedgedCall:
+        """Return the schedule by which to hedge one request, or the opening of one watch."""
+        return self._hedging.new_call(self.slices.spec.lease_duration_seconds, now)
 
     def why_suspend_heartbeats(self, now: float) -> str:
         """Return why the member should let its lease expire, or "". Any thread may call this.
@@ -185,9 +196,13 @@ class MemberStateMachine:
             self._enter(State.LEFT if self.leaving else State.READING_RING, now)
         if now >= self._send_at:
             self._send_state_request()
-        if self.registered and (reports := self.slices.reports()) != self._reports:
-            self._reports = reports
-            self._actions.append(actions.SetReports(reports))
+        if self.registered:
+            if self.slice_watch.advance(now):
+                self._actions.append(actions.ReconnectSliceWatch())
+            reports = replace_fields(self.slices.reports(), wanted_at=self.slice_watch.heartbeat_wanted_at)
+            if reports != self._reports:
+                self._reports = reports
+                self._actions.append(actions.SetReports(reports))
         self._advanced_at = now
 
     # The answers to requests and heartbeats cause these events.
@@ -225,6 +240,8 @@ class MemberStateMachine:
             return
         self.gate.meter.schedule(answer.status.load_after_seconds, now)
         self.members_differ = answer.status.members_differ
+        self.slice_watch.heartbeat_answered(answer, now)
+        self._hedging.heartbeat_answered(answer.sent_at, self.gate.lease.duration, prompt=answer.prompt)
         if answer.status.phase == "Leaving":
             self.leave(now, why=self._why_deleted(answer.status.reason))
         if answer.after_outage:
@@ -273,6 +290,7 @@ class MemberStateMachine:
             self._timeout_at = now + _MEMBER_WATCH_ANSWER_SECONDS
         elif state is State.RELEASING:
             self.slices.lose(now)
+            self._hedging.registration_ended()
             self._actions += [actions.StopHeartbeats(), actions.StopWatches()]
 
     def _send(self, request: ApiRequest) -> None:
@@ -330,6 +348,7 @@ class MemberStateMachine:
         self.slices.register(self.member.uid, lease, now)
         self._failures, self._reports, self._joined_at = 0, Reports(), now
         self._advanced_at, self._slice_watch_failing_since = now, math.inf
+        self.slice_watch = WatchMonitor(lease.duration)
         self._enter(State.ACTIVE, now)
         spec = self.slices.spec
         self._actions += [
@@ -338,6 +357,7 @@ class MemberStateMachine:
                 self.member.name,
                 slice_watch_timing(spec, lease.duration),
                 member_watch_timing(spec, lease.duration),
+                bookmark_seconds(lease.duration),
             ),
         ]
         if self.leaving:

@@ -180,6 +180,16 @@ def test_a_watch_ends_cleanly_after_a_bookmark_past_the_changes_of_other_objects
     assert version(event["object"]) >= members.versions["c"]
 
 
+def test_a_watch_can_ask_for_regular_bookmarks_which_come_even_if_nothing_changes(members):
+    quiet = {"labelSelector": "none", "resourceVersion": members.start, "bookmarkPeriodMilliseconds": 250}
+    with members.api.watch(members.path, **quiet, allowWatchBookmarks="true", timeoutSeconds=30) as events:
+        bookmarks = (version(event["object"]) for event in events if event["type"] == "BOOKMARK")
+        assert any(first == second for first, second in itertools.pairwise(bookmarks))
+    for refused in ({}, {"allowWatchBookmarks": "true", "bookmarkPeriodMilliseconds": 249}):
+        reply = members.api.get(members.path, params={"watch": "true", **quiet, **refused})
+        assert (reply.status_code, "bookmarkPeriodMilliseconds needs" in reply.text) == (400, True)
+
+
 def test_selector_transitions_replay_from_history(members):
     versions = [members.label("a", value) for value in ("yes", "no", "never", "yes")]
     with members.api.watch(members.path, labelSelector="l=yes", resourceVersion=members.start) as events:

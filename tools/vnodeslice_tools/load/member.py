@@ -59,6 +59,7 @@ class LoadMember:
         self._heartbeat_transport = _HeartbeatTransport(self._heartbeat_client, self._recorder, self)
         self.heartbeats = HeartbeatSender(
             self._heartbeat_transport,
+            self._heartbeat_transport,  # This client reuses its latest connection, so one pool will do.
             context.namespace,
             machine.why_suspend_heartbeats,
             self._driver.heartbeat_answered,
@@ -92,7 +93,7 @@ class LoadMember:
             informer.store.cache.subscribe(partial(record_watch_delay, self._recorder))
             self._informers.add(informer)
             self._machine.slices.add_store(informer.store, _clock.now())
-        client = RingClient(self._transport, context.namespace, self._machine.config)
+        client = RingClient(self._transport, context.namespace, self._machine)
         self._ticker.start()
         try:
             await self._driver.run(

@@ -22,6 +22,7 @@ from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError, quot
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.rings import RINGS
+from vnodeslice_server.registry.slices import MEMBER_FIELD, SLICES
 from vnodeslice_server.registry.strategy import Caller
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.errors import Unavailable
@@ -30,6 +31,8 @@ from vnodeslice_server.storage.records import GuardedWrite
 HEARTBEATS = ResourceInfo(GROUP, VERSION, "heartbeats", Heartbeat, verbs=("create",))
 
 _MAX_ROUNDS = 8
+_HEDGES_PER_LEASE_SECOND = 80
+"""All members share these, as a stall makes them all hedge. With 10 s leases, 50 members get 16 each."""
 _REPORT_SHARE_OF_LEASE = 0.1
 """A member can use a renewal only once it has the response, so reports may delay that by at most this."""
 
@@ -72,8 +75,14 @@ def heartbeat_steps(
         load_after_seconds=reports.load_wanted_after(member, now),
         reason=member.obj.status.reason,
         members_differ=_members_differ(cache, member),
+        slices_resource_version=str(cache[SLICES.stored].last_change(MEMBER_FIELD, spec.member.name)),
+        max_hedges=max_hedges(cache[MEMBERS.stored].count, seconds),
     )
     return replace(heartbeat, status=status)
+
+
+def max_hedges(members: int, lease_seconds: int) -> int:
+    return max(1, _HEDGES_PER_LEASE_SECOND * lease_seconds // max(1, members))
 
 
 def _cached(cache: CacheView, namespace: str, reference: MemberReference) -> MemberEntry | None:

@@ -193,6 +193,21 @@ def test_a_heartbeat_s_answer_reconnects_watches_after_an_outage_and_can_ask_the
     assert machine.state is State.LEAVING
 
 
+def test_a_silent_slice_watch_causes_a_heartbeat_at_once_and_is_then_reconnected():
+    machine = reading_ring()
+    create = create_request(machine, 0)
+    machine.request_succeeded(create, stored(create), 0)
+    scheduler = only(actions.StartHeartbeats, step(machine, 0)).scheduler
+    status = replace(RENEWED, slices_resource_version="0")
+    machine.slice_watch.progressed(1, 0)
+    machine.heartbeat_answered(scheduler.finish(scheduler.begin(2), status, 2), 2)
+    assert machine.wake_at(2) == 2.5
+    scheduler.set_reports(only(actions.SetReports, step(machine, 2.5)).reports)
+    machine.heartbeat_answered(scheduler.finish(scheduler.poll(2.5, suspended=False), status, 2.6), 2.6)
+    assert scheduler.due_at() > 4.5
+    assert of(actions.ReconnectSliceWatch, step(machine, machine.wake_at(2.6)))
+
+
 def test_heartbeats_are_suspended_once_the_event_loop_has_stalled_for_the_warm_timeout():
     machine, _ = active(warm_timeout_seconds=7)
     step(machine, 1)

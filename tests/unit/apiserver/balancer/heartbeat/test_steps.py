@@ -104,6 +104,24 @@ def test_reports_are_applied_after_the_renewal_and_from_a_synced_cache():
     assert model.vslice(index).obj.status.phase == "Draining"
 
 
+def test_the_response_names_the_last_change_to_the_member_s_slices_even_one_that_took_a_slice_away():
+    model, index = warming()
+    vslice = model.vslice(index).obj
+    report = Report(slice=vslice.metadata.name, epoch=vslice.status.epoch)
+    assert Driver(model, "b").send().slices_resource_version == vslice.metadata.resource_version
+    Driver(model, "b").send(ready=[report])
+    status = Driver(model, "a").send(released=[report])
+    assert model.vslice(index).obj.status.owner.name == "b"
+    assert status.slices_resource_version == str(model.vslice(index).revision)
+
+
+def test_the_members_share_the_hedges_that_the_server_allows(driver):
+    alone = driver.send().max_hedges
+    for name in "bcd":
+        driver.model.join(name)
+    assert driver.send().max_hedges == alone // 4 > 0
+
+
 def test_a_member_that_the_cache_lacks_is_gone_only_if_a_consistent_read_agrees(driver):
     driver.model.expire("a")
     assert (driver.error_code(), driver.actions) == (410, [ReadMember])

@@ -1,0 +1,76 @@
+"""Notices that the watch on a member's slices is behind or dead, although it is open and looks quiet.
+
+The watch is behind if a heartbeat's answer names a later change than it has shown. It is dead if a bookmark
+that it asked for has not come. Either is believed only once a heartbeat has been answered promptly, because
+new connections would make an overload or an outage worse.
+"""
+
+import math
+
+from vnodeslice._api.kinds import MIN_BOOKMARK_MILLISECONDS
+from vnodeslice._membership.heartbeats import Renewed
+from vnodeslice._membership.hedging import prompt_seconds
+from vnodeslice._membership.lease import RENEW_FRACTION
+
+_MIN_GRACE_SECONDS = 0.25
+_MAX_DOUBLINGS = 4
+
+
+def bookmark_seconds(lease_duration: float) -> float:
+    """With this period, a bookmark is overdue one heartbeat after the last."""
+    seconds = lease_duration * RENEW_FRACTION - prompt_seconds(lease_duration)
+    return max(MIN_BOOKMARK_MILLISECONDS / 1000, seconds)
+
+
+class WatchMonitor:
+    def __init__(self, lease_duration: float) -> None:
+        self.heartbeat_wanted_at = -math.inf
+        """A heartbeat that is sent from this time on shows whether only the watch has gone silent."""
+        self._period = bookmark_seconds(lease_duration)
+        self._grace = max(_MIN_GRACE_SECONDS, prompt_seconds(lease_duration))
+        self._server_sends_bookmarks = False
+        self._position = self._wanted_position = 0
+        self._overdue_at = self._restart_at = math.inf  # Both are infinite while no watch is open.
+        self._restarts = 0  # This counts the restarts since a watch last delivered anything.
+
+    def progressed(self, position: int, now: float) -> None:
+        """The watch has opened, or has delivered an event or a bookmark."""
+        if self._overdue_at < math.inf:
+            self._restarts = 0
+        if position > self._position or position >= self._wanted_position:
+            self._restart_at = math.inf
+        self._position = position
+        self._overdue_at = now + self._period + self._grace
+
+    def closed(self) -> None:
+        self._overdue_at = self._restart_at = math.inf
+
+    def heartbeat_answered(self, answer: Renewed, now: float) -> None:
+        version = answer.status.slices_resource_version
+        self._server_sends_bookmarks = version.isdecimal()  # Version 0.1.0 sends neither.
+        if not (self._server_sends_bookmarks and answer.prompt and self._overdue_at < math.inf):
+            return
+        self._wanted_position = int(version)
+        if self.is_behind() or self.is_dead(answer.sent_at):
+            # The event may be on its way, or may be waiting for this member's event loop.
+            self._restart_at = min(self._restart_at, now + self._grace * 2**self._restarts)
+
+    def is_behind(self) -> bool:
+        return self._position < self._wanted_position
+
+    def is_dead(self, now: float) -> bool:
+        return now >= self._overdue_at
+
+    def advance(self, now: float) -> bool:
+        """Return whether to resume the watch on a new connection."""
+        if self._server_sends_bookmarks and now >= self._overdue_at:
+            self.heartbeat_wanted_at = self._overdue_at
+        if now < self._restart_at:
+            return False
+        self._restarts = min(self._restarts + 1, _MAX_DOUBLINGS)
+        self.closed()
+        return True
+
+    def wake_at(self) -> float:
+        waits_for_bookmark = self._server_sends_bookmarks and self.heartbeat_wanted_at < self._overdue_at
+        return min(self._restart_at, self._overdue_at if waits_for_bookmark else math.inf)

@@ -1,0 +1,83 @@
+"""A simulated process's watches on its slices and its Member. One stream stands for both."""
+
+from tests.simulation.simulator import Stream
+from vnodeslice._api.kinds import Member
+
+_BOOKMARK = "BOOKMARK"
+_TIMEOUT_SECONDS = 20
+
+
+class SliceWatch:
+    """A stall or a replay outlasts a new connection, but the silence of a lost replica does not."""
+
+    def __init__(self, process, action):
+        self._process, self._sim, self._machine = process, process.sim, process.machine
+        self._monitor, self._bookmark_seconds = process.machine.slice_watch, action.bookmark_seconds
+        self._replica = self._opening = None
+        self._version = 0
+        events, listeners = process.plane.watch(action.name)
+        lag = self._sim.rng.choice(process.run.slice_watch_lags)
+        self.stream = Stream(self._sim, events, lambda batch: process.loop(self._watched, batch), lag)
+        self.stream.position = 0
+        self.stream.is_blocked = lambda: self._replica is None or self._replica.lost
+        listeners.append(self.stream.notify)
+        self.reconnect()
+        self._send_bookmark()
+
+    def reconnect(self):
+        opening = self._opening = object()
+        self._replica = None
+        self._monitor.closed()
+
+        def opened(replica):
+            if opening is not self._opening or not self.stream.open:
+                return
+            if isinstance(replica, Exception):
+                self.reconnect()
+                return
+            self._replica = replica
+            self._monitor.progressed(self._version, self._process.now)
+            self.stream.notify()
+            seconds = _TIMEOUT_SECONDS * self._sim.between(0.7, 1.3)
+            self._sim.after(seconds, self._process.loop, timed_out)
+
+        def timed_out():
+            if opening is self._opening and self.stream.open and not self._replica.lost:
+                self.reconnect()
+
+        self._process.hedged(
+            lambda replica, answer: self._sim.send(answer, replica), opened, keeps_connection=True
+        )
+
+    def check_refusal(self):
+        if self.stream.open:
+            process = self._process
+            healthy = self._sim.now >= (until := process.slice_watch_refused_until)
+            self._machine.slice_watch_changed(process.now, healthy=healthy)
+            if not healthy:
+                self._monitor.closed()
+                self.stream.stalled_until = max(self.stream.stalled_until, until)
+                self._sim.at(until, process.loop, self.check_refusal)
+
+    def _send_bookmark(self):
+        if self.stream.open:
+            self.stream.items.append((_BOOKMARK, self._process.plane.latest.revision))
+            self.stream.notify()
+            self._sim.after(self._bookmark_seconds, self._send_bookmark)
+
+    def _watched(self, batch):
+        events = [(change, obj) for change, obj in batch if change != _BOOKMARK]
+        versions = [
+            obj if change == _BOOKMARK else int(obj.metadata.resource_version) for change, obj in batch
+        ]
+        if self._sim.chance(self._sim.delay):  # After a relist, only each object's last state is seen.
+            events = list({(obj.kind, obj.metadata.name): (change, obj) for change, obj in events}.values())
+        machine, process = self._machine, self._process
+        for change, obj in events:
+            if self.stream.open:
+                changed = machine.member_changed if isinstance(obj, Member) else machine.slice_changed
+                changed(obj, process.now, deleted=change == "DELETED")
+                process.perform_actions()
+        self._version = max(self._version, *versions)
+        if self._replica is not None:
+            self._monitor.progressed(self._version, process.now)
