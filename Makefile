@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation test-upgrade test-corruption simulate model alerts chaos fuzz bench envelope pins clean
+.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation test-chart test-upgrade test-corruption simulate model alerts chaos fuzz bench envelope pins clean
 
 install: .venv/.installed
 
@@ -42,6 +42,10 @@ test-package: install
 # Replaces etcd's CA under load, rolling three members and two replicas for each step.
 test-rotation: install
 	$(BIN)/pytest tests/integration/tools/etcd_rotation.py
+
+# Installs, upgrades and uninstalls with Helm, and lets the CronJob renew the certificates.
+test-chart: install
+	$(BIN)/pytest tests/integration/tools/helm_install.py
 
 # Upgrades an installation that each release has made, with `install` and with kustomize.
 test-upgrade: install

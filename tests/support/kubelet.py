@@ -152,7 +152,10 @@ class Kubelet:
             elif self._jobs[uid].poll() is not None and not job["status"]:
                 assert self._jobs[uid].returncode == 0, log_tail(log)
                 times = dict.fromkeys(["startTime", "completionTime"], f"{datetime.now(UTC):%FT%TZ}")
-                conditions = [{"type": each, "status": "True"} for each in ("SuccessCriteriaMet", "Complete")]
+                # Kubernetes 1.30 refuses SuccessCriteriaMet on these Jobs, and later versions require it.
+                old = int(self._api.read("/version")["minor"]) <= 30
+                types = ["Complete"] if old else ["SuccessCriteriaMet", "Complete"]
+                conditions = [{"type": each, "status": "True"} for each in types]
                 status = times | {"succeeded": 1, "conditions": conditions}
                 self._api.merge(f"{path}/{name}/status", {"status": status})
 
