@@ -17,10 +17,10 @@ def test_a_slice_moves_through_the_barrier_and_each_member_sees_only_its_own(rin
     with ring.api.watch(f"{ring.base}/virtualnodeslices", fieldSelector="member=b") as events:
         b = ring.join("b")
         moving = ring.wait_for(2, "member=b")
-        assert ring.heartbeat(b, ready=reports(moving)).json()["status"] == {
-            "phase": "Active",
-            "leaseDurationSeconds": 120,
-        }
+        status = ring.heartbeat(b, ready=reports(moving)).json()["status"]
+        assert status.pop("maxHedges") > 0
+        assert status.pop("slicesResourceVersion").isdecimal()
+        assert status == {"phase": "Active", "leaseDurationSeconds": 120}
         ring.wait_for(2, "status.phase=Draining,status.owner.name=a")
         assert ring.heartbeat(a, released=reports(moving)).status_code == 201
         seen = [next(events) for _ in range(6)]
