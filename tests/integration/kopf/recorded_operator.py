@@ -24,8 +24,11 @@ def note(handler, name="", detail=None):
 
 @contextlib.contextmanager
 def recorded(handler, name, meta, type=None, **_):
-    """Only a change handler counts as having reconciled the object's generation."""
-    read = meta["generation"] if handler.split("_")[0] in ("create", "update") else 0
+    """Only a change handler counts as having reconciled the object's generation.
+
+    kopf shows a change that comes between an object's handlers only to those that have yet to run.
+    """
+    read = meta["generation"] if handler.split("_")[0] in ("create", "update", "field") else 0
     number, finished = recorder.began(name, vnodeslice_kopf.held().token, read), False
     try:
         yield

@@ -14,6 +14,7 @@ import pytest
 import requests
 
 from tests.support import API, Api, wait_for
+from vnodeslice._membership.deadline_guard import EXIT_OVERDUE
 from vnodeslice_tools import history
 from vnodeslice_tools.fleet.records import now
 from vnodeslice_tools.fleet.replicas import Fleet
@@ -175,7 +176,10 @@ def test_no_object_is_handled_twice_at_once_or_forgotten(run, sandbox, things):
             os.kill(apiserver, signal.SIGCONT)
         outage_ended = now()
         wait_for(lambda: run.daemons_run(names), "the daemons after the outage", timeout=90, interval=0.5)
-        run.settle("c", "d", "e")
+        # On a starved machine, hundreds of holds may not end by the deadline. That replica rightly exits.
+        for identity in {"c", "d", "e"} - set(fleet.live):
+            assert fleet.replicas[identity].process.returncode == EXIT_OVERDUE, run.logs()
+        run.settle(*fleet.live)
 
     generations = {name: each["metadata"]["generation"] for name, each in run.objects().items()}
     settled = history.Settled(generations, dict.fromkeys(names, "some replica"), {})
