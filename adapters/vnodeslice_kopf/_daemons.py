@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -31,6 +33,8 @@ class Daemon:
     stop: Callable[[Reason], None]
     is_stopped: Callable[[], bool]
     grace: float | None  # It is cancelled so long after `stop`. None lets it finish.
+    is_final: Callable[[], bool]  # It was stopped for a deletion or a filter, so no new owner starts it.
+    kopf_cancels_in: Callable[[], float | None]  # kopf would cancel it in so many seconds, or never.
 
     @property
     def patch_name(self) -> str:
@@ -117,17 +121,34 @@ class Daemons:
         try:
             await asyncio.wait([runner])
         except asyncio.CancelledError:
-            self._interrupt(daemon, runner)
-            try:
-                if not is_lost(held):
-                    await asyncio.wait([runner], timeout=daemon.grace)
-            finally:
-                if runner.cancel():
-                    daemon.stop("DAEMON_CANCELLED")
-                await wait_uninterrupted([runner])
+            await self._stop(daemon, runner, held)
             raise
+
+    async def _stop(self, daemon: Daemon, runner: asyncio.Task[Any], held: Held) -> None:
+        """Return once the daemon has ended. A further cancellation hurries it only if the hold is lost."""
+        vanished = self._ended == "RESOURCE_DELETED" and not daemon.is_final()  # It had no finalizer.
+        self._interrupt(daemon, runner)
+        began = time.monotonic()
+        if not is_lost(held):
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([runner], timeout=0)  # Even with no grace, it sees `stopped` first.
+        while not runner.done():
+            if is_lost(held):
+                left: float | None = 0
+            elif daemon.is_final() and not vanished:  # Nothing would repeat a cleanup that was cut short.
+                left = daemon.kopf_cancels_in()
+            else:
+                left = None if daemon.grace is None else began + daemon.grace - time.monotonic()
+            if left is not None and left <= 0:
+                runner.cancel()
+                daemon.stop("DAEMON_CANCELLED")
+                break
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([runner], timeout=left)
+        await wait_uninterrupted([runner])
 
     def _interrupt(self, daemon: Daemon, runner: asyncio.Task[Any]) -> None:
         """If the object stays here, it is processed again once kopf has forgotten this run of the daemon."""
-        daemon.stop(self._ended or ("OPERATOR_EXITING" if self._member.leaving else "OPERATOR_PAUSING"))
+        if not daemon.is_final():
+            daemon.stop(self._ended or ("OPERATOR_EXITING" if self._member.leaving else "OPERATOR_PAUSING"))
         runner.add_done_callback(lambda _: self._ended or self._on_interrupted(daemon.patch_name))

@@ -32,7 +32,7 @@ from kopf._core.reactor import inventory, processing, queueing, running
 
 from vnodeslice import ConfigurationError, NotOwned
 from vnodeslice_kopf._backlog import Object, RawEvent
-from vnodeslice_kopf._daemons import Daemon
+from vnodeslice_kopf._daemons import Daemon, Reason
 from vnodeslice_kopf._failures import Outcome
 from vnodeslice_kopf._index import IndexProgress
 from vnodeslice_kopf._operator import ShardedOperator
@@ -455,11 +455,20 @@ class _TimerMemory:
 def _run_daemon(work: Work, run: Any, handler: Any, stopper: Any, grace: float | None) -> Any:
     assert work.run_daemon is not None
     reasons = stoppers.DaemonStoppingReason
-    return work.run_daemon(
-        Daemon(
-            str(handler.id), run, lambda reason: stopper.set(reason=reasons[reason]), stopper.is_set, grace
-        )
-    )
+
+    def stop(reason: Reason) -> None:
+        stopper.set(reason=reasons[reason])
+
+    def is_final() -> bool:
+        return bool(stopper.is_set(reasons.RESOURCE_DELETED) or stopper.is_set(reasons.FILTERS_MISMATCH))
+
+    def kopf_cancels_in() -> float | None:
+        if getattr(handler, "cancellation_timeout", None) is None or stopper.is_set(reasons.DAEMON_CANCELLED):
+            return None
+        return float(stopper.when + (handler.cancellation_backoff or 0) - asyncio.get_running_loop().time())
+
+    daemon = Daemon(str(handler.id), run, stop, stopper.is_set, grace, is_final, kopf_cancels_in)
+    return work.run_daemon(daemon)
 
 
 @_wraps(daemons, "_daemon", current_work)

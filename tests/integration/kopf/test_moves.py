@@ -281,3 +281,65 @@ async def test_a_handler_that_raises_a_cancellation_of_its_own_is_retried(env, f
     await fleet.join(define)
     env.create("only")
     await wait_for_async(lambda: fleet.names("create") == ["only"] * 2, "a second attempt")
+
+
+@pytest.mark.parametrize("cause", ["RESOURCE_DELETED", "FILTERS_MISMATCH"])
+async def test_a_move_leaves_a_daemon_that_is_already_stopping_to_kopfs_rules(env, fleet, monkeypatch, cause):
+    monkeypatch.setattr("vnodeslice_kopf._kopf._DAEMON_GRACE_SECONDS", 0)
+    may_end = threading.Event()
+
+    def define(replica):
+        @replica.on(kopf.daemon, labels={"on": "yes"})
+        async def flush(name, stopped, **_):
+            replica.note("started", name)
+            await stopped.wait()
+            replica.note("stopping", name)
+            await wait_for_async(may_end.is_set, "the test")
+            replica.note("flushed", name, stopped.reason)
+
+        @replica.on(kopf.daemon, labels={"on": "yes"}, cancellation_backoff=2, cancellation_timeout=60)
+        async def deaf(name, **_):
+            try:
+                await asyncio.Event().wait()
+            finally:
+                replica.note("cancelled", name, vnodeslice_kopf.held().check())
+
+    env.create_ring()
+    env.create("only", labels={"on": "yes"})
+    replica = await fleet.join(define)
+    await fleet.until("started", ["only"])
+    await wait_for_async(lambda: has_finalizer(env, "only"), "the finalizer")
+    if cause == "RESOURCE_DELETED":
+        env.api.delete(f"{env.config_maps}/only")
+    else:
+        env.api.merge(f"{env.config_maps}/only", {"metadata": {"labels": {"on": "no"}}})
+    await fleet.until("stopping", ["only"])
+    replica.member.leave()
+    await fleet.until("cancelled", ["only"])
+    may_end.set()
+    await replica.stop()
+    reasons = [call.detail for call in fleet.calls if call.handler == "flushed"]
+    assert reasons == [kopf.DaemonStoppingReason[cause]]
+
+
+async def test_a_daemon_that_is_stopping_for_a_deletion_is_cancelled_once_its_hold_is_lost(env, fleet):
+    def define(replica):
+        @replica.on(kopf.daemon)
+        async def flush(name, stopped, **_):
+            await stopped.wait()
+            replica.note("stopping", name)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                with pytest.raises(NotOwned):
+                    vnodeslice_kopf.held().check()
+                replica.note("lost", name)
+
+    env.create_ring()
+    env.create("only")
+    replica = await fleet.join(define, member={"shutdown_timeout": 4})
+    await wait_for_async(lambda: has_finalizer(env, "only"), "the finalizer")
+    env.api.delete(f"{env.config_maps}/only")
+    await fleet.until("stopping", ["only"])
+    await replica.stop()
+    assert fleet.names("lost") == ["only"]
