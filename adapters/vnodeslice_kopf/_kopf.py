@@ -36,6 +36,7 @@ from vnodeslice_kopf._daemons import Daemon, Reason
 from vnodeslice_kopf._failures import Outcome
 from vnodeslice_kopf._index import IndexProgress
 from vnodeslice_kopf._operator import ShardedOperator
+from vnodeslice_kopf._resume import ResumingStorage
 from vnodeslice_kopf._watch import Kind, ShardedWatch
 from vnodeslice_kopf._work import Interrupted, Work, current_work, describe, first_of, is_lost, run_on_thread
 from vnodeslice_kopf._writes import GatedSession
@@ -337,6 +338,22 @@ def _process(
     return processor(raw_event=raw_event, registry=registry, memories=memories, **options)
 
 
+@_wraps(processing, "process_changing_cause", current_work)
+def _process_change(
+    original: Any, work: Work, *, registry: Any, settings: Any, cause: Any, **options: Any
+) -> Any:
+    if cause.initial:
+        known = registry._changing.get_resource_handlers(resource=cause.resource)
+        applying = list(registry._changing.iter_handlers(cause=cause))  # One id may be in here twice.
+        only_resumes = {handler.id: False for handler in known}
+        only_resumes |= {handler.id: True for handler in applying if handler.initial}
+        only_resumes |= {handler.id: False for handler in applying if not handler.initial}
+        settings = copy.copy(settings)
+        stored = settings.persistence = copy.copy(settings.persistence)
+        stored.progress_storage = ResumingStorage(stored.progress_storage, only_resumes, work.resumed)
+    return original(registry=registry, settings=settings, cause=cause, **options)
+
+
 @_wraps(throttlers, "throttled", current_work)
 def _throttled(original: Any, work: Work, **_: Any) -> Any:
     return nullcontext(True)
@@ -410,6 +427,8 @@ async def _execute(original: Any, work: Work, *, handler: Any, cause: Any, **opt
     if seconds is not None:
         work.held.charge(seconds)
     changing = isinstance(cause, causes.ChangingCause)
+    if changing and cause.initial and outcome.final and outcome.exception is None:
+        work.resumed.add(name)
     work.on_outcome(
         Outcome(
             name,

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vnodeslice import Held, NotOwned
@@ -30,6 +30,7 @@ class Work:
     on_outcome: Callable[[Outcome], None]
     on_patched: Callable[[Object], None] | None = None
     run_daemon: "Callable[[Daemon], Awaitable[None]] | None" = None
+    resumed: set[str] = field(default_factory=set)  # These handlers have resumed the object here.
     delay: float | None = None  # kopf wants to process the object again after so many seconds.
     raised: Exception | None = None  # The latest handler raised this. kopf may go on to ignore it.
 

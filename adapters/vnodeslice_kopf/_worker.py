@@ -52,6 +52,7 @@ class Worker:
         self._before = [before.ended] if before is not None else []
         self._backlog = Backlog()
         self._failures = Failures()
+        self._resumed: set[str] = set()
         self._process = shared.new_processor()
         self._daemons: Daemons | None = None
         self._task: asyncio.Task[None] | None = None
@@ -141,7 +142,7 @@ class Worker:
     async def _process_next(self, held: Held, daemons: Daemons) -> None:
         event, stale = self._backlog.take()
         outcomes: list[Outcome] = []
-        work = Work(held, _KOPF, outcomes.append, self._backlog.patched, daemons.run)
+        work = Work(held, _KOPF, outcomes.append, self._backlog.patched, daemons.run, self._resumed)
         current_work.set(work)
         self._replay_after(None)
         self._report()

@@ -116,6 +116,51 @@ async def test_a_temporary_error_delays_no_move_and_its_retry_moves_along(env, f
     assert (fleet.names("attempt 0"), fleet.names("attempt 1")) == ([*NAMES, "soon"], ["soon"])
 
 
+async def test_a_new_owner_resumes_an_object_whose_update_is_being_retried(env, fleet):
+    def define(replica):
+        @replica.on(kopf.on.resume, id="connect")
+        @replica.on(kopf.on.create, id="connect")
+        async def connect(name, memo, **_):
+            @kopf.subhandler(id="inner")
+            async def inner(**_):
+                memo.connection = replica.name
+                replica.note("connect", name)
+
+        @replica.on(kopf.on.resume, id="both")
+        @replica.on(kopf.on.update, id="both")
+        async def both(name, **_):
+            replica.note("both", name)
+
+        @replica.on(kopf.on.update, id="connect", field="data")
+        async def finished(name, **_):
+            replica.note("finished", name)
+
+        @replica.on(kopf.on.update)
+        async def retried(name, memo, **_):
+            replica.note("retried", name, memo.get("connection"))
+            if replica.name != "c":
+                raise kopf.TemporaryError("not yet", delay=0.2)
+
+    def handled():
+        return env.read("only")["metadata"].get("annotations", {})
+
+    env.create_ring(slices=1)
+    env.create("only")
+    creator = await fleet.join(define)
+    await wait_for_async(lambda: "last-handled" in str(handled()), "the creation")
+    await creator.stop()
+    env.api.merge(f"{env.config_maps}/only", {"data": {"changed": "yes"}})
+    old = await fleet.join(define)
+    await wait_for_async(lambda: len(fleet.names("retried")) > 2, "some retries")
+    await old.stop()
+    new = await fleet.join(define)
+    await fleet.until("retried", ["only"], new)
+    await wait_for_async(lambda: len(handled()) == 1, "the progress to be purged")
+    assert [call.replica for call in fleet.calls if call.handler == "connect"] == ["a", "b", "c"]
+    assert fleet.calls[-1] == ("c", "retried", "only", "c")
+    assert fleet.names("finished") == fleet.names("both") == ["only"]
+
+
 async def test_a_slice_waits_for_its_daemons_and_timers_and_for_their_last_patches(env, fleet):
     may_end = threading.Event()
 
