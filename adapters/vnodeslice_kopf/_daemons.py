@@ -14,6 +14,9 @@ from vnodeslice_kopf._work import Interrupted, Work, current_work, describe, is_
 
 log = logging.getLogger("vnodeslice.kopf")
 
+_OVERDUE_SECONDS = 10.0  # A daemon that takes longer to stop is reported.
+_OVERDUE_WHEN_LOST_SECONDS = 0.25  # The process is about to exit.
+
 Reason = Literal["OPERATOR_PAUSING", "OPERATOR_EXITING", "RESOURCE_DELETED", "DAEMON_CANCELLED"]
 
 
@@ -48,12 +51,13 @@ class Daemons:
     task, reaches the daemon as its `stopped` flag, and lets its last patch land.
     """
 
-    __slots__ = ("_ended", "_keepers", "_key", "_member", "_on_interrupted", "_on_outcome", "token")
+    __slots__ = ("_ended", "_keepers", "_key", "_member", "_name", "_on_interrupted", "_on_outcome", "token")
 
     def __init__(
         self,
         member: Member,
         key: str,
+        name: str,
         token: int,
         on_outcome: Callable[[Outcome], None],
         on_interrupted: Callable[[str], None],
@@ -61,6 +65,7 @@ class Daemons:
         self.token = token
         self._member = member
         self._key = key
+        self._name = name  # This is the object's namespace and name. The key may be its uid.
         self._on_outcome = on_outcome
         self._on_interrupted = on_interrupted
         self._keepers: list[asyncio.Task[None]] = []
@@ -88,7 +93,7 @@ class Daemons:
         except Exception as error:
             # kopf would give the daemon up, and then remove the finalizer that it needs.
             log.error(
-                "Cannot store the result of %s for %r, so it restarts: %r", daemon.name, self._key, error
+                "Cannot store the result of %s for %r, so it restarts: %r", daemon.name, self._name, error
             )
             self._on_outcome(Outcome(daemon.patch_name, describe(error), background=True))
         self._interrupt(daemon, runner)
@@ -129,26 +134,48 @@ class Daemons:
         vanished = self._ended == "RESOURCE_DELETED" and not daemon.is_final()  # It had no finalizer.
         self._interrupt(daemon, runner)
         began = time.monotonic()
+        overdue_at: float | None = began + _OVERDUE_SECONDS
+        cancelled = False
         if not is_lost(held):
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([runner], timeout=0)  # Even with no grace, it sees `stopped` first.
+            await _wait(runner, began)  # Even with no grace, it sees `stopped` first.
         while not runner.done():
+            now = time.monotonic()
             if is_lost(held):
-                left: float | None = 0
+                cancel_at: float | None = now
+                overdue_at = overdue_at and min(overdue_at, now + _OVERDUE_WHEN_LOST_SECONDS)
             elif daemon.is_final() and not vanished:  # Nothing would repeat a cleanup that was cut short.
-                left = daemon.kopf_cancels_in()
+                cancel_at = None if (left := daemon.kopf_cancels_in()) is None else now + left
             else:
-                left = None if daemon.grace is None else began + daemon.grace - time.monotonic()
-            if left is not None and left <= 0:
-                runner.cancel()
+                cancel_at = None if daemon.grace is None else began + daemon.grace
+            if not cancelled and cancel_at is not None and now >= cancel_at:
+                cancelled = runner.cancel()
                 daemon.stop("DAEMON_CANCELLED")
-                break
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([runner], timeout=left)
-        await wait_uninterrupted([runner])
+            if overdue_at is not None and now >= overdue_at:
+                overdue_at = None
+                self._report_overdue(daemon, runner)
+            await _wait(runner, overdue_at, None if cancelled else cancel_at)
+
+    def _report_overdue(self, daemon: Daemon, runner: asyncio.Task[Any]) -> None:
+        log.warning(
+            "The daemon or timer %r of %r was told to stop but still runs, so its slice cannot move, and the "
+            "slice's other daemons and timers may stay stopped. A daemon must check `stopped` and return. "
+            "cancellation_timeout does not end a plain function",
+            *(daemon.name, self._name),
+        )
+        name = f"stopping {daemon.name}"
+        error = "it still runs, so its slice cannot move; a daemon must check `stopped` and return"
+        self._on_outcome(Outcome(name, error, permanent=True, background=True))
+        runner.add_done_callback(lambda _: self._on_outcome(Outcome(name, background=True)))
 
     def _interrupt(self, daemon: Daemon, runner: asyncio.Task[Any]) -> None:
         """If the object stays here, it is processed again once kopf has forgotten this run of the daemon."""
         if not daemon.is_final():
             daemon.stop(self._ended or ("OPERATOR_EXITING" if self._member.leaving else "OPERATOR_PAUSING"))
         runner.add_done_callback(lambda _: self._ended or self._on_interrupted(daemon.patch_name))
+
+
+async def _wait(runner: asyncio.Task[Any], *times: float | None) -> None:
+    """Wait until the task ends, the first of the times comes, or the caller is cancelled once more."""
+    timeout = min((each - time.monotonic() for each in times if each is not None), default=None)
+    with suppress(asyncio.CancelledError):
+        await asyncio.wait([runner], timeout=timeout)

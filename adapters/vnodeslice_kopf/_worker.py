@@ -126,8 +126,9 @@ class Worker:
 
     async def _work(self, held: Held) -> None:
         if self._daemons is None and (self._backlog.ends_in_deletion or self.cached() is not None):
-            member = self._shared.member
-            self._daemons = Daemons(member, self.hold_key, held.token, self._note, self._restart_daemon)
+            self._daemons = Daemons(
+                self._shared.member, self.hold_key, self.key, held.token, self._note, self._restart_daemon
+            )
         if self._daemons is None or self._daemons.token != held.token:
             self.retire()  # The events are from before another replica had the object.
             return

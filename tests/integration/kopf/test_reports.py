@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 
 import aiohttp
 import kopf
@@ -122,3 +123,53 @@ async def test_an_operator_that_has_logged_in_to_another_cluster_is_refused(env,
     assert isinstance(error, ConfigurationError)
     assert "another cluster" in str(error)
     assert not fleet.calls
+
+
+async def test_a_daemon_that_keeps_its_slice_from_moving_is_named_until_it_ends(
+    env, fleet, sandbox, monkeypatch, caplog
+):
+    monkeypatch.setattr("vnodeslice_kopf._daemons._OVERDUE_SECONDS", 1.0)
+    may_end = threading.Event()
+
+    def define(replica):
+        @replica.on(kopf.daemon, id="deaf", labels={"deaf": "yes"}, cancellation_timeout=0.1)
+        def deaf(name, stopped, **_):
+            replica.note("deaf", name)
+            may_end.wait()
+            stopped.wait()
+
+        @replica.on(kopf.daemon, id="good")
+        def good(name, stopped, **_):
+            replica.note("good", name)
+            stopped.wait()
+
+    def degraded():
+        conditions = env.api.read(f"{env.base}/rings/web")["status"]["conditions"]
+        return any(each["reason"] == "KeysFailing" for each in conditions)
+
+    def pin(identity):
+        (vslice,) = env.api.read(f"{env.base}/virtualnodeslices")["items"]
+        path = f"{env.base}/virtualnodeslices/{vslice['metadata']['name']}"
+        env.api.merge(path, {"spec": {"pinnedTo": identity}})
+
+    env.create_ring(slices=1, shardBy="UID")
+    env.create("fine")
+    (key,) = env.create("stuck", labels={"deaf": "yes"})
+    try:
+        await fleet.join(define)
+        await fleet.until("deaf", ["stuck"])
+        second = fleet.start(define)
+        await wait_for_async(lambda: second.member.name, "the second replica")
+        pin("b")
+        await wait_for_async(degraded, "the Ring to show the key", interval=0.2)
+        where = "--namespace", env.namespace, "--kubeconfig", sandbox.kubeconfig
+        shown = (await asyncio.to_thread(commands.run, "why", "web", "--failing", *where)).stdout
+        assert key in shown
+        assert "stopping deaf" in " ".join(shown.split())
+        (warning,) = (message for message in caplog.messages if "check `stopped`" in message)
+        assert f"'deaf' of '{key}'" in warning
+        pin("a")  # The object stays, so only the daemon's end can clear the report.
+        await wait_for_async(lambda: fleet.names("good").count("fine") > 1, "the other daemon to return")
+    finally:
+        may_end.set()
+    await wait_for_async(lambda: not degraded(), "the key to recover", interval=0.2)
