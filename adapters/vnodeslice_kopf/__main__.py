@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from vnodeslice import ConfigurationError, Member
+from vnodeslice import ConfigurationError, Member, Resource
 from vnodeslice_kopf._operator import ShardedOperator
 from vnodeslice_kopf._support import load_kopf
 
@@ -31,6 +31,11 @@ def command() -> Any:
     def run(every_replica: tuple[str, ...], **given: Any) -> None:
         flags = {name: given.pop(flag[2:].replace("-", "_")) for flag, (name, _, _) in MEMBER_FLAGS.items()}
         options = {name: value for name, value in flags.items() if value is not None}
+        try:
+            for name in every_replica:
+                Resource(name)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--every-replica") from None
         try:
             sharded = ShardedOperator(Member(**options), every_replica)
         except ValueError as error:

@@ -39,6 +39,7 @@ def test_the_command_has_kopfs_flags_and_a_documented_one_for_each_option_of_a_m
         (["--ring", "Web!"], "ring"),
         (["--ring", "web", "--weight", "-1"], "weight"),
         (["--ring", "web", "--every-replica", "pods"], "version/plural"),
+        (["--ring", "web", "--every-replica", "v1/pods", "--every-replica", ""], "--every-replica"),
         (["--ring", "web", "-A", "-n", "default"], "not both"),
     ],
 )
