@@ -140,7 +140,7 @@ async def test_a_failed_keys_own_writes_do_not_cut_its_backoff_short(env, things
     controller = await env.start(reconcile, resource=things.resource, owns=["v1/secrets"], backoff=(600, 600))
     key, dispatcher = f"{env.namespace}/a", controller._dispatcher
     caches = dispatcher.caches
-    await wait_for_async(lambda: attempts, "the first attempt")
+    await wait_for_async(lambda: attempts and not dispatcher.queue.running, "the first attempt to end")
     await wait_for_async(
         lambda: str(caches.primary.entry(key).version) == attempts[0], "its own write's event"
     )
