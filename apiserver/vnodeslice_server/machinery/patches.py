@@ -11,6 +11,7 @@ import jsonpatch
 import jsonpointer
 import msgspec
 
+from vnodeslice._api.merge_patch import merged as apply_merge_patch
 from vnodeslice_server.machinery.errors import StatusError, bad_request, escaped, quoted, too_large
 from vnodeslice_server.machinery.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, measure, too_deep
 from vnodeslice_server.machinery.schema import ANY, Schema
@@ -103,19 +104,7 @@ class _JsonPatcher:
 def merge_patch(document: Any, patch: Any) -> Any:
     if not isinstance(patch, dict):
         raise bad_request("a merge patch must be an object")
-    return _merge(document, patch)
-
-
-def _merge(value: Any, patch: Any) -> Any:
-    if not isinstance(patch, dict):
-        return patch
-    merged = dict(value) if isinstance(value, dict) else {}
-    for key, change in patch.items():
-        if change is None:
-            merged.pop(key, None)
-        else:
-            merged[key] = _merge(merged.get(key), change)
-    return merged
+    return apply_merge_patch(document, patch)
 
 
 def strategic_merge_patch(schema: Schema, document: Any, patch: Any) -> Any:

@@ -68,19 +68,6 @@ def with_condition(value: Object, condition: Object, now: str) -> list[Object] |
     return [new if each is old else each for each in conditions_of(value)] + ([] if old else [new])
 
 
-def merged(target: Any, patch: Any) -> Any:
-    """Apply a JSON merge patch."""
-    if not isinstance(patch, dict):
-        return patch
-    result = dict(target) if isinstance(target, dict) else {}
-    for name, value in patch.items():
-        if value is None:
-            result.pop(name, None)
-        else:
-            result[name] = merged(result.get(name), value)
-    return result
-
-
 def replaced_by(patch: Any, target: Any) -> Any:
     """Return the values of the target that a merge patch would replace."""
     if not isinstance(patch, dict) or not isinstance(target, dict | None):

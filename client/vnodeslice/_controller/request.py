@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Literal, overload
 
+from vnodeslice._api.merge_patch import merged
 from vnodeslice._controller.backend import ABSENT, Backend, CacheReader, ObjectId, RecordedEvent, Write
 from vnodeslice._controller.calls import gated_write
 from vnodeslice._controller.held import BlockingHeld, Held
@@ -18,7 +19,6 @@ from vnodeslice._controller.objects import (
     finalizers_of,
     identify,
     is_built_in,
-    merged,
     refers_to,
     replaced_by,
     version_of,

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from vnodeslice._api.labels import LabelSelector
+from vnodeslice._api.merge_patch import merged
 from vnodeslice._controller.backend import Write
-from vnodeslice._controller.objects import controller_of, merged
+from vnodeslice._controller.objects import controller_of
 from vnodeslice._informer.resource import Object
 from vnodeslice._informer.shared import SharedInformer
 

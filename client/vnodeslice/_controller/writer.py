@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vnodeslice import _clock
+from vnodeslice._api.merge_patch import merged
 from vnodeslice._controller.backend import Write
-from vnodeslice._controller.objects import is_built_in, merged
+from vnodeslice._controller.objects import is_built_in
 from vnodeslice._informer.codec import decode_object
 from vnodeslice._informer.resource import Object
 from vnodeslice._kube.body import encode_body

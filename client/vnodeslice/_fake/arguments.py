@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from vnodeslice._api.merge_patch import merged
 from vnodeslice._arguments import object_key
 from vnodeslice._controller.backend import ObjectId
-from vnodeslice._controller.objects import as_object, controller_of, key_of, merged
+from vnodeslice._controller.objects import as_object, controller_of, key_of
 from vnodeslice._fake.cache import DEFAULT_UID, FakeCache, Setup
 from vnodeslice._fake.cluster import Address, FakeCluster
 from vnodeslice._fake.discovery import FakeDiscovery, api_version_of, is_custom

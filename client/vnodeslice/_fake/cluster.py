@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from vnodeslice._api.merge_patch import merged
 from vnodeslice._controller.backend import ObjectId, Read, Write
-from vnodeslice._controller.objects import finalizers_of, merged
+from vnodeslice._controller.objects import finalizers_of
 from vnodeslice._controller.reader import namespace_needed
 from vnodeslice._controller.writer import no_subresource
 from vnodeslice._fake.discovery import FakeDiscovery, is_custom

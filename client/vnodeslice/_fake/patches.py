@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from vnodeslice._controller.objects import merged
+from vnodeslice._api.merge_patch import merged
 from vnodeslice._informer.resource import Object
 
 # Every kind merges these lists of its metadata, by these functions of an item.
