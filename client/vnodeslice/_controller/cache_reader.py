@@ -120,7 +120,7 @@ class KeyReader:
 
     def is_selected(self, own: Object) -> bool:
         view = self._primary.view
-        return view is None or view.selector.matches(own["metadata"].get("labels") or {})
+        return view is None or view.selects(own["metadata"].get("labels"))
 
     def is_child(self, target: ObjectId) -> bool:
         by_reference = (each for each in self._owned() if each.resource.key is None)
@@ -192,7 +192,7 @@ class KeyReader:
     def _find(
         self, informers: list[SharedInformer], namespace: str, name: str, *, strict: bool
     ) -> tuple[SharedInformer, Entry] | None:
-        point = self._item.point
+        point, owned = self._item.point, self._owned()
         for informer in informers:
             scope = informer.scope(namespace)
             if strict and informer.covers(scope):
@@ -201,7 +201,7 @@ class KeyReader:
             if entry is None or (strict and informer.store.sharded and entry.point != point):
                 continue
             # An unsharded informer may lag, and still hold a child that the last owner has deleted.
-            behind_barrier = (each for each in informers if each in self._owned() and each.covers(scope))
+            behind_barrier = (each for each in informers if each in owned and each.covers(scope))
             if informer.store.sharded or all(each.point_of(entry) != point for each in behind_barrier):
                 return informer, entry
         return None

@@ -16,11 +16,10 @@ from vnodeslice._controller.outcomes import Outcomes, outcome_of
 from vnodeslice._controller.results import Requeue
 from vnodeslice._informer.cache import Change, Entry
 from vnodeslice._membership.gate import Hold
-from vnodeslice._membership.work_queue import WorkItem, WorkQueue
+from vnodeslice._membership.work_queue import FAILING_SECONDS, WorkItem, WorkQueue
 
 _STARTS_PER_TICK = 64
 _BACKOFF = (0.5, 60.0)
-_RECOVERED_SECONDS = 5.0  # A daemon that has run for this long no longer counts as failing.
 
 
 @dataclass(slots=True)
@@ -108,7 +107,7 @@ class Daemon:
         hold.heeds_draining = True  # It will be cancelled for a move, so other work may as well give way.
         self._running[item.key] = _Running(hold, task, reader.uid())
         loop = asyncio.get_running_loop()
-        recovery = loop.call_later(_RECOVERED_SECONDS, self.queue.recovered, item) if item.error else None
+        recovery = loop.call_later(FAILING_SECONDS, self.queue.recovered, item) if item.error else None
 
         def ended(_: object) -> None:
             now, outcome = _clock.now(), outcome_of(task)

@@ -18,6 +18,7 @@ from vnodeslice._controller.outcomes import Outcomes, outcome_of
 from vnodeslice._controller.request import BlockingRequest, Request
 from vnodeslice._controller.results import Requeue
 from vnodeslice._informer.cache import Change
+from vnodeslice._informer.codec import decode_selection
 from vnodeslice._informer.resource import Object
 from vnodeslice._kube.errors import ConfigurationError, VnodesliceError
 from vnodeslice._logging import LIBRARY_LOGGER
@@ -176,8 +177,10 @@ class Dispatcher:
     def _passes(self, predicate: Predicate, change: Change) -> bool:
         """No predicate can hide that an object with the finalizer has left the selector, or come back."""
         informer = self.caches.primary.first
-        if informer.view and len({informer.view.selects(each.json) for each in change[:2] if each}) == 2:
-            return True
+        if (view := informer.view) and change.old and change.new:
+            before, after = (decode_selection(each.json).labels for each in (change.old, change.new))
+            if view.selects(before) != view.selects(after):
+                return True
         try:
             old, new = (None if entry is None else informer.decode(entry) for entry in change[:2])
             return bool(predicate(old, new))

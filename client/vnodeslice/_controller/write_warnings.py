@@ -30,7 +30,8 @@ def ignored_part(write: Write, answer: Object) -> Iterator[str]:
     part, remedy = ("spec", "Leave out subresource=") if write.subresource else ("status", "Use patch_status")
     if isinstance(sent := write.body.get(part), dict):
         kept = answer.get(part) or {}
-        if any(merged(kept, sent).get(name) != kept.get(name) for name in sent if sent[name]):
+        wanted = merged(kept, sent)
+        if any(wanted.get(name) != kept.get(name) for name in sent if sent[name]):
             yield f"The API server did not keep the {part} in a patch of a {write.kind}. {remedy}"
 
 

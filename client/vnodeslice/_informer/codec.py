@@ -167,10 +167,10 @@ class FinalizerView:
 
     def shows(self, json: msgspec.Raw) -> bool:
         selection = decode_selection(json)
-        return self.selector.matches(selection.labels or {}) or self.finalizer in (selection.finalizers or ())
+        return self.selects(selection.labels) or self.finalizer in (selection.finalizers or ())
 
-    def selects(self, json: bytes | msgspec.Raw) -> bool:
-        return self.selector.matches(decode_selection(json).labels or {})
+    def selects(self, labels: Mapping[str, str] | None) -> bool:
+        return self.selector.matches(labels or {})
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ class SharedInformer:
 
     def is_deleting(self, entry: Entry) -> bool:
         selection = decode_selection(entry.json)
-        unselected = self.view is not None and not self.view.selector.matches(selection.labels or {})
+        unselected = self.view is not None and not self.view.selects(selection.labels)
         return bool(selection.deletion_timestamp) or unselected
 
     def decode_readable(self) -> dict[str, Object]:
