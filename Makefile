@@ -73,6 +73,7 @@ chaos: install
 
 bench: install
 	$(BIN)/python benchmarks/busy_takeover.py
+	$(BIN)/python benchmarks/client_cpu.py
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
 	$(BIN)/python benchmarks/etcd_transport.py

@@ -1,4 +1,4 @@
-"""Handoff pause, cache memory and throughput of real replicas on a sandbox, over ConfigMaps of 2 KB."""
+"""Handoff pause, resident memory and throughput of real replicas on a sandbox, over ConfigMaps of 2 KB."""
 
 import argparse
 import asyncio
@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -22,6 +23,7 @@ from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials
 from vnodeslice_tools.fleet.replicas import Fleet, Replica
+from vnodeslice_tools.load.usage import process_usage
 from vnodeslice_tools.sandbox import Sandbox
 
 CONFIG_MAPS = "/api/v1/namespaces/bench/configmaps"
@@ -29,6 +31,7 @@ SLICES = 256
 HOT_KEYS = 32
 CHANGES_PER_SECOND = 100
 MOVES = 8
+MEMORY_SECONDS = 30
 STOCK_CLIENT = """
 import sys, time
 from kubernetes import client, config
@@ -49,6 +52,10 @@ async def ask(replica: Replica, command: str = "state") -> dict[str, Any]:
     replica.send(command)
     answer = json.loads(await asyncio.to_thread(replica.receive))
     return answer | await asyncio.to_thread(read_state, answer["port"])
+
+
+def megabytes(replica: Replica) -> float:
+    return process_usage(replica.process.pid)[1] / 1e6
 
 
 class Bench:
@@ -77,8 +84,9 @@ class Bench:
         self.objects = count
 
     @asynccontextmanager
-    async def ring(self, mode: str, size: int) -> AsyncIterator[list[Replica]]:
-        """Start replicas with weight 0 and then raise all weights, so that none holds more than its share."""
+    async def ring(self, mode: str, size: int, working: int = 0) -> AsyncIterator[list[Replica]]:
+        """Start replicas with weight 0, and then raise the weights of all or of the first `working`."""
+        working = working or size
         ring, program = f"ring-{next(self.rings)}", Path(__file__).with_name("client_replica.py")
         spec = {"slices": SLICES, "leaseDurationSeconds": 30}
         body = {"apiVersion": API_VERSION, "kind": "Ring", "metadata": {"name": ring}, "spec": spec}
@@ -86,8 +94,8 @@ class Bench:
         with Fleet(self.sandbox.directory / ring, self.sandbox.kubeconfig) as fleet:
             replicas = [fleet.launch(f"replica-{number}", program, ring, mode) for number in range(size)]
             await asyncio.gather(*map(ask, replicas))
-            await asyncio.gather(*(self.set_weight(replica, 100) for replica in replicas))
-            await until(replicas, lambda states: settled(states, [SLICES / size] * size))
+            await asyncio.gather(*(self.set_weight(replica, 100) for replica in replicas[:working]))
+            await until(replicas[:working], lambda states: settled(states, [SLICES / working] * working))
             yield replicas
 
     async def set_weight(self, replica: Replica, weight: int) -> None:
@@ -154,16 +162,28 @@ class Bench:
             print(f"  its list alone   {listing:.2f} s: {listing / p99:.1f} times the p99")
 
     async def memory(self) -> None:
-        """Measure with tracemalloc what Python has allocated since the member joined, and still holds."""
-        async with self.ring("memory", 1) as (replica,):
-            lone = await ask(replica, "memory")
-        async with self.ring("memory", 4) as replicas:
-            most = max([(await ask(replica, "memory"))["bytes"] for replica in replicas])
-        assert lone["objects"] == self.objects
-        size, alone = await self.json_bytes(), lone["bytes"]
-        print(f"Cache memory, {self.objects} objects, {size / 1e6:.1f} MB of JSON")
-        print(f"  a lone member     {alone / 1e6:.1f} MB  {alone / size:.2f} of the JSON")
-        print(f"  the largest of 4  {most / 1e6:.1f} MB  {most / alone:.3f} of the lone one")
+        """One member has every object, and then three others join. Each of those is its peer."""
+        async with self.ring("memory", 4, working=1) as replicas:
+            first, *joiners = replicas
+            assert (await ask(first))["objects"] == self.objects
+            alone, empty = megabytes(first), megabytes(joiners[0])
+            await asyncio.gather(*(self.set_weight(replica, 100) for replica in joiners))
+            await ask(first, "stall")
+            await until([first], lambda states: states[0]["open"] == SLICES / 4)
+            began, samples = time.monotonic(), []
+            while (elapsed := time.monotonic() - began) < MEMORY_SECONDS:
+                samples.append((elapsed, megabytes(first)))
+                await asyncio.sleep(0.1)
+            stall = (await ask(first, "stall"))["stall"]
+            await until(replicas, lambda states: settled(states, [SLICES / 4] * 4))
+            joiner = statistics.median(map(megabytes, joiners))
+        after, most = samples[-1][1], max(size for _, size in samples)
+        done_at = next(at for at, size in samples if size < 1.02 * after)
+        print(f"Resident memory, {self.objects} objects, {await self.json_bytes() / 1e6:.0f} MB of JSON")
+        print(f"  without slices {empty:.0f} MB, alone {alone:.0f} MB, a joiner among 4 {joiner:.0f} MB")
+        print(f"  the first among 4: {after:.0f} MB, {after / joiner:.2f} times a joiner's")
+        print(f"  it got there {done_at:.1f} s after the last move, by way of at most {most:.0f} MB")
+        print(f"  the longest turn of its event loop meanwhile took {stall * 1000:.0f} ms of CPU")
 
     async def json_bytes(self) -> int:
         """Return the total size of the objects, as a list from the API server encodes them."""

@@ -1,4 +1,4 @@
-"""The operator that kopf_adapter.py runs, both with plain kopf and sharded. WORKLOAD chooses its handlers."""
+"""The kopf operator that kopf_adapter.py and client_cpu.py run. WORKLOAD chooses its handlers."""
 
 import os
 import sys
@@ -34,6 +34,20 @@ elif WORKLOAD == "events":
     @kopf.on.event(*CONFIG_MAPS)
     async def event(name: str, **_: object) -> None:
         record("worked", name)
+
+elif WORKLOAD in ("async", "async-patch", "plain", "plain-patch"):
+
+    def on_a_thread(name: str, body: kopf.Body, patch: kopf.Patch, **_: object) -> None:
+        data = body["data"]
+        if WORKLOAD.endswith("-patch") and data.get("seen") != data.get("change"):
+            patch["data"] = {"seen": data["change"]}
+        else:
+            record("worked", name)
+
+    async def on_the_loop(name: str, body: kopf.Body, patch: kopf.Patch, **_: object) -> None:
+        on_a_thread(name, body, patch)
+
+    kopf.on.event(*CONFIG_MAPS)(on_the_loop if WORKLOAD.startswith("async") else on_a_thread)
 
 elif WORKLOAD in ("updates", "daemons"):
 

@@ -67,6 +67,9 @@ class ControllerCaches:
         entry = self.primary.entry(key)
         return None if entry is None else entry.point
 
+    def exists(self, item: WorkItem) -> bool:
+        return self.entry_of(item) is not None
+
     def entry_of(self, item: WorkItem) -> Entry | None:
         entry = self.primary.entry(item.key)
         return entry if entry is not None and entry.point == item.point else None

@@ -44,7 +44,12 @@ class Daemon:
         self.name = name
         self.caches = caches
         self.queue = WorkQueue(
-            services.gate, Random(), backoff=_BACKOFF, is_filled=caches.is_filled, daemons=True
+            services.gate,
+            Random(),
+            backoff=_BACKOFF,
+            is_filled=caches.is_filled,
+            exists=caches.exists,
+            daemons=True,
         )
         self.on_reconciled: Callable[[str, float], None] = lambda result, seconds: None
         self._services = services
@@ -80,7 +85,7 @@ class Daemon:
     def _object_changed(self, change: Change) -> None:
         wanted, entry = self._is_wanted(change.new), change.entry
         if wanted != self._is_wanted(change.old):
-            self.queue.add(entry.key, entry.point, uid=entry.uid)
+            self.queue.add(entry.key, entry.point, existed=not change.created, uid=entry.uid)
             if not wanted and (running := self._running.get(entry.key)) and running.uid == entry.uid:
                 self._stop_for_deletion(running)
             self._services.ticker.wake()

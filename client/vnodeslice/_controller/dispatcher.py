@@ -55,7 +55,12 @@ class Dispatcher:
         self.name = caches.name
         self.caches = caches
         self.queue = WorkQueue(
-            services.gate, Random(), resync=resync, backoff=backoff, is_filled=caches.is_filled
+            services.gate,
+            Random(),
+            resync=resync,
+            backoff=backoff,
+            is_filled=caches.is_filled,
+            exists=caches.exists,
         )
         self.dependencies = Dependencies(self.queue, lambda: self._start_work_at(-math.inf))
         self.daemons: list[Daemon] = []
@@ -161,6 +166,7 @@ class Dispatcher:
                 entry.point,
                 low_priority=change.low_priority,
                 deleted=deleted,
+                existed=not change.created,
                 uid=entry.uid,
                 cause=None if deleted else change.revision,
             )
@@ -170,7 +176,11 @@ class Dispatcher:
         for entry in (change.old, change.new):
             if entry is not None:
                 self.queue.add(
-                    entry.parent, entry.point, low_priority=change.low_priority, cause=change.revision
+                    entry.parent,
+                    entry.point,
+                    low_priority=change.low_priority,
+                    existed=self.caches.primary.entry(entry.parent) is not None,
+                    cause=change.revision,
                 )
         self._start_work_at(-math.inf)
 

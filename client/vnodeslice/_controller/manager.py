@@ -24,12 +24,14 @@ from vnodeslice._controller.watches import watches_of
 from vnodeslice._controller.write_log import WriteLog
 from vnodeslice._controller.write_warnings import WriteWarnings
 from vnodeslice._controller.writer import GatedWriter
+from vnodeslice._informer.compaction import Compactor
 from vnodeslice._informer.factory import InformerFactory
 from vnodeslice._informer.group import InformerGroup, InformerSpec
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Cancelled, Credentials
 from vnodeslice._kube.discovery import Discovery
+from vnodeslice._logging import RateLimitedWarning
 from vnodeslice._membership.deadline_guard import DeadlineGuard
 from vnodeslice._membership.driver import MemberDriver
 from vnodeslice._membership.health import HealthMonitor
@@ -75,6 +77,9 @@ class Manager:
         self._monitor.failing_singletons = self._failing_singletons
         self._monitor.blocking_key, guard.loop_is_blocked = guard.blocking_key, self._monitor.loop_is_blocked
         ticker.steps += [self._monitor.assess, self._publish_watches]
+        ticker.steps.append(Compactor(lambda: [each.store.cache for each in self.informers]).advance)
+        self._dropped, self._dropped_warning = 0, RateLimitedWarning()
+        ticker.steps.append(self._warn_of_dropped_deletions)
         self._watches_of: object = None
         self._settings = settings
         self.namespace = settings.namespace or ""
@@ -255,6 +260,16 @@ class Manager:
         parts = [(each, each.api, each.store.status.needed) for each in self.informers], len(self.singletons)
         if parts != self._watches_of:
             self._watches_of, self.machine.watches = parts, watches_of(self.informers, self.singletons)
+
+    def _warn_of_dropped_deletions(self, now: float) -> None:
+        dropped = sum(each.store.cache.dropped_tombstones for each in self.informers)
+        dropped += sum(each.queue.dropped_keys for each in self.controllers.values())
+        if dropped > self._dropped:
+            self._dropped_warning.warn(
+                "So many objects were both created and deleted while this member could not work on them "
+                "that it will not report the oldest of those deletions"
+            )
+        self._dropped = dropped
 
     def _failing_singletons(self, now: float) -> Iterator[FailingKey]:
         for name, singleton in self.singletons.items():

@@ -1,5 +1,6 @@
 """One informer's objects, grouped by hash range, and the listeners that are told of their changes."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
@@ -15,6 +16,10 @@ NOWHERE = -1  # This is the hash of an object that belongs to no slice, such as 
 Revision = tuple[str, str]
 """One change of one object: its uid, and its new resourceVersion or else DELETED."""
 DELETED = "deleted"
+
+# These limit the tombstones of objects that both came and went while their range was not open.
+MAX_TOMBSTONES = 10_000
+MAX_TOMBSTONE_BYTES = 16 << 20
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -75,6 +80,7 @@ class Segment:
     readable: bool = False  # Users can read the objects from the slice's opening to its release.
     # These are the latest changes from the time when the segment was not open.
     missed: dict[str, Change] = field(default_factory=dict)
+    arrived: set[str] = field(default_factory=set)  # These keys of `missed` were not cached before that time.
 
 
 class Cache:
@@ -84,7 +90,11 @@ class Cache:
         self.listeners: list[Callable[[Change], None]] = []
         self.segments: RangeMap[Segment] = RangeMap()
         self.entries: dict[str, Entry] = {}
+        self.size = 0  # The entries hold so many bytes of JSON.
+        self.dropped_tombstones = 0
         self._children: dict[str, dict[str, None]] = {}
+        self._tombstones: OrderedDict[tuple[Segment, str], int] = OrderedDict()  # Each value is a size.
+        self._tombstone_bytes = 0
 
     def get(self, key: str) -> Entry | None:
         """Return an object, if its slice has passed the freshness barrier."""
@@ -117,7 +127,9 @@ class Cache:
             self.remove(old, moved=moved)
             old = None
         entry.json = bytes(entry.json)
+        self.size += len(entry.json)
         if old is not None:
+            self.size -= len(old.json)
             # Reuse the old strings, which the dicts keep alive anyway.
             entry.key, entry.uid, entry.written = old.key, old.uid, old.written
             if old.parent != entry.parent:
@@ -132,8 +144,7 @@ class Cache:
     def remove(self, old: Entry, last: Entry | None = None, *, moved: bool = False) -> None:
         """Remove an object. `last` is its final state, if that is known."""
         segment = self.segments.at(old.point)
-        del self.entries[old.key]
-        self._unlink(old)
+        self._forget(old)
         if segment is not None:
             del segment.entries[old.key]
             self.deliver(segment, Change(last or old, None, moved=moved, single=last is not None))
@@ -142,19 +153,23 @@ class Cache:
         if segment.open:
             for listener in self.listeners:
                 listener(change)
-        elif change.new is not None:
-            segment.missed.pop(change.new.key, None)
-            segment.missed[change.new.key] = Change(None, change.new)
-        elif change.old is not None:
-            segment.missed.pop(change.old.key, None)
-            segment.missed[change.old.key] = change
+        else:
+            self._miss(segment, change, cached=change.old is not None)
+
+    def note_unknown_deletion(self, segment: Segment, last: Entry) -> None:
+        """The watch shows the deletion of an object that is not cached, as while the range is listed."""
+        last.json = bytes(last.json)
+        if segment.open:
+            self.deliver(segment, Change(last, None))
+        else:
+            self._miss(segment, Change(last, None), cached=False)
 
     def open(self, segment: Segment) -> None:
         """Deliver the changes that the last owner may have missed, deletes included, and then the rest."""
         if segment.open:
             return
         segment.open = segment.readable = True
-        missed, segment.missed = segment.missed, {}
+        missed = self._take_missed(segment)
         changes = list(reversed(missed.values()))
         changes += [Change(None, entry, True) for key, entry in segment.entries.items() if key not in missed]
         for change in changes:
@@ -163,14 +178,46 @@ class Cache:
     def drop(self, segment: Segment) -> None:
         self.segments.remove(segment.range)
         for entry in segment.entries.values():
-            del self.entries[entry.key]
-            self._unlink(entry)
+            self._forget(entry)
         segment.entries = {}
+        self._take_missed(segment)
+
+    def shrink_tables(self) -> None:
+        """A dict keeps its memory when its items are deleted."""
+        self.entries, self._children = dict(self.entries), dict(self._children)
 
     def clear(self) -> None:
         self.listeners.clear()
         for segment in self.segments:
             self.drop(segment)
+
+    def _miss(self, segment: Segment, change: Change, *, cached: bool) -> None:
+        """Only the tombstones of objects that arrived are limited. The others take their objects' room."""
+        key = change.entry.key
+        if segment.missed.pop(key, None) is None and not cached:
+            segment.arrived.add(key)
+        segment.missed[key] = change if change.new is None else Change(None, change.new)
+        self._tombstone_bytes -= self._tombstones.pop((segment, key), 0)
+        if change.new is None and key in segment.arrived:
+            self._tombstones[segment, key] = len(change.entry.json)
+            self._tombstone_bytes += len(change.entry.json)
+        while len(self._tombstones) > MAX_TOMBSTONES or self._tombstone_bytes > MAX_TOMBSTONE_BYTES:
+            (oldest, key), size = self._tombstones.popitem(last=False)
+            del oldest.missed[key]
+            oldest.arrived.remove(key)
+            self._tombstone_bytes -= size
+            self.dropped_tombstones += 1
+
+    def _take_missed(self, segment: Segment) -> dict[str, Change]:
+        for key in segment.arrived:
+            self._tombstone_bytes -= self._tombstones.pop((segment, key), 0)
+        missed, segment.missed, segment.arrived = segment.missed, {}, set()
+        return missed
+
+    def _forget(self, entry: Entry) -> None:
+        del self.entries[entry.key]
+        self.size -= len(entry.json)
+        self._unlink(entry)
 
     def _unlink(self, entry: Entry) -> None:
         if entry.parent:

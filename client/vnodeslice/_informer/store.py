@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from vnodeslice._api.ranges import EVERYTHING, Range
-from vnodeslice._informer.cache import Cache, Change, Entry, Segment, Version
+from vnodeslice._informer.cache import Cache, Entry, Segment, Version
 from vnodeslice._informer.shard_selector import WatchedRanges
 from vnodeslice._informer.status import InformerStatus
 
@@ -263,10 +263,10 @@ class InformerStore:
                 return
             superseded = segment is not None and self.listed_since(segment, version)
         if segment is not None and deleted:
-            entry.json = bytes(entry.json)
             if old is None:
-                cache.deliver(segment, Change(entry, None))
+                cache.note_unknown_deletion(segment, entry)
             else:
+                entry.json = bytes(entry.json)
                 cache.remove(old, entry if entry.point == old.point else None)
         elif segment is not None and not superseded:
             cache.put(segment, entry, added=added)

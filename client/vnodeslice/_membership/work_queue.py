@@ -16,6 +16,7 @@ from vnodeslice._membership.gate import Gate, Hold, Ownership, Stage
 FIRST_RETRY_SECONDS = 0.05
 MAX_RETRY_SECONDS = 300.0
 _MAX_REVISIONS = 1024  # A key remembers so many of its writes, and of the changes that came while it ran.
+MAX_ABSENT_KEYS = 10_000  # A paused member keeps so many keys whose objects came and went unreconciled.
 _LOW_PRIORITY_TURN = 8  # Every eighth key is a low-priority one, so that those cannot starve.
 FAILING_ATTEMPTS = 3
 FAILING_SECONDS = 5.0
@@ -45,6 +46,7 @@ class WorkItem:
     changes: set[Revision | None] | None = None
     written: set[Revision] | None = None  # The latest reconcile made these changes itself.
     deleted: bool = False  # The object's deletion has not been reconciled yet.
+    existed: bool = True  # The object existed before the key was queued, so it may have been worked on.
     final_delete: bool = False  # The item counts among the pending deletes of its closed slice.
     due: float = math.inf
     low_priority: bool = False
@@ -91,11 +93,13 @@ class WorkQueue:
         resync: float | None = None,
         backoff: tuple[float, float] = (FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS),
         is_filled: Callable[[int], bool] = lambda point: True,
+        exists: Callable[[WorkItem], bool] = lambda item: True,
         daemons: bool = False,
     ) -> None:
         """`is_filled` says whether all of the controller's informers have passed the barrier at a hash."""
         self._gate = gate
         self._is_filled = is_filled
+        self._exists = exists
         self._rng = rng
         self._resync = resync
         self._backoff = backoff
@@ -113,7 +117,9 @@ class WorkQueue:
         self._timers: list[tuple[float, int, WorkItem]] = []
         self._order = itertools.count()
         self._turn = 0
+        self._prune_at = MAX_ABSENT_KEYS
         self.delayed = 0
+        self.dropped_keys = 0
 
     @property
     def running(self) -> int:
@@ -145,6 +151,7 @@ class WorkQueue:
         *,
         low_priority: bool = False,
         deleted: bool | None = None,
+        existed: bool = True,
         uid: str = "",
         cause: Revision | None = None,
     ) -> None:
@@ -155,7 +162,7 @@ class WorkQueue:
         items = self._items.setdefault(ownership, {})
         item = items.get((key, point))
         if item is None:
-            item = items[key, point] = WorkItem(key, point, ownership)
+            item = items[key, point] = WorkItem(key, point, ownership, existed=existed)
         item.uid = uid or item.uid
         if deleted is not None:
             item.deleted = deleted
@@ -169,8 +176,9 @@ class WorkQueue:
     def take(self, now: float) -> tuple[WorkItem, Hold] | None:
         """Return the next key with its hold on the gate. Finish it with `done`, `failed` or `interrupted`."""
         if not self._gate.in_time(now):
+            self._drop_absent_keys()
             return None
-        self._now = now
+        self._now, self._prune_at = now, MAX_ABSENT_KEYS
         for ownership in [each for each in self._not_admitted if each.revoked or self._admits(each)]:
             self._resume(self._not_admitted.pop(ownership))
         for ownership in [each for each in self._stopped_early if not each.asks_work_to_stop]:
@@ -194,7 +202,7 @@ class WorkQueue:
             item.final_delete = False
             if not ownership.revoked:
                 item.hold = self._gate.hold(item.point, now, final_delete=item.deleted, daemon=self._daemons)
-                item.written = None
+                item.written, item.existed = None, True
                 self._running[item.key] = OrderedDict()
                 return item, item.hold
         return None
@@ -262,6 +270,22 @@ class WorkQueue:
         ownership = self._gate.ownerships.at(point)
         return self._items.get(ownership, {}).get((key, point)) if ownership is not None else None
 
+    def _drop_absent_keys(self) -> None:
+        """A pause can last for ever, while objects go on being created and deleted."""
+        if len(self._normal) > self._prune_at:
+            absent = [each for each in self._normal if not (each.existed or each.final_delete)]
+            for item in [each for each in absent if not self._exists(each)][:-MAX_ABSENT_KEYS]:
+                self._unschedule(item)
+                self._remove(item)
+                self.dropped_keys += 1
+            self._prune_at = len(self._normal) + MAX_ABSENT_KEYS
+
+    def _remove(self, item: WorkItem) -> None:
+        items = self._items[item.ownership]
+        del items[item.key, item.point]
+        if not items:
+            del self._items[item.ownership]  # An empty dict would keep its memory.
+
     def _admits(self, ownership: Ownership) -> bool:
         return not ownership.paused and self._is_filled(ownership.range.start)
 
@@ -325,10 +349,7 @@ class WorkQueue:
             if changes:
                 self._retry_after_own_write(item)
         else:
-            items = self._items[item.ownership]
-            del items[item.key, item.point]
-            if not items:
-                del self._items[item.ownership]  # An empty dict would keep its memory.
+            self._remove(item)
 
     def _enqueue(self, item: WorkItem, *, low_priority: bool) -> None:
         if item.fifo is self._normal or (low_priority and item.fifo is self._low_priority):

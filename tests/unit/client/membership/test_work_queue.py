@@ -4,6 +4,7 @@ from random import Random
 import pytest
 
 from tests.support.slices import A, B, joined, released, vslice
+from vnodeslice._membership import work_queue
 from vnodeslice._membership.work_queue import WorkQueue
 
 
@@ -169,3 +170,26 @@ def test_a_key_that_succeeded_runs_again_for_its_own_write():
     queue.add("a", A.start, cause=OURS)
     queue.done(item, 0, exists=True)
     assert run_all(queue, 0) == ["a"]
+
+
+@pytest.mark.parametrize("paused", [True, False])
+def test_only_a_paused_queue_drops_keys_and_only_the_oldest_that_came_and_went(monkeypatch, paused):
+    monkeypatch.setattr(work_queue, "MAX_ABSENT_KEYS", 3)
+    member, queue = queue_of(10, exists=lambda item: item.key == "new")
+    queue.add("seen", A.start, existed=False)
+    running, _ = queue.take(0)
+    queue.add("seen", A.start, deleted=True)
+    queue.done(running, 0, exists=True)
+    queue.add("old", A.start, deleted=True)
+    queue.add("new", A.start, existed=False)
+    brief = [f"brief-{number}" for number in range(100)]
+    for key in brief:
+        queue.add(key, B.start, existed=False)
+        queue.add(key, B.start, deleted=True)
+        if paused:
+            assert queue.take(20) is None
+            assert queue.depth <= 9
+    member.gate.lease.renewed(20, 10)
+    assert run_all(queue, 21) == ["seen", "old", "new", *brief[queue.dropped_keys :]]
+    assert queue.dropped_keys in (range(94, 98) if paused else [0])
+    assert (queue.find(brief[0], B.start), queue.depth) == (None, 0)
