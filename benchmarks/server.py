@@ -371,7 +371,10 @@ def main() -> None:
     parser.add_argument("--slices", type=int, default=MAX_SLICES)
     options = parser.parse_args()
     allow_many_files()
-    with tempfile.TemporaryDirectory() as folder, Sandbox.up(folder, end_with_caller=True) as sandbox:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Sandbox.up(folder, server_args=["--no-budgets"], end_with_caller=True) as sandbox,
+    ):
         uvloop.run(run(sandbox, options))
 
 

@@ -246,7 +246,9 @@ def running(
         zip(variants, (each for each in launches if each["name"].startswith("server-")), strict=False)
     )
     for variant, launch in servers.items():
-        flags = [word for word in launch["command"] if word.startswith("--")]
+        flags = [word for word in launch["command"] if word.startswith("--") and word != "--no-budgets"]
+        if variant != "baseline" or (baseline / "apiserver/vnodeslice_server/registry/budgets.py").exists():
+            flags.append("--no-budgets")
         launch["command"] = [sys.executable, str(script), variant, *flags]
         if variant == "baseline":
             source = os.pathsep.join(f"{baseline}/{folder}" for folder in SOURCE_FOLDERS)

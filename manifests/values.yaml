@@ -12,6 +12,8 @@ server:
   replicas: 2
   # The pods' port. The control plane of a private GKE cluster reaches only 443 and 10250, so use 10250 there.
   port: 8443
+  # Flags for `vnodeslice serve`, such as [--max-members=8000]. They come after the shipped ones.
+  extraArgs: []
   # These are merged into the resources in base/server.yaml.
   resources: {}
   # These replace the pod's fields when they are set. The Jobs follow nodeSelector and tolerations too.

@@ -22,8 +22,11 @@ def _running(tmp_path_factory, **options):
 
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
-    """All tests of a pytest worker share this sandbox, so a test must not stop its processes."""
-    with _running(tmp_path_factory, replicas=2) as sandbox:
+    """All tests of a pytest worker share this sandbox, so a test must not stop its processes.
+
+    Their objects add up, so it has no budgets.
+    """
+    with _running(tmp_path_factory, replicas=2, server_args=["--no-budgets"]) as sandbox:
         yield sandbox
 
 

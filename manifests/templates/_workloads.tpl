@@ -28,6 +28,7 @@
     {{ $rule := first (get .objects "NetworkPolicy/vnodeslice").spec.ingress }}
     {{ $_ = set $rule "ports" (append $rule.ports (dict "port" $port)) }}
   {{ end }}
+  {{ $_ = set $container "args" (concat $container.args (.Values.server.extraArgs | default list)) }}
 {{ end }}
 
 {{ define "vnodeslice.etcd" }}

@@ -19,7 +19,10 @@ def old(released):
 
 
 def test_the_commands_are_kept(old, current):
-    assert breaking_changes(old, describe_commands(current)) == []
+    """The release's default allowed more connections than fit in the shipped memory limit."""
+    corrected = " > --max-connections > default changed from '30000' to '12000'"
+    changes = breaking_changes(old, describe_commands(current))
+    assert [change for change in changes if not change.endswith(corrected)] == []
 
 
 def test_a_changed_command_line_is_reported(old):

@@ -11,6 +11,7 @@ from vnodeslice_server.endpoints.negotiation import Shape, negotiate
 from vnodeslice_server.endpoints.rendering import Renderer
 from vnodeslice_server.endpoints.request_context import Call
 from vnodeslice_server.endpoints.responses import ChunkedResponse
+from vnodeslice_server.endpoints.watch_budget import WatchBudget
 from vnodeslice_server.endpoints.watch_stream import WatchResponse
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.registry.registry import Registry
@@ -46,11 +47,11 @@ async def list_(registry: Registry[ObjectT], request: Request) -> Response:
     return ChunkedResponse(renderer.listing(metadata, listing.batches), renderer.format.media_type)
 
 
-async def watch(registry: Registry[ObjectT], request: Request) -> Response:
+async def watch(registry: Registry[ObjectT], request: Request, budget: WatchBudget | None = None) -> Response:
     call = Call.of(request.scope)
     selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
     options = read_options.watch_options(call.query)
-    return WatchResponse(registry.store, selection, options, renderer_for(registry, request, "watch"))
+    return WatchResponse(registry.store, selection, options, renderer_for(registry, request, "watch"), budget)
 
 
 async def list_objects(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], ListResult[ObjectT]]:

@@ -15,6 +15,7 @@ from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints import reads, writes
 from vnodeslice_server.endpoints.discovery import discovery_routes
 from vnodeslice_server.endpoints.request_context import Authorize, Call
+from vnodeslice_server.endpoints.watch_budget import WatchBudget
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError
 from vnodeslice_server.registry.registry import Registry
@@ -29,12 +30,16 @@ class _ResourceDispatcher:
     """Dispatches on the RequestInfo instead of the path, so that it serves exactly what was authorized."""
 
     def __init__(
-        self, registries: Sequence[Registry[Any]], heartbeats: HeartbeatHandler, authorize: Authorize
+        self,
+        registries: Sequence[Registry[Any]],
+        heartbeats: HeartbeatHandler,
+        authorize: Authorize,
+        watches: WatchBudget,
     ) -> None:
         verbs: dict[str, Callable[[Registry[Any], Request], Awaitable[Response]]] = {
             "get": reads.get,
             "list": reads.list_,
-            "watch": reads.watch,
+            "watch": partial(reads.watch, budget=watches),
             "create": writes.create,
             "update": writes.update,
             "patch": partial(writes.patch, authorize=authorize),
@@ -68,6 +73,7 @@ def router(
     registries: Sequence[Registry[Any]],
     heartbeats: HeartbeatHandler,
     authorize: Authorize,
+    watches: WatchBudget,
     others: Sequence[Route],
 ) -> Router:
     resources = [HEARTBEATS, *(registry.strategy.info for registry in registries)]
@@ -77,7 +83,7 @@ def router(
         *overlapping,
         Route(
             f"/apis/{API_VERSION}/{{first}}{{rest:path}}",
-            _ResourceDispatcher(registries, heartbeats, authorize),
+            _ResourceDispatcher(registries, heartbeats, authorize, watches),
         ),
         *discovery_routes(sorted(resources, key=lambda info: info.plural)),
         *(route for route in others if route not in overlapping),

@@ -15,6 +15,7 @@ from vnodeslice_server.endpoints.read_options import WatchOptions
 from vnodeslice_server.endpoints.rendering import Renderer, error_event
 from vnodeslice_server.endpoints.request_context import Call
 from vnodeslice_server.endpoints.responses import CHUNK_BYTES, disconnected
+from vnodeslice_server.endpoints.watch_budget import WatchBudget
 from vnodeslice_server.storage.entries import Selection
 from vnodeslice_server.storage.errors import TooNew, TooOld
 from vnodeslice_server.storage.records import ObjectT
@@ -39,10 +40,16 @@ event of a burst would cost every watcher one socket write. A single event is ne
 
 class WatchResponse(Response, Generic[ObjectT]):
     def __init__(
-        self, store: Store, selection: Selection[ObjectT], options: WatchOptions, renderer: Renderer[ObjectT]
+        self,
+        store: Store,
+        selection: Selection[ObjectT],
+        options: WatchOptions,
+        renderer: Renderer[ObjectT],
+        budget: WatchBudget | None = None,
     ) -> None:
         self.raw_headers = [(b"content-type", JSON.encode())]
         self._store, self._selection, self._options, self._renderer = store, selection, options, renderer
+        self._budget = budget
         self._loop = asyncio.get_running_loop()
         self._woken: asyncio.Future[None] | None = None
         self._unsent: list[bytes] = []
@@ -54,9 +61,12 @@ class WatchResponse(Response, Generic[ObjectT]):
         self._ends_at = self._loop.time() + max(0, min(seconds, _MAX_TIMEOUT_SECONDS))
         try:
             await self._store.prepare_watch(self._options.version)
-            with self._store.subscribe(
-                self._selection, self._options.version, with_state=self._options.with_state
-            ) as subscription:
+            with (
+                self._store.subscribe(
+                    self._selection, self._options.version, with_state=self._options.with_state
+                ) as subscription,
+                self._admitted(scope, subscription),
+            ):
                 async with self._supervised(subscription, receive):
                     await self._start()
                     await self._stream(subscription)
@@ -65,6 +75,15 @@ class WatchResponse(Response, Generic[ObjectT]):
             await self._start()
             self._unsent = [error_event(error.as_status())]
             await self._flush(more=False)
+
+    def _admitted(
+        self, scope: Scope, subscription: Subscription[ObjectT]
+    ) -> contextlib.AbstractContextManager[None]:
+        def end() -> None:
+            """The delay lets the watch deliver the deletion of its Member."""
+            self._loop.call_later(_GRACE_SECONDS, subscription.watcher.close)
+
+        return self._budget.admit(scope, self._selection, end) if self._budget else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def _supervised(self, subscription: Subscription[ObjectT], receive: Receive) -> AsyncIterator[None]:

@@ -2,11 +2,11 @@
 
 import asyncio
 import random
+import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple
-
-import msgspec
 
 from vnodeslice_server.machinery import errors, field_manager
 from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError, escaped
@@ -21,6 +21,7 @@ from vnodeslice_server.registry.documents import (
     typed,
 )
 from vnodeslice_server.registry.lifecycle import DeleteOptions
+from vnodeslice_server.registry.object_budgets import ObjectBudgets, Reservation
 from vnodeslice_server.registry.strategy import Caller, Strategy, as_document, timestamp
 from vnodeslice_server.storage.entries import CacheEntry
 from vnodeslice_server.storage.records import GuardedWrite, ObjectT, with_metadata
@@ -42,11 +43,18 @@ class Deletion(NamedTuple, Generic[ObjectT]):
 
 
 class Registry(Generic[ObjectT]):
-    def __init__(self, strategy: Strategy[ObjectT], store: Store, namespace_phase: NamespacePhase) -> None:
+    def __init__(
+        self,
+        strategy: Strategy[ObjectT],
+        store: Store,
+        namespace_phase: NamespacePhase,
+        budgets: ObjectBudgets | None = None,
+    ) -> None:
         self.strategy = strategy
         self.store = store
         self.schema = schema_of(strategy.info.type)
         self._namespace_phase = namespace_phase
+        self._budgets = budgets
 
     async def create(
         self, namespace: str, value: Any, caller: Caller, check: FieldCheck
@@ -143,18 +151,21 @@ class Registry(Generic[ObjectT]):
     async def _insert(self, obj: ObjectT, caller: Caller) -> CacheEntry[ObjectT]:
         strategy, namespace, name = self.strategy, obj.metadata.namespace, obj.metadata.name
         obj = lifecycle.created(strategy, obj, str(uuid.uuid4()), timestamp())
-        _check_size(obj)
-        await self._require_active_namespace(namespace, name)
         key = strategy.stored.key(namespace, name)
+        unstored = _within_size_limit(key, obj)
+        await self._require_active_namespace(namespace, name)
         async for _ in _attempts():
             if existing := await self.store.get(strategy.stored, namespace, name):
                 terminating = bool(existing.obj.metadata.deletion_timestamp)
                 raise errors.already_exists(strategy.resource, name, terminating=terminating)
-            new, guards, lease = await strategy.admit(obj, caller, self.store)
-            if caller.dry_run:
-                return CacheEntry.of(key, new, 0)
-            if revision := await self.store.commit(GuardedWrite(key, new, 0, guards, lease)):
-                return CacheEntry.of(key, new, revision, revision, lease)
+            with self._reserve(None, unstored) as reservation:
+                new, guards, lease = await strategy.admit(obj, caller, self.store)
+                if caller.dry_run:
+                    return CacheEntry.of(key, new, 0)
+                write = GuardedWrite(key, new, 0, (*guards, *reservation.guards), lease)
+                if revision := await self.store.commit(write):
+                    reservation.committed = True
+                    return CacheEntry.of(key, new, revision, revision, lease)
             if lease:
                 await self.store.revoke(lease)
         raise self._too_many_conflicts(name)
@@ -173,8 +184,10 @@ class Registry(Generic[ObjectT]):
     ) -> CacheEntry[ObjectT] | None:
         new = lifecycle.updated(self.strategy, sent, old.obj)
         if not lifecycle.is_finalized(new):
-            _check_size(new)
-            return await self._write(old, new, caller)
+            with self._reserve(old, _within_size_limit(old.key, new, old.revision)) as reservation:
+                entry = await self._write(old, new, caller)
+                reservation.committed = entry is not None and entry.revision != old.revision
+                return entry
         # The update that removes the last finalizer is never stored. The object is deleted instead.
         return await self._write(old, None, caller) and CacheEntry.of(old.key, new, old.revision)
 
@@ -188,6 +201,13 @@ class Registry(Generic[ObjectT]):
         if revision is None:
             return None
         return CacheEntry.of(old.key, new or old.obj, revision, old.create_revision, old.lease)
+
+    def _reserve(
+        self, old: CacheEntry[ObjectT] | None, new: CacheEntry[ObjectT]
+    ) -> AbstractContextManager[Reservation]:
+        if self._budgets is None:
+            return nullcontext(Reservation(new.obj.metadata.namespace, []))
+        return self._budgets.reserve(self.strategy.resource, old, new, time.monotonic())
 
     def _too_many_conflicts(self, name: str) -> StatusError:
         return errors.conflict(self.strategy.resource, name, "the object keeps changing; please try again")
@@ -239,6 +259,8 @@ def _at_version_of(old: ObjectT, new: ObjectT) -> ObjectT:
     return with_metadata(new, resource_version=new.metadata.resource_version or old.metadata.resource_version)
 
 
-def _check_size(obj: ObjectT) -> None:
-    if len(msgspec.json.encode(obj)) > MAX_OBJECT_BYTES:
+def _within_size_limit(key: str, obj: ObjectT, revision: int = 0) -> CacheEntry[ObjectT]:
+    entry = CacheEntry.of(key, obj, revision)
+    if len(entry.encoded) > MAX_OBJECT_BYTES:
         raise errors.too_large(f"an object may take at most {MAX_OBJECT_BYTES} bytes")
+    return entry

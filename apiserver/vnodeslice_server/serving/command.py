@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from typer import Option
+from typer.models import OptionInfo
 
 
 class LogLevel(enum.StrEnum):
@@ -14,6 +15,11 @@ class LogLevel(enum.StrEnum):
     info = "info"
     warning = "warning"
     error = "error"
+
+
+def _budget(text: str) -> OptionInfo:
+    option: OptionInfo = Option(min=0, help=text, rich_help_panel="Budgets")
+    return option
 
 
 def serve(
@@ -49,7 +55,22 @@ def serve(
     ] = 200,
     max_connections: Annotated[
         int, Option(min=1, help="The limit on open connections. Each watch needs one.")
-    ] = 30_000,
+    ] = 12_000,
+    budgets: Annotated[
+        bool,
+        Option(help="Refuse what exceeds a budget. The defaults fit in 2 GiB.", rich_help_panel="Budgets"),
+    ] = True,
+    max_rings: Annotated[int, _budget("Rings in all namespaces.")] = 500,
+    max_namespace_rings: Annotated[int, _budget("Rings in each namespace.")] = 200,
+    max_slices: Annotated[int, _budget("Slices in all namespaces.")] = 100_000,
+    max_namespace_slices: Annotated[int, _budget("Slices in each namespace.")] = 70_000,
+    max_members: Annotated[int, _budget("Places for Members in all namespaces.")] = 4_000,
+    max_namespace_members: Annotated[int, _budget("Places for Members in each namespace.")] = 3_000,
+    max_object_bytes: Annotated[int, _budget("The memory of unusually large objects in all namespaces.")] = 64
+    << 20,
+    max_namespace_object_bytes: Annotated[int, _budget("The same in each namespace.")] = 24 << 20,
+    max_watches: Annotated[int, _budget("Watches on each replica, besides two for each Member.")] = 500,
+    max_namespace_watches: Annotated[int, _budget("The same in each namespace.")] = 100,
     log_level: Annotated[
         LogLevel, Option(case_sensitive=False, help="The lowest level that is logged.")
     ] = LogLevel.info,
@@ -59,11 +80,19 @@ def serve(
 
     from vnodeslice._kube.errors import ConfigurationError
     from vnodeslice_certs import CertificateError
+    from vnodeslice_server.registry.budgets import Limit, Limits
     from vnodeslice_server.serving.options import Options
     from vnodeslice_server.serving.server import run
     from vnodeslice_server.storage.errors import UnknownFormat
 
     logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    limits = Limits(
+        rings=Limit(max_namespace_rings, max_rings),
+        slices=Limit(max_namespace_slices, max_slices),
+        members=Limit(max_namespace_members, max_members),
+        object_bytes=Limit(max_namespace_object_bytes, max_object_bytes),
+        watches=Limit(max_namespace_watches, max_watches),
+    )
     options = Options(
         bind_address=bind_address,
         secure_port=secure_port,
@@ -80,6 +109,7 @@ def serve(
         flow_control=flow_control,
         flow_control_seats=flow_control_seats,
         max_connections=max_connections,
+        limits=limits if budgets else Limits(),
     )
     try:
         uvloop.run(run(options))

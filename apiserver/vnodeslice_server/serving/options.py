@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from vnodeslice._kube.errors import ConfigurationError
+from vnodeslice_server.registry.budgets import Limits
 
 _ETCD_PORT = 2379
 
@@ -26,6 +27,7 @@ class Options:
     flow_control: bool
     flow_control_seats: int
     max_connections: int
+    limits: Limits
 
     def etcd_endpoints(self) -> list[str]:
         """Return each etcd server as host:port."""

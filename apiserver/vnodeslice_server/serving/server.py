@@ -23,6 +23,7 @@ from vnodeslice_server.balancer.election import Election
 from vnodeslice_server.balancer.heartbeat.steps import HEARTBEATS
 from vnodeslice_server.balancer.heartbeat_handler import HeartbeatHandler
 from vnodeslice_server.endpoints.router import router
+from vnodeslice_server.endpoints.watch_budget import WatchBudget
 from vnodeslice_server.filters.authentication import Authentication, Authenticator
 from vnodeslice_server.filters.authorization import Authorization, Authorizer
 from vnodeslice_server.filters.flow_control import ConfigController, FlowControl
@@ -33,11 +34,14 @@ from vnodeslice_server.filters.request_info import RequestInfoFilter
 from vnodeslice_server.filters.request_timeout import RequestTimeout
 from vnodeslice_server.filters.shutdown import ShutdownGate
 from vnodeslice_server.filters.work_estimator import WorkEstimator
+from vnodeslice_server.registry.budgets import Budgets
 from vnodeslice_server.registry.members import MEMBERS
+from vnodeslice_server.registry.object_budgets import ObjectBudgets
 from vnodeslice_server.registry.registry import Registry
 from vnodeslice_server.registry.rings import RINGS
 from vnodeslice_server.registry.slices import SLICES
 from vnodeslice_server.registry.strategy import Strategy
+from vnodeslice_server.reporting.budget_metrics import BudgetMetrics
 from vnodeslice_server.reporting.cache_metrics import CacheMetrics
 from vnodeslice_server.reporting.etcd_metrics import EtcdMetrics
 from vnodeslice_server.reporting.event_recorder import EventRecorder
@@ -136,15 +140,24 @@ class Server:
         rings.on_ring_event = events.record
         return [self._monitoring.run, events.run]
 
+    def _budgets(self) -> tuple[ObjectBudgets, WatchBudget]:
+        store, budgets = self._store, Budgets(self._options.limits)
+        objects, watches = ObjectBudgets(store.cache, budgets), WatchBudget(store.cache, budgets.watches)
+        store.add_observer(objects)
+        store.add_observer(watches)
+        BudgetMetrics(budgets, objects, self._monitoring.registry)
+        return objects, watches
+
     def _app(self) -> ASGIApp:
         store, authorize = self._store, Authorizer(self._kube_api).authorize
         health = health_routes(
             live={"ping": lambda: True},
             ready={"etcd": lambda: store.in_sync, "shutdown": lambda: not self._stopping.is_set()},
         )
-        registries = [Registry(strategy, store, self._kube_api.namespace_phase) for strategy in STRATEGIES]
+        objects, watches = self._budgets()
+        registries = [Registry(each, store, self._kube_api.namespace_phase, objects) for each in STRATEGIES]
         app: ASGIApp = router(
-            registries, HeartbeatHandler(store), authorize, [*health, *self._monitoring.routes]
+            registries, HeartbeatHandler(store), authorize, watches, [*health, *self._monitoring.routes]
         )
         resources = [HEARTBEATS.plural, *(strategy.info.plural for strategy in STRATEGIES)]
         in_request_order: list[Callable[[ASGIApp], ASGIApp]] = [

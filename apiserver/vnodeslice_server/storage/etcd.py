@@ -25,6 +25,7 @@ from vnodeslice_server.storage.records import (
     EtcdStatus,
     Guard,
     GuardedWrite,
+    NoneCreated,
     RangeResult,
     Record,
     prefix_end,
@@ -319,6 +320,14 @@ class Etcd:
 
     def _compare(self, guard: Guard) -> Any:
         compare, key = rpc.Compare, self._key(guard.key)
+        if isinstance(guard, NoneCreated):
+            return compare(
+                key=key,
+                range_end=self._key(prefix_end(guard.key)),
+                target=compare.CREATE,
+                result=compare.LESS,
+                create_revision=guard.after + 1,
+            )
         if isinstance(guard, Deleted):
             return compare(
                 key=key,

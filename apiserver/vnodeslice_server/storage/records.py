@@ -57,7 +57,14 @@ class Deleted(NamedTuple):
     create_revision: int
 
 
-Guard = Unchanged | Deleted
+class NoneCreated(NamedTuple):
+    """A guard that no existing key with the prefix `key` was created after this revision."""
+
+    key: str
+    after: int
+
+
+Guard = Unchanged | Deleted | NoneCreated
 
 
 @dataclass(frozen=True, slots=True)

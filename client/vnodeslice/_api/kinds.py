@@ -14,6 +14,7 @@ RING_LABEL = f"{GROUP}/ring"
 RETRY_ANNOTATION = f"{GROUP}/retry"  # On a slice, this asks the planner to stop holding it back.
 BOOKMARK_PERIOD_PARAMETER = "bookmarkPeriodMilliseconds"  # A watch with this gets bookmarks even if idle.
 MIN_BOOKMARK_MILLISECONDS = 250
+BUDGET_EXCEEDED = "BudgetExceeded"  # A refusal by a budget has a cause with this reason.
 MAX_SLICES = 65_536
 MAX_LISTED_SLICES = 512  # One load report lists at most so many slices.
 MAX_COST = 1e12

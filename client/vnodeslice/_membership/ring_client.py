@@ -98,6 +98,8 @@ class RingClient:
         try:
             await self._call("POST", "rings", body=ring)
         except ApiError as error:
+            if any(cause.get("reason") == kinds.BUDGET_EXCEEDED for cause in error.details.get("causes", ())):
+                raise NotYet(f"room to create the Ring: {error}") from None
             if error.code in (403, 404):
                 raise ConfigurationError(
                     f"create_ring=True cannot create the Ring: {error}. It needs the namespace, and the "

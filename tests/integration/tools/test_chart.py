@@ -100,6 +100,11 @@ def test_cert_manager_and_monitoring_add_what_their_overlays_hold(render, sandbo
     assert plain.keys() - chart == {("CronJob", "vnodeslice-renewal"), ("Job", "vnodeslice-certificates")}
 
 
+def test_the_servers_extra_flags_come_last(render):
+    server = render(server={"extraArgs": ["--max-members=8000"]})["Deployment", "vnodeslice"]
+    assert server["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--max-members=8000"
+
+
 def test_values_reach_every_pod_that_they_concern(render):
     scheduling = {"nodeSelector": {"pool": "system"}, "tolerations": [{"operator": "Exists"}]}
     objects = render(

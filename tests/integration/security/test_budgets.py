@@ -1,0 +1,126 @@
+"""Budgets on two real replicas, as a user meets them."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import API, Api, wait_for
+from tests.support.scrape import Scrape
+
+REPLICAS = ("server-0", "server-1")
+LIMITS = {"slices": 500, "members": 3, "watches": 2, "object-bytes": 300_000}
+
+
+@pytest.fixture(scope="module")
+def sandbox(new_module_sandbox):
+    flags = [f"--max-namespace-{name}={limit}" for name, limit in LIMITS.items()]
+    return new_module_sandbox(replicas=2, server_args=flags)
+
+
+@pytest.fixture
+def path(namespace):
+    return f"{API}/namespaces/{namespace}"
+
+
+@pytest.fixture
+def replica(sandbox):
+    with Api(sandbox, REPLICAS[0]) as api:
+        yield api
+
+
+def ring(name, slices=1, **metadata):
+    return {"metadata": {"name": name, **metadata}, "spec": {"slices": slices, "leaseDurationSeconds": 600}}
+
+
+def member(name):
+    return {"metadata": {"name": name}, "spec": {"ring": "web", "identity": name}}
+
+
+def heartbeat(api, path, registered, **spec):
+    reference = {key: registered["metadata"][key] for key in ("name", "uid")}
+    return api.create(f"{path}/heartbeats", {"spec": {"member": reference, **spec}})
+
+
+def used(sandbox, budget, namespace):
+    scrape = Scrape.of(sandbox, REPLICAS[0])
+    return scrape.sum("vnodeslice_budget_used", budget=budget, budget_namespace=namespace)
+
+
+def test_kubectl_shows_the_budget_its_usage_and_its_flag(sandbox, api, namespace, path):
+    api.create(f"{path}/rings", ring("first", 10))
+    manifest = "apiVersion: loadbalance.k8s.io/v1\nkind: Ring\nmetadata: {name: big}\nspec: {slices: 491}"
+    for verb in (["create"], ["create", "--dry-run=server"], ["apply", "--server-side"]):
+        result = sandbox.kubectl(*verb, "-n", namespace, "-f", "-", input=manifest, check=False)
+        assert "(Forbidden)" in result.stderr
+        assert (
+            'rings.loadbalance.k8s.io "big" is forbidden: exceeded quota: namespace-slices, requested: '
+            "slices=491, used: slices=10, limited: slices=500. The vnodeslice server's flag "
+            "--max-namespace-slices sets this budget"
+        ) in result.stderr
+    wait_for(lambda: used(sandbox, "slices", namespace) == 10, "the usage in the metrics")
+
+
+def test_concurrent_creates_on_two_replicas_do_not_overshoot(new_namespaces, sandbox):
+    def create(number, path):
+        with Api(sandbox, REPLICAS[number % 2]) as api:
+            return api.post(f"{path}/rings", json=ring(f"r{number}", 257)).status_code
+
+    with ThreadPoolExecutor(8) as pool:
+        for path in new_namespaces:
+            assert sorted(pool.map(create, range(8), [path] * 8)) == [201] + [403] * 7
+
+
+@pytest.fixture
+def new_namespaces(api):
+    made = (api.create("/api/v1/namespaces", {"metadata": {"generateName": "t-"}}) for _ in range(3))
+    return [f"{API}/namespaces/{each['metadata']['name']}" for each in made]
+
+
+def test_a_member_past_the_budget_is_told_to_wait_and_a_replacement_is_not(api, path):
+    api.create(f"{path}/rings", ring("web"))
+    first, *_ = (api.create(f"{path}/members", member(name)) for name in "abc")
+    refused = api.post(f"{path}/members", json=member("d"))
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "5")
+    assert "used: members=3, limited: members=3" in refused.json()["message"]
+    assert api.post(f"{path}/members", json=member("a")).status_code == 409, (
+        "a repeated create is no newcomer"
+    )
+    heartbeat(api, path, first, stopped=True)
+    api.create(f"{path}/members", member("d"))
+
+
+def test_other_watches_do_not_starve_a_member_and_it_leaves_none_behind(sandbox, replica, namespace, path):
+    def refusal(**params):
+        with replica.get(f"{path}/virtualnodeslices", params={"watch": "1", **params}, stream=True) as reply:
+            return reply.status_code == 429 and reply.json()["message"]
+
+    replica.create(f"{path}/rings", ring("web"))
+    registered = replica.create(f"{path}/members", member("a"))
+    values = ",".join(f"v{number}" for number in range(1_000))
+    assert "requested: watches=4" in refusal(labelSelector=f"a in ({values})")
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(replica.watch(f"{path}/rings"))
+        assert "--max-namespace-watches" in refusal()
+        assert refusal(fieldSelector="member=nobody")
+        stack.enter_context(replica.watch(f"{path}/virtualnodeslices", fieldSelector="member=a"))
+        own = stack.enter_context(replica.watch(f"{path}/members", fieldSelector="metadata.name=a"))
+        assert refusal(fieldSelector="member=a")
+        heartbeat(replica, path, registered, stopped=True)
+        assert [event["type"] for event in own][-1] == "DELETED"
+        wait_for(lambda: used(sandbox, "watches", namespace) == 2, "the Member's watches to end")
+    wait_for(lambda: used(sandbox, "watches", namespace) == 0, "all watches to end")
+
+
+def test_large_objects_are_refused_past_the_budget(api, path):
+    large = {"annotations": {"a": "x" * 100_000}}
+    api.create(f"{path}/rings", ring("web", **large))
+    slice_path = f"{path}/virtualnodeslices/web-00000"
+    wait_for(lambda: api.get(slice_path).ok, "the slice")
+    headers = {"Content-Type": "application/merge-patch+json"}
+    refused = api.patch(slice_path, json={"metadata": large}, headers=headers)
+    assert (refused.status_code, refused.json()["reason"]) == (403, "Forbidden")
+    assert "--max-namespace-object-bytes" in refused.json()["message"]
+    api.merge(f"{path}/rings/web", {"metadata": {"annotations": None}})
+    api.merge(slice_path, {"metadata": large})
