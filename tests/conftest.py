@@ -1,11 +1,14 @@
 """Fixtures for tests on a real control plane."""
 
 import contextlib
+import os
 import shutil
+import subprocess
 
 import pytest
 
 from tests.support import Api
+from tests.support.pipes import Pipe
 from vnodeslice_tools.sandbox import Sandbox
 
 
@@ -45,6 +48,24 @@ def new_sandbox(tmp_path_factory):
 def new_module_sandbox(tmp_path_factory):
     """Like `new_sandbox`, for a whole module. If the module overrides `sandbox`, `api` uses that one."""
     yield from _factory(tmp_path_factory)
+
+
+@pytest.fixture
+def piped():
+    """`piped(command, stdout, stderr, **variables)` starts a process that writes to these Pipes."""
+    with contextlib.ExitStack() as stack:
+
+        def start(command, stdout: Pipe, stderr: Pipe, **variables):
+            env = {**os.environ, "PYTHONUNBUFFERED": "", **variables}
+            process = subprocess.Popen(command, stdout=stdout.fd, stderr=stderr.fd, env=env)
+            for pipe in {stdout, stderr}:
+                pipe.handed_over()
+                stack.callback(pipe.close)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        yield start
 
 
 @pytest.fixture

@@ -510,5 +510,9 @@ _require(processing.process_resource_event, ["registry", "memories", "memobase",
 _require(queueing.watcher, ["resource", "namespace", "operator_indexed", "resource_indexed"])
 _require(indexing.index_resource, ["raw_event", "body", "memo", "memory", "logger"])
 _require(api.request, ["method", "context"])
+for _filter in logging.getLogger("vnodeslice").filters:  # It escapes users' text, and summarizes tracebacks.
+    log.addFilter(_filter)
+    loggers.logger.addFilter(_filter)
+
 for _wrapper in _wrappers:  # Nothing is replaced unless every check has passed.
     setattr(*_wrapper)

@@ -6,11 +6,16 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from vnodeslice import _clock
-from vnodeslice._kube.errors import printable
+from vnodeslice._log_records import EscapingFormatter, RecordFilter
+from vnodeslice._log_streams import queue_log_streams
 
 LIBRARY_LOGGER = logging.getLogger("vnodeslice")
 HANDLER_LOGGER = logging.getLogger("vnodeslice.handler")
+LIBRARY_LOGGER.addFilter(RecordFilter())
+HANDLER_LOGGER.addFilter(RecordFilter())
 
+_LAYOUT = "%(asctime)s %(levelname)s %(message)s"
+_CHECK_HANDLERS_SECONDS = 1.0
 _REPEAT_SAME_SECONDS = 30.0
 _REPEAT_CHANGED_SECONDS = 1.0
 
@@ -25,24 +30,31 @@ class WorkLogger(logging.LoggerAdapter[logging.Logger]):
         return msg, {**kwargs, "extra": {**(self.extra or {}), **(kwargs.get("extra") or {})}}
 
 
-class _Formatter(logging.Formatter):
-    """Our records can hold text from objects. Indenting further lines keeps it from forging a record."""
-
+class _Formatter(EscapingFormatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         if record.name == HANDLER_LOGGER.name and hasattr(record, "key"):
             record.message = f"{record.key!r}: {record.message}"
         return super().formatMessage(record)
 
-    def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        ours = record.name in (LIBRARY_LOGGER.name, HANDLER_LOGGER.name)
-        return "\n  ".join(map(printable, text.split("\n"))) if ours else text
 
-
-def log_to_stderr() -> None:
+def log_to_stderr(level: int | str = logging.INFO, layout: str = _LAYOUT) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    handler.setFormatter(_Formatter(layout))
+    handler.addFilter(RecordFilter())  # This is for the records of other loggers, such as asyncio's.
+    logging.basicConfig(level=level, handlers=[handler])
+    queue_log_streams()
+
+
+class LogStreams:
+    """A ticker's step that also queues the handlers which are added while a member runs."""
+
+    def __init__(self) -> None:
+        self._checked_at = -math.inf
+
+    def queue(self, now: float) -> None:
+        if now - self._checked_at >= _CHECK_HANDLERS_SECONDS:
+            self._checked_at = now
+            queue_log_streams()
 
 
 class RateLimitedWarning:

@@ -1,6 +1,5 @@
 """The audit log. Each write prints one audit.k8s.io/v1 Event, at the level Metadata, to standard output."""
 
-import contextlib
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -61,9 +60,8 @@ def format_event(scope: Scope, call: Call, audit_id: str, code: int, created: by
 
 
 def write(text: str) -> None:
-    # The request has already been served, so a closed standard output must not fail it.
-    with contextlib.suppress(OSError):
-        print(text + "\n", end="", flush=True)
+    """The `serve` command has put a queue behind standard output, so this neither blocks nor fails."""
+    print(text + "\n", end="")
 
 
 def _name_in(created: bytes) -> str:

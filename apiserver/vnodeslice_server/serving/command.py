@@ -1,7 +1,7 @@
 """The `serve` command. It imports the server only when it runs, so that other commands start quickly."""
 
 import enum
-import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -76,16 +76,22 @@ def serve(
     ] = LogLevel.info,
 ) -> None:
     """Run the API server of loadbalance.k8s.io/v1."""
+    # gRPC's C code would write to stderr past the log's queue. Its errors also reach the log as exceptions.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
     import uvloop
 
     from vnodeslice._kube.errors import ConfigurationError
+    from vnodeslice._log_streams import queued
+    from vnodeslice._logging import log_to_stderr
     from vnodeslice_certs import CertificateError
     from vnodeslice_server.registry.budgets import Limit, Limits
     from vnodeslice_server.serving.options import Options
     from vnodeslice_server.serving.server import run
     from vnodeslice_server.storage.errors import UnknownFormat
 
-    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log_to_stderr(log_level.upper(), "%(asctime)s %(levelname)s %(name)s: %(message)s")
+    sys.stdout = queued(sys.stdout, wait=False)  # This is the audit log.
     limits = Limits(
         rings=Limit(max_namespace_rings, max_rings),
         slices=Limit(max_namespace_slices, max_slices),

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics import disable_created_metrics
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from vnodeslice._api.kinds import API_VERSION
+from vnodeslice._log_queue import STDERR, STDOUT
+from vnodeslice._log_streams import dropped_lines
 from vnodeslice_server.filters.instrumentation import LATENCY_BUCKETS
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -50,6 +52,12 @@ class Monitoring:
         for name, seconds in self._expiries().items():
             expiry.add_metric([name], seconds)
         yield expiry
+        yield CounterMetricFamily(
+            "vnodeslice_log_lines_dropped", "Log lines that could not be written.", dropped_lines(STDERR)
+        )
+        yield CounterMetricFamily(
+            "vnodeslice_audit_lines_dropped", "Audit lines that could not be written.", dropped_lines(STDOUT)
+        )
 
     async def _serve(self, request: Request) -> Response:
         return Response(generate_latest(self.registry), media_type=_TEXT_FORMAT)

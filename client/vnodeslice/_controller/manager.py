@@ -31,12 +31,13 @@ from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Cancelled, Credentials
 from vnodeslice._kube.discovery import Discovery
-from vnodeslice._logging import RateLimitedWarning
+from vnodeslice._logging import LogStreams, RateLimitedWarning
 from vnodeslice._membership.deadline_guard import DeadlineGuard
 from vnodeslice._membership.driver import MemberDriver
 from vnodeslice._membership.health import HealthMonitor
 from vnodeslice._membership.heartbeat_thread import HeartbeatThread
 from vnodeslice._membership.list_priority import ListPriority
+from vnodeslice._membership.loop_monitor import LoopMonitor
 from vnodeslice._membership.ring_client import RingClient
 from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
 from vnodeslice._membership.status_log import StatusLog
@@ -75,7 +76,9 @@ class Manager:
         self._guard = guard = DeadlineGuard(machine.gate)
         self._monitor = HealthMonitor(machine)
         self._monitor.failing_singletons = self._failing_singletons
-        self._monitor.blocking_key, guard.loop_is_blocked = guard.blocking_key, self._monitor.loop_is_blocked
+        self._loop_monitor = LoopMonitor(guard.blocking_key)
+        self._monitor.culprit = self._loop_monitor.culprit
+        ticker.steps += [LogStreams().queue, self._loop_monitor.tick]
         ticker.steps += [self._monitor.assess, self._publish_watches]
         ticker.steps.append(Compactor(lambda: [each.store.cache for each in self.informers]).advance)
         self._dropped, self._dropped_warning = 0, RateLimitedWarning()
@@ -115,7 +118,7 @@ class Manager:
 
             address = settings.health_host, settings.health_port
             self._health = server.HealthServer(
-                machine, self.informers, self._monitor, self._status.waiting, *address
+                machine, self.informers, self._monitor, self._loop_monitor, self._status.waiting, *address
             )
             self.driver.observers.append(self._health.metrics.observe)
 
@@ -221,6 +224,7 @@ class Manager:
             guard = self._guard
             guard.start()
             stack.callback(guard.stop_if_idle)
+            stack.enter_context(self._loop_monitor.running())
             heartbeats = await stack.enter_async_context(
                 HeartbeatThread(
                     credentials,

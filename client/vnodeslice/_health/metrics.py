@@ -10,8 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from vnodeslice import _clock
 from vnodeslice._informer.dependency_watch import DependencyWatch
 from vnodeslice._informer.factory import InformerFactory
+from vnodeslice._log_queue import STDERR, STDOUT
+from vnodeslice._log_streams import dropped_lines
 from vnodeslice._membership.actions import Notification, SliceOpened
 from vnodeslice._membership.gate import Stage
+from vnodeslice._membership.loop_monitor import LoopMonitor
 from vnodeslice._membership.reported_queue import QueueStatus
 from vnodeslice._membership.state_machine import MemberStateMachine
 
@@ -20,7 +23,8 @@ _RECONCILE_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
 
 
 class Metrics:
-    def __init__(self, machine: MemberStateMachine, informers: InformerFactory) -> None:
+    def __init__(self, machine: MemberStateMachine, informers: InformerFactory, loop: LoopMonitor) -> None:
+        self._loop = loop
         self._machine = machine
         self._informers = informers
         self._queues: dict[str, QueueStatus] = {}
@@ -72,6 +76,16 @@ class Metrics:
             "vnodeslice_deadline_seconds",
             "Time left to the deadline, unless a heartbeat succeeds.",
             max(0.0, gate.lease.deadline - _clock.now()) if machine.registered else 0.0,
+        )
+        yield CounterMetricFamily(
+            "vnodeslice_event_loop_blocked_seconds",
+            "Time for which the event loop was blocked for seconds on end.",
+            self._loop.blocked_seconds,
+        )
+        yield CounterMetricFamily(
+            "vnodeslice_log_lines_dropped",
+            "Log lines that could not be written.",
+            dropped_lines(STDOUT) + dropped_lines(STDERR),
         )
         keys = GaugeMetricFamily("vnodeslice_queue_keys", "Keys, by state.", labels=["controller", "state"])
         failing = GaugeMetricFamily(

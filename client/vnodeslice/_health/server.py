@@ -16,6 +16,7 @@ from vnodeslice._kube.errors import ConfigurationError
 from vnodeslice._logging import RateLimitedWarning
 from vnodeslice._membership.gate import LEASE_NOT_RENEWED
 from vnodeslice._membership.health import HealthMonitor
+from vnodeslice._membership.loop_monitor import LoopMonitor
 from vnodeslice._membership.state_machine import MemberStateMachine
 
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
@@ -28,11 +29,12 @@ class HealthServer:
         machine: MemberStateMachine,
         informers: InformerFactory,
         monitor: HealthMonitor,
+        loop_monitor: LoopMonitor,
         waiting: RateLimitedWarning,
         host: str | None,
         port: int,
     ) -> None:
-        self.metrics = Metrics(machine, informers)
+        self.metrics = Metrics(machine, informers, loop_monitor)
         self._machine = machine
         self._informers = informers
         self._monitor = monitor

@@ -45,8 +45,6 @@ class DeadlineGuard:
         self._armed_for = math.inf
         self._warned_for = math.inf
         self._stopped = threading.Event()
-        self._blocking: RunningWork | None = None
-        self.loop_is_blocked: Callable[[float], bool] = lambda now: False
         gate.on_shut_down = self.update
 
     def start(self) -> None:
@@ -146,15 +144,7 @@ class DeadlineGuard:
             with self._lock:
                 if self._stacks is not None and self._armed_for == exit_at:
                     self._stacks.set(math.inf)
-        elif self.loop_is_blocked(now):
-            self._warn_of_blocked_loop()
         return warn_at
-
-    def _warn_of_blocked_loop(self) -> None:
-        for work in list(self._running):
-            if work.occupies_loop and work is not self._blocking:
-                self._blocking = work
-                log.error("The event loop is blocked, so no other key is served. %s", describe([work]))
 
 
 def end_process() -> NoReturn:

@@ -32,11 +32,13 @@ class HealthMonitor:
         self.failing_singletons: Callable[[float], Iterable[FailingKey]] = lambda now: ()
         self.dependency_watches: Callable[[], Iterable[InformerStore]] = tuple
         """This returns the watches on which some key depends."""
-        self.blocking_key: Callable[[], str] = lambda: ""
+        self.culprit: Callable[[], str] = lambda: ""
+        """This says what blocks the event loop, as the end of a sentence."""
         self.health = MemberHealth()
         self._machine = machine
         self._barrier = machine.slices.barrier
         self._assessed_at = -math.inf
+        self._blocked = math.inf, ""
         machine.report_health = self.report
 
     @property
@@ -51,16 +53,12 @@ class HealthMonitor:
         return health.stalled
 
     def report(self, now: float) -> MemberHealth:
-        if not self.loop_is_blocked(now):
+        if now - self._assessed_at < GRACE_SECONDS + _ASSESS_SECONDS:
             return self.health
-        why = f"its event loop has been blocked for over {GRACE_SECONDS:.0f} s"
-        key = self.blocking_key()
-        return replace(
-            self.health, stalled=f"{why}, by the work on {key!r}"[:MAX_TEXT_LENGTH] if key else why
-        )
-
-    def loop_is_blocked(self, now: float) -> bool:
-        return now - self._assessed_at >= GRACE_SECONDS + _ASSESS_SECONDS
+        if self._blocked[0] != self._assessed_at:  # A report that kept changing would keep being stored.
+            why = f"its event loop has been blocked for over {GRACE_SECONDS:.0f} s{self.culprit()}"
+            self._blocked = self._assessed_at, why[:MAX_TEXT_LENGTH]
+        return replace(self.health, stalled=self._blocked[1])
 
     def assess(self, now: float) -> None:
         if now - self._assessed_at < _ASSESS_SECONDS:

@@ -6,9 +6,12 @@ thread while that one runs can crash the process.
 
 import faulthandler
 import math
+import os
 import signal
+import stat
 import threading
 from contextlib import suppress
+from functools import cache
 
 from vnodeslice._membership.kernel_timer import KernelTimer
 
@@ -16,14 +19,23 @@ _SIGNAL_BELOW_RTMAX = 3
 _APART_SECONDS = 0.002  # The threads take turns, so that their lines do not mix.
 
 
+@cache
+def _stderr() -> int:
+    """A full pipe must not block the interrupted thread, so the pipe is opened again as non-blocking."""
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.fstat(2).st_mode):
+            return os.open("/proc/self/fd/2", os.O_WRONLY | os.O_NONBLOCK)
+    return 2
+
+
 class StackTimers:
-    """The caller must hold a lock around each call."""
+    """Only one thread at a time may call it."""
 
     def __init__(self) -> None:
         self._signal = signal.SIGRTMAX - _SIGNAL_BELOW_RTMAX
         self._timers: dict[int, KernelTimer] = {}
         self._at = math.inf
-        faulthandler.register(self._signal, file=2, all_threads=False)
+        faulthandler.register(self._signal, file=_stderr(), all_threads=False)
 
     def add_this_thread(self) -> None:
         with suppress(OSError):  # The stacks are only a help, so work goes on if no timer is left.

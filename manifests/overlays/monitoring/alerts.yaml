@@ -115,6 +115,12 @@ spec:
           annotations:
             summary: "{{ $value | humanizePercentage }} of heartbeats fail."
             description: Members may lose their leases. Check etcd, flow control and the server's CPU.
+        - alert: VnodesliceAuditLinesDropped
+          expr: increase(vnodeslice_audit_lines_dropped_total[15m]) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} has dropped audit lines."
+            description: Its standard output is not being read, so writes go unrecorded. Check the node's log collector and disk.
         - alert: VnodesliceCertificateExpiring
           expr: min by (certificate) (vnodeslice_certificate_expiration_timestamp_seconds) - time() < 21 * 86400
           for: 10m

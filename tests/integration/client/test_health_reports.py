@@ -114,7 +114,7 @@ async def test_a_blocked_event_loop_makes_the_ring_not_ready_and_its_key_is_name
     async with member.hold("any/key", wait=True):
         wait_for(lambda: condition(env, "Ready", "True"), "the Ring to be ready")
         message = wait_for(lambda: condition(env, "Ready", "False"), "the report")["message"]
-        wait_for(lambda: "'any/key' is at:" in caplog.text, "the stack in the log")
+        wait_for(lambda: "'any/key'. Its thread is at:" in caplog.text, "the stack in the log")
     assert "event loop has been blocked for over 2 s, by the work on 'any/key'" in message
 
 
