@@ -114,6 +114,7 @@ while True:
 
 def test_a_forked_child_writes_all_its_own_lines_and_none_of_its_parents(run):
     program = """
+warnings.simplefilter("ignore")  # From 3.12 on, Python warns of a fork in a process with threads.
 for number in range(5_000):
     log.info("parent")
 if (child := os.fork()) == 0:
