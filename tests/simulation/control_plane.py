@@ -14,7 +14,9 @@ from tests.support.model_etcd import ModelEtcd
 from tests.support.model_registry import CALLER, STAMP, create_write, delete_write
 from vnodeslice._api.kinds import RETRY_ANNOTATION, Heartbeat, Member, Ring, VirtualNodeSlice
 from vnodeslice._api.meta import ObjectMeta
+from vnodeslice._kube.errors import ApiError
 from vnodeslice_server.balancer.actions import ApplyReports, CommitWrites, ReadMember, RenewLease, SyncCache
+from vnodeslice_server.balancer.heartbeat.departures import Departures
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan.phases import AsOf
@@ -32,8 +34,6 @@ from vnodeslice_server.storage.raft_terms import RaftTermTracker
 from vnodeslice_server.storage.records import EtcdLease, with_metadata
 from vnodeslice_server.storage.watchers import Watcher
 
-GONE = "gone"
-"""The answer to a heartbeat whose Member no longer exists."""
 _ETCD_MEMBERS = (1, 2, 3)
 _CREATE_ATTEMPTS = 8
 _COMMIT_TIMEOUT_SECONDS = 0.3
@@ -237,8 +237,8 @@ class Replica:
         self.cache = _SharedCache(plane.decoded)
         self.etcd_watch = Stream(self._sim, plane.model.log, self._apply)
         self.views = RingViews(self.cache, lambda key: self._plan_soon(0.02))
-        self.reports = MemberReports(self.cache)
-        self.cache.observers.append(self.reports)
+        self.reports, self.departures = MemberReports(self.cache), Departures()
+        self.cache.observers += [self.reports, self.departures]
         self.lost_until = 0.0
         self._plan_at, self._in_round = math.inf, False
         self._syncs = []  # For each SyncCache in progress, the revision that it waits for and its callback.
@@ -254,27 +254,30 @@ class Replica:
         return self.views in self.cache.observers
 
     def start_planning(self):
-        self.cache.observers[:] = [self.reports, self.views]
+        self.cache.observers[:] = [self.reports, self.departures, self.views]
         self.views.restart(self._sim.now)
         self._plan_soon(0)
 
     def stop_planning(self):
-        self.cache.observers[:] = [self.reports]
+        self.cache.observers[:] = [self.reports, self.departures]
 
     def heartbeat(self, spec, answer):
-        """Answer with a HeartbeatStatus, with GONE after a 410 or a completed stop, or None on failure."""
+        """Answer with a HeartbeatStatus, with the ApiError of a 410, or with None on failure."""
 
         def respond(outcome):
             if isinstance(outcome, Heartbeat):
-                self._sim.send(answer, GONE if spec.stopped else outcome.status)
+                self._sim.send(answer, outcome.status)
             else:
-                self._sim.send(answer, GONE if outcome is GONE else None)
+                self._sim.send(answer, None if outcome is _FAILED else outcome)
 
         heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
-        self._drive(heartbeat_steps(heartbeat, CALLER, self.cache, self.reports, self._sim.now), respond)
+        self._drive(
+            heartbeat_steps(heartbeat, CALLER, self.cache, self.reports, self.departures, self._sim.now),
+            respond,
+        )
 
     def _drive(self, steps, finish, sent=None):
-        """Run `steps` on simulated time, and call `finish` with their result, with GONE, or with _FAILED."""
+        """Run `steps` on simulated time, and call `finish` with their result, an ApiError or _FAILED."""
 
         def resume(result=None):
             if result is _FAILED:
@@ -290,7 +293,7 @@ class Replica:
             finish(_FAILED)
         except StatusError as error:
             assert error.code == 410, error
-            finish(GONE)
+            finish(ApiError(error.code, error.reason, details=error.details))
         else:
             self._perform(action, _once(resume))
 

@@ -15,7 +15,7 @@ class LostNodeRun(Run):
     def __init__(self, seed, *, per_request):
         super().__init__(seed)
         sim = self.sim
-        self.injecting_faults = self.busy = False
+        self.injecting_faults = self.busy = self.released_server = False
         sim.loss = sim.delay = sim.repeat = self.writing = self.uncancellable = self.slow = 0
         self.watch_lag = self.read_lag = 0
         self.work_seconds, self.slice_watch_lags, self.related = 0.3, [0], None

@@ -4,11 +4,12 @@ import math
 from collections import deque
 from functools import partial
 
-from tests.simulation.control_plane import GONE
+from msgspec.structs import replace
+
 from tests.simulation.related import QUERIES, RelatedReads
 from tests.simulation.simulator import Stream
 from tests.simulation.slice_watch import SliceWatch
-from vnodeslice._api.kinds import MemberSpec
+from vnodeslice._api.kinds import HeartbeatStatus, MemberSpec
 from vnodeslice._api.ranges import EVERYTHING
 from vnodeslice._informer.store import InformerStore
 from vnodeslice._kube.errors import ApiError, Unreachable
@@ -162,7 +163,8 @@ class Process:
             case actions.StartWatches():
                 self._start_slice_watch(action)
             case actions.StopWatches():
-                self.slice_stream.open = False
+                if self.slice_stream:
+                    self.slice_stream.open = False
             case actions.ReconnectWatches():
                 self._watch_id = None
                 self._slice_watch.reconnect()
@@ -416,13 +418,22 @@ class Process:
         if attempt not in self._attempts:
             return
         self._attempts.remove(attempt)
-        outcome = ApiError(410, "Gone") if status is GONE else status or _TIMED_OUT
+        outcome = status or _TIMED_OUT
+        if self.run.released_server:
+            outcome = _as_released(outcome)
         late = self.now >= self._heartbeats.lease.stop_at > -math.inf
         if answer := self._heartbeats.finish(attempt, outcome, self.now):
             self.run.late_renewals += late
             needless = self._heartbeats.take_needless()
             self._attempts = [each for each in self._attempts if each not in needless]
             self.sim.after(0, self.loop, lambda: self.machine.heartbeat_answered(answer, self.now))
+
+
+def _as_released(answer):
+    """Leave out what a server of version 0.1.0 does not say."""
+    if isinstance(answer, HeartbeatStatus):
+        return replace(answer, slices_resource_version="")
+    return ApiError(answer.code, answer.reason) if isinstance(answer, ApiError) else answer
 
 
 def _nothing():

@@ -45,6 +45,7 @@ class Run:
         self._scale = 2 if self.by_load else 1
         self.objects = Objects([f"ns/{seed}-{number}" for number in range(self._scale * rng.randint(2, 5))])
         self.filtering = seed % 5 == 4  # Members send a shardSelector, and the server applies it.
+        self.released_server = seed % 9 == 8  # Members need a watch on their Member.
         self.plane = ControlPlane(sim)
         self.plane.service.per_request = sim.chance(0.5)
         self.processes = {}  # The keys are identities.

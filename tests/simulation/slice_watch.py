@@ -1,10 +1,12 @@
-"""A simulated process's watches on its slices and its Member. One stream stands for both."""
+"""A simulated process's watch on its slices. The stream also has the changes of its Member.
+
+With a watch on the Member, those stand for its events, and otherwise for the bookmarks that announce them.
+"""
 
 from tests.simulation.simulator import Stream
 from vnodeslice._api.kinds import Member
 
 _BOOKMARK = "BOOKMARK"
-_TIMEOUT_SECONDS = 20
 
 
 class SliceWatch:
@@ -12,7 +14,9 @@ class SliceWatch:
 
     def __init__(self, process, action):
         self._process, self._sim, self._machine = process, process.sim, process.machine
-        self._monitor, self._bookmark_seconds = process.machine.slice_watch, action.bookmark_seconds
+        self._monitor, self._watches_member = process.machine.slice_watch, bool(action.member_timing)
+        self._bookmark_seconds = self._monitor.opening()
+        self._timeout_seconds = action.slice_timing.timeout_seconds
         self._replica = self._opening = None
         self._version = 0
         events, listeners = process.plane.watch(action.name)
@@ -38,7 +42,7 @@ class SliceWatch:
             self._replica = replica
             self._monitor.progressed(self._version, self._process.now)
             self.stream.notify()
-            seconds = _TIMEOUT_SECONDS * self._sim.between(0.7, 1.3)
+            seconds = self._timeout_seconds * self._sim.between(0.7, 1.3)
             self._sim.after(seconds, self._process.loop, timed_out)
 
         def timed_out():
@@ -74,10 +78,15 @@ class SliceWatch:
             events = list({(obj.kind, obj.metadata.name): (change, obj) for change, obj in events}.values())
         machine, process = self._machine, self._process
         for change, obj in events:
-            if self.stream.open:
-                changed = machine.member_changed if isinstance(obj, Member) else machine.slice_changed
-                changed(obj, process.now, deleted=change == "DELETED")
-                process.perform_actions()
+            if not self.stream.open:
+                break
+            if not isinstance(obj, Member):
+                machine.slice_changed(obj, process.now, deleted=change == "DELETED")
+            elif self._watches_member:
+                machine.member_changed(obj, process.now, deleted=change == "DELETED")
+            elif change == "DELETED" or obj.status.phase != "Active":
+                self._monitor.member_changed(process.now)
+            process.perform_actions()
         self._version = max(self._version, *versions)
         if self._replica is not None:
             self._monitor.progressed(self._version, process.now)

@@ -24,6 +24,7 @@ from vnodeslice._api.kinds import (
 )
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.balancer.heartbeat import handoff_reports
+from vnodeslice_server.balancer.heartbeat.departures import Departures
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.planner import plan
@@ -45,7 +46,8 @@ class ModelRing:
         self.cache.reset([], [], 1, 0)
         self.views = RingViews(self.cache, lambda key: None)
         self.reports = MemberReports(self.cache)
-        self.cache.observers += [self.views, self.reports]
+        self.departures = Departures()
+        self.cache.observers += [self.views, self.reports, self.departures]
         self.now = 1000.0
         self.grants = 0
         self.doubt_until = 0.0

@@ -17,6 +17,7 @@ from vnodeslice_server.balancer.actions import (
     SyncCache,
 )
 from vnodeslice_server.balancer.driver import drive
+from vnodeslice_server.balancer.heartbeat.departures import Departures
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.heartbeat.steps import heartbeat_steps
 from vnodeslice_server.balancer.plan.phases import AsOf
@@ -34,6 +35,8 @@ class HeartbeatHandler:
         self._reports = MemberReports(store.cache)
         self._reports.restart(time.monotonic())
         store.add_observer(self._reports)
+        self.departures = Departures()
+        store.add_observer(self.departures)
         self._renewing: set[int] = set()
         self._reporting: dict[str, asyncio.Task[None]] = {}
 
@@ -41,7 +44,9 @@ class HeartbeatHandler:
         self, heartbeat: Heartbeat, caller: Caller, release_seats: Callable[[], None] = lambda: None
     ) -> Heartbeat:
         """`release_seats` is called before a wait for etcd that should not delay other heartbeats."""
-        steps = heartbeat_steps(heartbeat, caller, self._store.cache, self._reports, time.monotonic())
+        steps = heartbeat_steps(
+            heartbeat, caller, self._store.cache, self._reports, self.departures, time.monotonic()
+        )
         return await drive(steps, partial(self._perform, release_seats))
 
     async def _perform(self, release_seats: Callable[[], None], action: Action) -> Any:

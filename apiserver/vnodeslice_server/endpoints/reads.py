@@ -1,10 +1,12 @@
 """The handlers of get, list and watch."""
 
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from vnodeslice_server.balancer.heartbeat.departures import Departures
 from vnodeslice_server.endpoints import continuation, read_options
 from vnodeslice_server.endpoints.continuation import Continuation
 from vnodeslice_server.endpoints.negotiation import Shape, negotiate
@@ -14,7 +16,9 @@ from vnodeslice_server.endpoints.responses import ChunkedResponse
 from vnodeslice_server.endpoints.watch_budget import WatchBudget
 from vnodeslice_server.endpoints.watch_stream import WatchResponse
 from vnodeslice_server.machinery import errors
+from vnodeslice_server.registry.members import MEMBERS
 from vnodeslice_server.registry.registry import Registry
+from vnodeslice_server.registry.slices import MEMBER_FIELD
 from vnodeslice_server.storage.errors import TooOld
 from vnodeslice_server.storage.records import ObjectT
 from vnodeslice_server.storage.store import ListResult
@@ -47,11 +51,21 @@ async def list_(registry: Registry[ObjectT], request: Request) -> Response:
     return ChunkedResponse(renderer.listing(metadata, listing.batches), renderer.format.media_type)
 
 
-async def watch(registry: Registry[ObjectT], request: Request, budget: WatchBudget | None = None) -> Response:
+async def watch(
+    registry: Registry[ObjectT], request: Request, budget: WatchBudget, departures: Departures
+) -> Response:
     call = Call.of(request.scope)
     selection = read_options.selection(registry.strategy.stored, call.info.namespace, call.query)
     options = read_options.watch_options(call.query)
-    return WatchResponse(registry.store, selection, options, renderer_for(registry, request, "watch"), budget)
+    response = WatchResponse(
+        registry.store, selection, options, renderer_for(registry, request, "watch"), budget
+    )
+    field, name = selection.index_term() or ("", "")
+    if options.bookmark_seconds and field == MEMBER_FIELD:
+        response.listen_to_member = partial(
+            departures.listening, MEMBERS.stored.key(selection.namespace, name)
+        )
+    return response
 
 
 async def list_objects(registry: Registry[ObjectT], call: Call) -> tuple[dict[str, Any], ListResult[ObjectT]]:

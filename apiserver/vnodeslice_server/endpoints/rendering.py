@@ -9,6 +9,7 @@ from msgspec import Raw
 from msgspec.json import encode
 from starlette.responses import Response
 
+from vnodeslice._api.kinds import MEMBER_CHANGED_ANNOTATION
 from vnodeslice._api.meta import ObjectMeta
 from vnodeslice_server.endpoints import tables
 from vnodeslice_server.endpoints.negotiation import JSON, Format
@@ -74,8 +75,11 @@ class Renderer(Generic[ObjectT]):
             line = event.encodings[cache_key] = _line(change, self._single(event.shown(change)))
         return line
 
-    def bookmark(self, revision: int, *, ends_initial_events: bool = False) -> bytes:
-        annotations = {INITIAL_EVENTS_END: "true"} if ends_initial_events else {}
+    def bookmark(
+        self, revision: int, *, ends_initial_events: bool = False, member_changed: bool = False
+    ) -> bytes:
+        flags = {INITIAL_EVENTS_END: ends_initial_events, MEMBER_CHANGED_ANNOTATION: member_changed}
+        annotations = {name: "true" for name, is_set in flags.items() if is_set}
         metadata = ObjectMeta(resource_version=str(revision), annotations=annotations)
         info = self._strategy.info
         empty = encode({"apiVersion": info.api_version, "kind": info.kind, "metadata": metadata})

@@ -39,7 +39,7 @@ class _ResourceDispatcher:
         verbs: dict[str, Callable[[Registry[Any], Request], Awaitable[Response]]] = {
             "get": reads.get,
             "list": reads.list_,
-            "watch": partial(reads.watch, budget=watches),
+            "watch": partial(reads.watch, budget=watches, departures=heartbeats.departures),
             "create": writes.create,
             "update": writes.update,
             "patch": partial(writes.patch, authorize=authorize),

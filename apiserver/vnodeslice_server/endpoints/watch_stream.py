@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import starmap
 from typing import Generic
 
@@ -54,6 +54,10 @@ class WatchResponse(Response, Generic[ObjectT]):
         self._woken: asyncio.Future[None] | None = None
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
+        self._member_changed = False
+        self.listen_to_member: Callable[[Callable[[], None]], contextlib.AbstractContextManager[object]]
+        self.listen_to_member = contextlib.nullcontext
+        """A member's watch on its slices gets an annotated bookmark when its Member changes."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._call = send, Call.of(scope)
@@ -101,7 +105,8 @@ class WatchResponse(Response, Generic[ObjectT]):
 
                 watcher.on_event, watcher.on_close = self._wake, on_close
                 try:
-                    yield
+                    with self.listen_to_member(self._on_member_changed):
+                        yield
                 finally:
                     watcher.close()  # Closing reschedules the timeout, which fails outside its block.
         except TimeoutError:
@@ -129,12 +134,15 @@ class WatchResponse(Response, Generic[ObjectT]):
                         await asyncio.sleep(min(_MAX_BATCH_SECONDS, watchers * _BATCH_SECONDS_PER_WATCHER))
                 elif self._unsent:
                     await self._flush()
-                elif self._loop.time() >= bookmark_at - _TIMER_SLACK_SECONDS:
+                elif self._member_changed or self._loop.time() >= bookmark_at - _TIMER_SLACK_SECONDS:
                     # No event is queued, so the client has every event up to the cache's revision.
                     revision = self._store.cache.revision
                     if bookmarks and (revision > sent_revision or self._options.bookmark_seconds):
                         sent_revision = max(sent_revision, revision)
-                        self._unsent.append(renderer.bookmark(sent_revision))
+                        self._unsent.append(
+                            renderer.bookmark(sent_revision, member_changed=self._member_changed)
+                        )
+                    self._member_changed = False
                     timer.cancel()
                     bookmark_at = self._next_bookmark()
                     timer = self._loop.call_at(bookmark_at, self._wake)
@@ -143,6 +151,10 @@ class WatchResponse(Response, Generic[ObjectT]):
                     await self._woken
         finally:
             timer.cancel()
+
+    def _on_member_changed(self) -> None:
+        self._member_changed = True
+        self._wake()
 
     def _wake(self) -> None:
         if self._woken is not None and not self._woken.done():

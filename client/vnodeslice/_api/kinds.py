@@ -15,6 +15,7 @@ RETRY_ANNOTATION = f"{GROUP}/retry"  # On a slice, this asks the planner to stop
 BOOKMARK_PERIOD_PARAMETER = "bookmarkPeriodMilliseconds"  # A watch with this gets bookmarks even if idle.
 MIN_BOOKMARK_MILLISECONDS = 250
 BUDGET_EXCEEDED = "BudgetExceeded"  # A refusal by a budget has a cause with this reason.
+MEMBER_CHANGED_ANNOTATION = f"{GROUP}/member-changed"  # On a bookmark, this asks for a heartbeat at once.
 MAX_SLICES = 65_536
 MAX_LISTED_SLICES = 512  # One load report lists at most so many slices.
 MAX_COST = 1e12
@@ -492,12 +493,20 @@ class HeartbeatStatus(Model, frozen=True, kw_only=True):
             "attempt has lately been the only one answered. It is lower the more members the server has."
         ),
     ] = 0
+    interval_milliseconds: Annotated[
+        int,
+        Meta(
+            description="How long the server would like the member to wait between renewals, as far as its "
+            "lease allows. It is longer the more members the server has."
+        ),
+    ] = 0
 
 
 class Heartbeat(Object, frozen=True, kw_only=True):
     """A Heartbeat renews a Member's lease and carries its reports. It is never stored.
 
-    The answer 410 means that the Member is gone or evicted for good.
+    The answer 410 means that the Member is gone or evicted for good. If it has the cause MemberDeleted or
+    RingDeleted, the member was asked to leave, and should not register again.
     """
 
     spec: Annotated[HeartbeatSpec, Meta(description="The renewal and the reports.")]

@@ -21,7 +21,7 @@ class State(Enum):
     ACTIVE = "taking part in the ring"
     LEAVING = "handing its slices over"
     STOPPING = "telling the server that all its work has stopped"
-    EXPIRED = "finding out whether its Member expired or was deleted"
+    EXPIRED = "finding out from a server of version 0.1.0 whether its Member expired or was deleted"
     RELEASING = "waiting for its remaining work to end"
     LEFT = "finished"
 
@@ -87,12 +87,13 @@ HeartbeatAction = StartHeartbeats | SetReports | StopHeartbeats
 
 @dataclass(frozen=True)
 class StartWatches:
-    """Watch the slices of the Member with this name, and the Member itself."""
+    """Watch the slices of the Member with this name and, given `member_timing`, the Member itself."""
 
     name: str
     slice_timing: WatchTiming
-    member_timing: WatchTiming
-    bookmark_seconds: float  # The watch on the slices asks for a bookmark this often.
+    silence_seconds: float  # The watch on the slices fails if it is silent for this long.
+    member_timing: WatchTiming | None
+    created_version: int | None  # The Member had no slices at this version, so no list is needed.
 
 
 class ReconnectWatches:
@@ -108,7 +109,7 @@ class ResumeMemberWatch:
 
 
 class StopWatches:
-    """Stop watching the slices and the Member."""
+    """Stop the watches, if they were started."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class MemberDriver:
         self.ring_checks: list[Callable[[kinds.RingSpec], None]] = []
         """Each of these raises ConfigurationError if the member must not join a Ring with that spec."""
         self.watches: list[CollectionWatch] = []
-        """These are the watch on the member's slices, and the watch on its Member."""
+        """These are the watch on the member's slices and, with a server of version 0.1.0, its Member."""
         self._machine = machine
         self._ticker = ticker
         self._informers = informers
@@ -165,26 +165,24 @@ class MemberDriver:
             path = kinds.resource_path(plural, self._client.namespace)
             return ListTarget(f"{kinds.API_VERSION}/{plural}", path, field_selector=selector)
 
-        def progressed() -> None:
-            if isinstance(position := self.watches[0].store.position, int):
-                monitor.progressed(position, _clock.now())
-
         transport, monitor = self._client.transport, self._machine.slice_watch
-        self.watches = [
-            CollectionWatch(
-                MonitoredTransport(transport, action.bookmark_seconds, progressed, monitor.closed),
-                target("virtualnodeslices", f"member={action.name}"),
-                self._slice_changed,
-                timing=action.slice_timing,
-                on_status=lambda healthy: self._machine.slice_watch_changed(_clock.now(), healthy=healthy),
+        slices: CollectionWatch = CollectionWatch(
+            MonitoredTransport(
+                transport, monitor, action.silence_seconds, lambda: slices.store.position, self._ticker.wake
             ),
-            CollectionWatch(
-                transport,
-                target("members", f"metadata.name={action.name}"),
-                self._member_changed,
-                timing=action.member_timing,
-            ),
-        ]
+            target("virtualnodeslices", f"member={action.name}"),
+            self._slice_changed,
+            timing=action.slice_timing,
+            on_status=lambda healthy: self._machine.slice_watch_changed(_clock.now(), healthy=healthy),
+        )
+        if action.created_version and (listing := slices.store.begin_list(_clock.now())):
+            slices.store.finish_list(listing, action.created_version)
+        self.watches = [slices]
+        if action.member_timing:
+            own = target("members", f"metadata.name={action.name}")
+            self.watches.append(
+                CollectionWatch(transport, own, self._member_changed, timing=action.member_timing)
+            )
         for watch in self.watches:
             watch.start()
 

@@ -20,7 +20,7 @@ from vnodeslice._api.kinds import (
 from vnodeslice._kube.backoff import backoff, retry_after
 from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice._membership.hedging import MAX_HEDGES, HeartbeatHedging, HedgedCall
-from vnodeslice._membership.lease import RENEW_FRACTION, Lease
+from vnodeslice._membership.lease import Lease, renewal_interval
 
 MAX_REPORTS = 128  # Each report costs an etcd transaction, and the heartbeat's answer waits for them.
 _REPEAT_SECONDS = 1.0
@@ -72,6 +72,7 @@ class Gone:
     """The registration no longer exists, so no further heartbeat is sent for it."""
 
     uid: str
+    why_deleted: str = ""  # This is the cause that the server names if the member was asked to leave.
 
 
 class HeartbeatScheduler:
@@ -158,7 +159,7 @@ class HeartbeatScheduler:
             return None
         if _has_code(outcome, 410) or (attempt.spec.stopped and not isinstance(outcome, Exception)):
             self.gone = True
-            return Gone(self.member.uid)
+            return Gone(self.member.uid, _why_deleted(outcome))
         if isinstance(outcome, Exception):
             self._failed(attempt, outcome, now)
             return None
@@ -177,7 +178,8 @@ class HeartbeatScheduler:
         self.hedging.server_limit = outcome.max_hedges or MAX_HEDGES
         # An answer says nothing about the hedges that were sent after its own attempt.
         lease.renewed(attempt.sent_at, outcome.lease_duration_seconds or lease.duration)
-        self.renew_at = attempt.sent_at + lease.duration * RENEW_FRACTION * self._rng.uniform(0.9, 1.0)
+        interval = renewal_interval(lease.duration, outcome.interval_milliseconds / 1000)
+        self.renew_at = attempt.sent_at + interval * self._rng.uniform(0.9, 1.0)
         # Whatever killed one connection may have killed those of the watches, even if a hedge got through.
         if (
             self._lost_connection
@@ -242,6 +244,13 @@ class HeartbeatScheduler:
         )
         for key, due in self._due.items():
             self._due[key] = min(due, now + _REPEAT_FAILED_SECONDS)
+
+
+def _why_deleted(outcome: object) -> str:
+    match outcome:
+        case ApiError(details={"causes": [{"reason": str(reason)}, *_]}):
+            return reason
+    return ""
 
 
 def _has_code(outcome: object, code: int) -> bool:

@@ -2,7 +2,7 @@
 
 The times are fractions of the lease duration, counted from the moment when the heartbeat was *sent*:
 
-    0          0.25            0.7                  0.9              1
+    0          0.25 to 0.45    0.7                  0.9              1
     sent ───── next heartbeat ─ work is cancelled ── deadline ─────── etcd may expire the lease
 """
 
@@ -11,6 +11,14 @@ import math
 RENEW_FRACTION = 0.25
 STOP_FRACTION = 0.7
 DEADLINE_FRACTION = 0.9  # The rest is the margin for clocks that run at different rates.
+_LATEST_RENEW_FRACTION = 0.45
+_SECONDS_TO_RENEW = 3.0  # A late heartbeat still leaves this much time, which outlasts an etcd election.
+
+
+def renewal_interval(duration: float, wanted: float = 0.0) -> float:
+    """A server with many members wants them to renew later, which leaves less time to outlast an outage."""
+    latest = min(duration * _LATEST_RENEW_FRACTION, duration * STOP_FRACTION - _SECONDS_TO_RENEW)
+    return max(duration * RENEW_FRACTION, min(wanted, latest))
 
 
 class Lease:

@@ -1,47 +1,65 @@
-"""Asks for regular bookmarks on a watch, and tells when that watch opens, delivers something and closes."""
+"""Asks for regular bookmarks on a member's watch on its slices, and tells a WatchMonitor what happens."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from vnodeslice._api.kinds import BOOKMARK_PERIOD_PARAMETER
+from vnodeslice import _clock
+from vnodeslice._api.kinds import BOOKMARK_PERIOD_PARAMETER, MEMBER_CHANGED_ANNOTATION
 from vnodeslice._kube.connection import LineStream, Params, Transport
+from vnodeslice._membership.watch_monitor import WatchMonitor
+
+_MEMBER_CHANGED = MEMBER_CHANGED_ANNOTATION.encode()
 
 
 class MonitoredTransport:
+    """A watch that is silent for `silence_seconds` fails, however long it was meant to last."""
+
     def __init__(
         self,
         transport: Transport,
-        bookmark_seconds: float,
-        on_progress: Callable[[], None],
-        on_close: Callable[[], None],
+        monitor: WatchMonitor,
+        silence_seconds: float,
+        position: Callable[[], object],
+        wake: Callable[[], None],
     ) -> None:
         self._transport = transport
-        self._params = {BOOKMARK_PERIOD_PARAMETER: round(1000 * bookmark_seconds)}
-        self._on_progress = on_progress
-        self._on_close = on_close
+        self._monitor = monitor
+        self._silence_seconds = silence_seconds
+        self._position = position
+        self._wake = wake
 
     async def request(self, method: str, path: str, **options: Any) -> bytes:
         return await self._transport.request(method, path, **options)
 
     @asynccontextmanager
     async def stream(
-        self, path: str, *, params: Params | None = None, **options: Any
+        self, path: str, *, params: Params | None = None, read_timeout: float, **options: Any
     ) -> AsyncIterator[LineStream]:
-        async with self._transport.stream(
-            path, params={**(params or {}), **self._params}, **options
-        ) as lines:
+        params = {**(params or {}), BOOKMARK_PERIOD_PARAMETER: round(1000 * self._monitor.opening())}
+        timeout = min(read_timeout, self._silence_seconds)
+        async with self._transport.stream(path, params=params, read_timeout=timeout, **options) as lines:
             try:
-                yield _MonitoredLines(lines, self._on_progress)
+                yield _MonitoredLines(lines, self)
             finally:
-                self._on_close()
+                self._monitor.closed()
+
+    async def read(self, lines: LineStream) -> list[bytes]:
+        # A reader that asks for more has applied all that came before.
+        if isinstance(position := self._position(), int):
+            self._monitor.progressed(position, _clock.now())
+        batch = await lines.batch()
+        # A slice that has the same text in it only causes one more heartbeat.
+        if any(_MEMBER_CHANGED in line for line in batch):
+            self._monitor.member_changed(_clock.now())
+            self._wake()
+        return batch
 
 
 class _MonitoredLines:
-    def __init__(self, lines: LineStream, on_progress: Callable[[], None]) -> None:
+    def __init__(self, lines: LineStream, transport: MonitoredTransport) -> None:
         self._lines = lines
-        self._on_progress = on_progress
+        self._transport = transport
 
     async def batch(self) -> list[bytes]:
-        self._on_progress()  # A reader that asks for more has applied all that came before.
-        return await self._lines.batch()
+        return await self._transport.read(self._lines)

@@ -1,8 +1,8 @@
-"""How long a member's watches on its slices and its Member last, and how soon they reconnect.
+"""How long a member's watches last, and how soon they reconnect.
 
 When a server replica goes away, thousands of connections break. If all of them came back at once, heartbeats
-would wait behind the TLS handshakes of watches. So in a large ring the heartbeats reconnect first, then the
-slice watches, and then the Member watches. Only a ring with long leases delays its watches in this way.
+would wait behind the TLS handshakes of watches. So in a large ring the heartbeats reconnect first, and then
+the slice watches. Only a ring with long leases delays its watches in this way.
 """
 
 from vnodeslice._api.kinds import RingSpec
@@ -10,21 +10,26 @@ from vnodeslice._informer.watch_timing import WatchTiming
 
 _SHORT_LEASE_SECONDS = 10
 _SLICES_PER_SECOND = 200
-_MEMBER_WATCH_SECONDS = 300.0
+_LONG_WATCH_SECONDS = 300.0
 
 
-def slice_watch_timing(spec: RingSpec, lease: float) -> WatchTiming:
-    """A dead slice watch must be noticed before the member is evicted for not releasing a draining slice.
+def silence_seconds(spec: RingSpec, lease: float) -> float:
+    """A dead slice watch must be noticed before the member is evicted for not releasing a draining slice."""
+    return max(10.0, (spec.drain_timeout_seconds + lease) / 2)
+
+
+def slice_watch_timing(spec: RingSpec, lease: float, *, bookmarks: bool = True) -> WatchTiming:
+    """Without regular bookmarks, only the end of a watch shows that it was alive.
 
     A watch that fails for the whole warm timeout suspends the heartbeats, so it is retried well before that.
     """
     delay = min(_slack(spec, lease), spec.warm_timeout_seconds) / 2
-    return WatchTiming(max(10.0, (spec.drain_timeout_seconds + lease) / 2), delay)
+    return WatchTiming(_LONG_WATCH_SECONDS if bookmarks else silence_seconds(spec, lease), delay)
 
 
 def member_watch_timing(spec: RingSpec, lease: float) -> WatchTiming:
-    """The Member watch is not urgent, because the answer to a heartbeat carries the same information."""
-    return WatchTiming(_MEMBER_WATCH_SECONDS, 1.5 * _slack(spec, lease))
+    """Only a server of version 0.1.0 needs this watch. It is not urgent, as heartbeats tell the phase too."""
+    return WatchTiming(_LONG_WATCH_SECONDS, 1.5 * _slack(spec, lease))
 
 
 def _slack(spec: RingSpec, lease: float) -> float:

@@ -48,9 +48,9 @@ from vnodeslice._membership.heartbeats import HEALTHY, Gone, HeartbeatScheduler,
 from vnodeslice._membership.hedging import HedgedCall, RequestHedging
 from vnodeslice._membership.join_retry import NotYet, fatal_error, retry_delay, waiting_message
 from vnodeslice._membership.lease import Lease
-from vnodeslice._membership.ring_watch_timing import member_watch_timing, slice_watch_timing
+from vnodeslice._membership.ring_watch_timing import member_watch_timing, silence_seconds, slice_watch_timing
 from vnodeslice._membership.slices import SliceTracker
-from vnodeslice._membership.watch_monitor import WatchMonitor, bookmark_seconds
+from vnodeslice._membership.watch_monitor import WatchMonitor, sends_bookmarks
 
 LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
@@ -101,6 +101,8 @@ class MemberStateMachine:
         self._reports = Reports()
         self._advanced_at = -math.inf
         self._slice_watch_failing_since = math.inf
+        self._created_version: int | None = None
+        self._watches: actions.StartWatches | None = None  # The first answer to a heartbeat starts these.
 
     @property
     def leaving(self) -> bool:
@@ -236,18 +238,20 @@ class MemberStateMachine:
         if answer.uid != self.slices.uid:
             return
         if isinstance(answer, Gone):
-            self._enter(State.EXPIRED if self.state is State.ACTIVE else State.RELEASING, now)
+            self._registration_ended(answer, now)
             return
         self.gate.meter.schedule(answer.status.load_after_seconds, now)
         self.members_differ = answer.status.members_differ
         self.slice_watch.heartbeat_answered(answer, now)
         self._hedging.heartbeat_answered(answer.sent_at, self.gate.lease.duration, prompt=answer.prompt)
+        if self._watches is None:
+            self._start_watches(bookmarks=sends_bookmarks(answer.status))
+        elif answer.after_outage:
+            self._actions.append(actions.ReconnectWatches())
         if answer.status.phase == "Leaving":
             self.leave(now, why=self._why_deleted(answer.status.reason))
-        if answer.after_outage:
-            self._actions.append(actions.ReconnectWatches())
 
-    # The two watches cause these events.
+    # The watches cause these events.
 
     def slice_changed(self, vslice: VirtualNodeSlice, now: float, *, deleted: bool) -> None:
         (self.slices.forget if deleted else self.slices.observe)(vslice, now)
@@ -284,14 +288,34 @@ class MemberStateMachine:
         if state in (State.CHECKING, State.READING_RING, State.LEAVING):
             self._send_at = now
         elif state is State.EXPIRED:
-            # A heartbeat's 410 can overtake the watch event which shows that the Member was deleted.
             self.slices.lose(now)
-            self._actions.append(actions.ResumeMemberWatch())
-            self._timeout_at = now + _MEMBER_WATCH_ANSWER_SECONDS
         elif state is State.RELEASING:
             self.slices.lose(now)
             self._hedging.registration_ended()
             self._actions += [actions.StopHeartbeats(), actions.StopWatches()]
+
+    def _registration_ended(self, gone: Gone, now: float) -> None:
+        if gone.why_deleted:
+            self.leave(now, why=self._why_deleted(gone.why_deleted))
+        if self.state is State.ACTIVE:
+            self._enter(State.EXPIRED, now)
+            if self._watches and self._watches.member_timing:
+                # A heartbeat's 410 can overtake the watch event which shows that the Member was deleted.
+                self._actions.append(actions.ResumeMemberWatch())
+                self._timeout_at = now + _MEMBER_WATCH_ANSWER_SECONDS
+                return
+        self._enter(State.RELEASING, now)
+
+    def _start_watches(self, *, bookmarks: bool) -> None:
+        spec, lease = self.slices.spec, self.gate.lease.duration
+        self._watches = actions.StartWatches(
+            self.member.name,
+            slice_watch_timing(spec, lease, bookmarks=bookmarks),
+            silence_seconds(spec, lease) if bookmarks else math.inf,
+            None if bookmarks else member_watch_timing(spec, lease),
+            self._created_version,
+        )
+        self._actions.append(self._watches)
 
     def _send(self, request: ApiRequest) -> None:
         self._request, self._send_at = request, math.inf
@@ -343,23 +367,16 @@ class MemberStateMachine:
         self.member = MemberReference(name=member.metadata.name, uid=member.metadata.uid)
         if isinstance(request, actions.CreateMember):
             self.registered_watches = request.member.spec.watches
+            self._created_version = int(member.metadata.resource_version or 0) or None
         else:
-            self.registered_watches = member.spec.watches
+            self.registered_watches, self._created_version = member.spec.watches, None
         self.slices.register(self.member.uid, lease, now)
         self._failures, self._reports, self._joined_at = 0, Reports(), now
         self._advanced_at, self._slice_watch_failing_since = now, math.inf
-        self.slice_watch = WatchMonitor(lease.duration)
+        self.slice_watch, self._watches = WatchMonitor(lease.duration), None
         self._enter(State.ACTIVE, now)
-        spec = self.slices.spec
-        self._actions += [
-            actions.StartHeartbeats(HeartbeatScheduler(self.member, lease, self._rng, self.report_health)),
-            actions.StartWatches(
-                self.member.name,
-                slice_watch_timing(spec, lease.duration),
-                member_watch_timing(spec, lease.duration),
-                bookmark_seconds(lease.duration),
-            ),
-        ]
+        scheduler = HeartbeatScheduler(self.member, lease, self._rng, self.report_health)
+        self._actions.append(actions.StartHeartbeats(scheduler))
         if self.leaving:
             self._enter(State.LEAVING, now)
 

@@ -10,7 +10,6 @@ from aiohttp import web
 from tests.support import wait_for, wait_for_async
 from tests.support.proxy import answer, is_list, is_watch, silence
 from vnodeslice import ApiError, NotOwned
-from vnodeslice._informer.watch_timing import WatchTiming
 
 NAMES = [f"item-{index}" for index in range(24)]
 
@@ -171,8 +170,9 @@ async def test_an_expired_member_registers_again_with_its_cache_and_a_greater_to
     await env.settled(member)
     name, rule = member.name, proxy.inject("heartbeats", answer(503))
     cached = next(iter(member.informer("v1/configmaps")._group.first.store.cache.entries.values()))
-    await wait_for_async(lambda: member.name != name, "a new registration")
+    await wait_for_async(lambda: not env.api.read(f"{env.base}/members")["items"], "the lease's expiry")
     rule["times"] = 0
+    await wait_for_async(lambda: member.name != name, "a new registration")
     await wait_for_async(lambda: len(tokens) == 2, "work under the new registration")
     assert tokens[1] > tokens[0]
     assert member.informer("v1/configmaps")._group.first.store.cache.entries[cached.key] is cached
@@ -339,20 +339,14 @@ async def test_the_freshness_probe_returns_a_resource_version_as_new_as_any_writ
         assert rule["hits"] == refuse
 
 
-async def test_a_member_whose_watch_is_waiting_to_reconnect_still_learns_that_it_was_asked_to_leave(
-    env, proxy, monkeypatch
-):
-    monkeypatch.setattr(
-        "vnodeslice._membership.state_machine.member_watch_timing", lambda spec, lease: WatchTiming(300, 1e9)
-    )
-    env.create_ring(slices=1, leaseDurationSeconds=4)
-    proxy.inject("members", answer(503), is_watch, times=1)
-    controller = env.controller(lambda request: None, kubeconfig=proxy.kubeconfig)
+@pytest.mark.parametrize("weight", [0, 1])
+async def test_a_member_learns_from_its_one_watch_that_it_was_asked_to_leave(env, proxy, weight):
+    """Its next regular heartbeat is minutes away. A Member without slices is removed before it is told."""
+    env.create_ring(slices=1, leaseDurationSeconds=600)
+    controller = env.controller(lambda request: None, kubeconfig=proxy.kubeconfig, weight=weight)
     serving, member = asyncio.create_task(controller.serve()), controller.member
     driver = member._manager.driver
-    await wait_for_async(
-        lambda: member.owns("any/key") and driver.watches[1]._waiting_to_reconnect, "the delay"
-    )
+    await wait_for_async(lambda: driver.watches and driver.watches[0].connected, "the watch")
     assert not proxy.watches("members")
     env.api.delete(f"{env.base}/members/{member.name}")
     await asyncio.wait_for(serving, 30)

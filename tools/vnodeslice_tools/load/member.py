@@ -77,10 +77,10 @@ class LoadMember:
 
     @property
     def settled(self) -> bool:
-        """Whether all of the member's slices are open and not moving, and both its watches are connected."""
+        """Whether all of the member's slices are open and not moving, and its watch is connected."""
         observed = self._machine.slices.observed.values()
         stable = len(observed) == self.open_slices and all(each.phase == "Active" for each in observed)
-        return self.active and stable and all(watch.connected for watch in self._driver.watches)
+        return self.active and stable and any(watch.connected for watch in self._driver.watches)
 
     async def run(self, due: float) -> None:
         """Run until the member has left or crashed. If it loses its registration, it joins again."""
@@ -105,6 +105,7 @@ class LoadMember:
             await self._ticker.close()
             await self._informers.close()
             self._forget_requests()
+            self._heartbeat_client.close_idle_connections()
 
     def leave(self, due: float) -> None:
         self._transport.set_due("delete members", due)
@@ -140,7 +141,6 @@ class LoadMember:
     def _forget_requests(self) -> None:
         self._transport.forget_unanswered()
         self._heartbeat_transport.forget_unanswered()
-        self._heartbeat_client.close_idle_connections()
 
     def _observe(self, notification: Notification) -> None:
         machine, recorder, now = self._machine, self._recorder, time.monotonic()

@@ -14,6 +14,7 @@ from vnodeslice_server.balancer.actions import (
     SyncCache,
 )
 from vnodeslice_server.balancer.heartbeat import handoff_reports
+from vnodeslice_server.balancer.heartbeat.departures import Departures, why_deleted
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.plan.health_conditions import MEMBERS_DIFFER
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry
@@ -33,16 +34,23 @@ HEARTBEATS = ResourceInfo(GROUP, VERSION, "heartbeats", Heartbeat, verbs=("creat
 _MAX_ROUNDS = 8
 _HEDGES_PER_LEASE_SECOND = 80
 """All members share these, as a stall makes them all hedge. With 10 s leases, 50 members get 16 each."""
+_WANTED_HEARTBEATS_PER_SECOND = 100
+"""With 10 s leases, up to 250 members renew as early as a member ever does."""
 _REPORT_SHARE_OF_LEASE = 0.1
 """A member can use a renewal only once it has the response, so reports may delay that by at most this."""
 
 
 def heartbeat_steps(
-    heartbeat: Heartbeat, caller: Caller, cache: CacheView, reports: MemberReports, now: float
+    heartbeat: Heartbeat,
+    caller: Caller,
+    cache: CacheView,
+    reports: MemberReports,
+    departures: Departures,
+    now: float,
 ) -> Steps[Heartbeat]:
     """Return the response, or raise a StatusError. A plain renewal needs one action: RenewLease."""
     namespace, spec = heartbeat.metadata.namespace, heartbeat.spec
-    member = _cached(cache, namespace, spec.member) or (yield from _read_member(namespace, spec.member))
+    member = _cached(cache, namespace, spec.member) or (yield from _read_member(heartbeat, departures))
     if caller.user != member.obj.status.registered_by:
         why = f"User {quoted(caller.user)} did not register the Member {quoted(member.obj.metadata.name)}"
         raise errors.forbidden(ResourceOrKind(GROUP, HEARTBEATS.plural), "", why)
@@ -58,17 +66,19 @@ def heartbeat_steps(
             yield from _commit_until_done(cache, heartbeat, writes)
         return heartbeat
     if member.obj.status.phase == "Evicted":  # Eviction is final, so even a stale cache can be trusted.
-        raise _gone(spec.member, "was evicted, because it did not release a Draining slice in time")
+        what = "was evicted, because it did not release a Draining slice in time"
+        raise _gone(spec.member, what, why_deleted(member.obj))
     seconds = member.obj.status.lease_duration_seconds
     if not caller.dry_run:
         seconds, now = yield RenewLease(member.lease)
         if not seconds:
-            yield from _read_member(namespace, spec.member)
+            yield from _read_member(heartbeat, departures)
             raise Unavailable("etcd did not renew the lease, although the Member still exists")
         if spec.ready or spec.released or reports.has_writes(spec, member, now):
             # The member repeats its reports, so neither their failure nor their delay fails the renewal.
             steps = _commit_until_done(cache, heartbeat, writes)
             _, now = yield ApplyReports(member, steps, seconds * _REPORT_SHARE_OF_LEASE)
+    members = cache[MEMBERS.stored].count
     status = HeartbeatStatus(
         phase=member.obj.status.phase,
         lease_duration_seconds=seconds,
@@ -76,7 +86,8 @@ def heartbeat_steps(
         reason=member.obj.status.reason,
         members_differ=_members_differ(cache, member),
         slices_resource_version=str(cache[SLICES.stored].last_change(MEMBER_FIELD, spec.member.name)),
-        max_hedges=max_hedges(cache[MEMBERS.stored].count, seconds),
+        max_hedges=max_hedges(members, seconds),
+        interval_milliseconds=1000 * members // _WANTED_HEARTBEATS_PER_SECOND,
     )
     return replace(heartbeat, status=status)
 
@@ -98,11 +109,12 @@ def _members_differ(cache: CacheView, member: MemberEntry) -> str:
     return ""
 
 
-def _read_member(namespace: str, reference: MemberReference) -> Steps[MemberEntry]:
+def _read_member(heartbeat: Heartbeat, departures: Departures) -> Steps[MemberEntry]:
     """A member treats 410 as final, so only a consistent read may conclude that its Member is gone."""
-    member: MemberEntry | None = (yield ReadMember(namespace, reference.name))[0]
+    reference = heartbeat.spec.member
+    member: MemberEntry | None = (yield ReadMember(heartbeat.metadata.namespace, reference.name))[0]
     if member is None or member.obj.metadata.uid != reference.uid:
-        raise _gone(reference, "is no longer registered")
+        raise _gone(reference, "is no longer registered", departures.why_deleted(reference.uid))
     return member
 
 
@@ -119,6 +131,6 @@ def _commit_until_done(
     raise Unavailable("the slices keep changing")
 
 
-def _gone(reference: MemberReference, why: str) -> StatusError:
-    message = f"the Member {quoted(reference.name)} with the uid {quoted(reference.uid)} {why}"
-    return StatusError(410, "Gone", message)
+def _gone(reference: MemberReference, what: str, cause: str) -> StatusError:
+    message = f"the Member {quoted(reference.name)} with the uid {quoted(reference.uid)} {what}"
+    return StatusError(410, "Gone", message, {"causes": [{"reason": cause}]} if cause else None)

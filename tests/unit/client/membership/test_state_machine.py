@@ -16,6 +16,9 @@ from vnodeslice._membership.heartbeats import Gone, Renewed
 from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
 from vnodeslice._membership.work_queue import WorkQueue
 
+CURRENT = replace(RENEWED, slices_resource_version="0")
+RELEASED = RENEWED  # A server of version 0.1.0 names no version.
+
 
 def step(machine, now):
     """Take the pending actions, advance, and return all of the actions."""
@@ -53,25 +56,69 @@ def create_request(machine, now, **spec):
     return only(actions.CreateMember, step(machine, now))
 
 
-def active(**spec):
+def active(answer=CURRENT, **spec):
     """Return a machine that joined at time 0 and has opened slice A, and its Member."""
     machine = reading_ring()
     create = create_request(machine, 0, **spec)
     machine.request_succeeded(create, stored(create), 0)
+    machine.heartbeat_answered(Renewed("me", answer, after_outage=False), 0)
     machine.slice_changed(vslice(0), 0, deleted=False)
     step(machine, 0)
     return machine, stored(create)
 
 
-def test_joining_starts_heartbeats_and_watches_and_counts_the_lease_from_the_request():
+def test_joining_starts_heartbeats_and_counts_the_lease_from_the_request():
     machine = reading_ring()
     create = create_request(machine, 2)
     assert (machine.state, create.member.spec.ring_uid) == (State.REGISTERING, "ring")
     machine.request_succeeded(create, stored(create), 5)
     taken = step(machine, 5)
     assert machine.state is State.ACTIVE
-    assert only(actions.StartWatches, taken).name == create.member.metadata.name
     assert only(actions.StartHeartbeats, taken).scheduler.lease.deadline == 2 + 9
+
+
+@pytest.mark.parametrize(("answer", "watches_member"), [(CURRENT, False), (RELEASED, True)])
+def test_the_first_answer_starts_one_watch_unless_the_server_is_too_old_for_that(answer, watches_member):
+    machine = reading_ring()
+    create = create_request(machine, 0)
+    machine.request_succeeded(create, stored(create, resource_version="7"), 0)
+    assert not of(actions.StartWatches, step(machine, 0))
+    for _ in range(2):
+        machine.heartbeat_answered(Renewed("me", answer, after_outage=False), 0)
+    start = only(actions.StartWatches, step(machine, 0))
+    assert (start.name, start.created_version) == (create.member.metadata.name, 7)
+    assert bool(start.member_timing) == watches_member
+    # Without regular bookmarks, only the end of the watch can show that it is alive.
+    assert min(start.slice_timing.timeout_seconds, start.silence_seconds) == 20
+    assert (start.slice_timing.timeout_seconds == 20) == watches_member
+
+
+def test_a_member_that_was_found_after_a_lost_answer_lists_its_slices():
+    machine = reading_ring()
+    create = create_request(machine, 0)
+    machine.request_failed(create, ApiError(409, "AlreadyExists"), 0)
+    machine.request_succeeded(
+        only(actions.GetMember, step(machine, 0)), stored(create, resource_version="7"), 0
+    )
+    machine.heartbeat_answered(Renewed("me", CURRENT, after_outage=False), 0)
+    assert only(actions.StartWatches, step(machine, 0)).created_version is None
+
+
+def test_a_bookmark_about_the_member_causes_a_heartbeat_at_once():
+    machine, _ = active()
+    machine.slice_watch.member_changed(1)
+    assert only(actions.SetReports, step(machine, 1)).reports.wanted_at == 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "why"), [("MemberDeleted", "its Member pod-0-"), ("RingDeleted", "the Ring ns/r was deleted")]
+)
+def test_a_410_that_names_a_deletion_ends_the_member(cause, why):
+    machine, _ = active()
+    machine.heartbeat_answered(Gone("me", cause), 1)
+    assert only(actions.AskedToLeave, step(machine, 1)).why.startswith(why)
+    step(machine, 1)
+    assert machine.state is State.LEFT
 
 
 def test_a_create_of_unknown_outcome_keeps_its_name_and_work_waits_for_a_heartbeat():
@@ -161,18 +208,18 @@ def test_an_expired_member_cancels_its_work_and_joins_again_only_after_that_has_
     hold = machine.gate.hold(A.start, 0)
     machine.heartbeat_answered(Gone("me"), 1)
     taken = step(machine, 1)
-    assert (machine.state, only(actions.CancelWork, taken).hold) == (State.EXPIRED, hold)
-    assert of(actions.ResumeMemberWatch, taken)
-    assert of(actions.StopHeartbeats, step(machine, 2))
+    assert (machine.state, only(actions.CancelWork, taken).hold) == (State.RELEASING, hold)
+    assert actions.StateChanged(State.ACTIVE, State.EXPIRED) in taken
+    assert of(actions.StopHeartbeats, taken)
     assert not of(actions.ReadRing, step(machine, 5))
     machine.gate.end(hold, 6)
     assert create_request(machine, 6).member.metadata.name != member.metadata.name
 
 
 def test_a_leaving_member_does_not_register_again_if_a_410_arrives_before_the_watch_event():
-    machine, member = active()
+    machine, member = active(RELEASED)
     machine.heartbeat_answered(Gone("me"), 1)
-    step(machine, 1)
+    assert of(actions.ResumeMemberWatch, step(machine, 1))
     machine.member_changed(replace(member, status=MemberStatus(phase="Leaving")), 1.5, deleted=True)
     assert not of(actions.ReadRing, step(machine, 1.5))
     assert machine.state is State.LEFT

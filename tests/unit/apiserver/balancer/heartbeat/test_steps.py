@@ -26,7 +26,9 @@ class Driver:
         model, meta = self.model, self.member.obj.metadata
         spec = HeartbeatSpec(member=MemberReference(name=meta.name, uid=meta.uid), **spec)
         heartbeat = Heartbeat(metadata=ObjectMeta(namespace="ns"), spec=spec)
-        return self._run(heartbeat_steps(heartbeat, caller, model.cache, model.reports, model.now)).status
+        return self._run(
+            heartbeat_steps(heartbeat, caller, model.cache, model.reports, model.departures, model.now)
+        ).status
 
     def error_code(self, **options):
         with pytest.raises(StatusError) as raised:
@@ -81,6 +83,28 @@ def test_the_response_says_that_the_ring_was_deleted(driver):
     driver.model.delete_ring()
     driver.model.step()
     assert (driver.send().phase, driver.send().reason) == ("Leaving", "RingDeleted")
+
+
+def test_a_410_says_whether_the_member_was_asked_to_leave():
+    def causes(driver):
+        with pytest.raises(StatusError) as raised:
+            driver.send()
+        assert raised.value.code == 410
+        return [cause["reason"] for cause in raised.value.details.get("causes", ())]
+
+    model = balanced("a", "b", "c", slices=3)
+    expired, deleted, of_deleted_ring = (Driver(model, name) for name in "abc")
+    model.commit(phases.mark_leaving(model.member("b"), model.as_of))
+    model.commit(phases.mark_leaving(model.member("c"), model.as_of, "RingDeleted"))
+    model.commit(phases.evict(model.member("b")))
+    assert causes(deleted) == ["MemberDeleted"]
+    for name in "abc":
+        model.commit(phases.remove_member(model.member(name)))
+    assert [causes(each) for each in (expired, deleted, of_deleted_ring)] == [
+        [],
+        ["MemberDeleted"],
+        ["RingDeleted"],
+    ]
 
 
 def test_the_response_says_how_members_differ_while_they_do(driver):
