@@ -53,6 +53,8 @@ class Call:
     """The first value of each parameter. It is parsed once, so that what is authorized is what is served."""
     user: User = ANONYMOUS
     timeout_seconds: float = MAX_SECONDS
+    streams_seconds: float = 0.0
+    """For a watch, how long its response is going to last."""
     response_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     """These headers are added to the response, even if it is an error."""
     release_seats: Callable[[], None] = _nothing

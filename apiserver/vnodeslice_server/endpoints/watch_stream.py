@@ -62,7 +62,8 @@ class WatchResponse(Response, Generic[ObjectT]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._call = send, Call.of(scope)
         seconds = self._options.timeout_seconds or random.uniform(*_DEFAULT_TIMEOUT_SECONDS)
-        self._ends_at = self._loop.time() + max(0, min(seconds, _MAX_TIMEOUT_SECONDS))
+        self._call.streams_seconds = max(0, min(seconds, _MAX_TIMEOUT_SECONDS))
+        self._ends_at = self._loop.time() + self._call.streams_seconds
         try:
             await self._store.prepare_watch(self._options.version)
             with (

@@ -14,9 +14,10 @@ from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, quoted
 
 PROBE_PATHS = frozenset({"/healthz", "/livez", "/readyz"})
+_REPEATED_BY_MEMBERS = (("create", HEARTBEATS.plural), ("create", "members"), ("get", "rings"))
 _MAX_REVIEWS_IN_FLIGHT = 1_024
 PROXIED_ALLOW_TTL_SECONDS = 300.0
-"""How long a proxied heartbeat or watch stays allowed. kube-apiserver caches a webhook's allow as long."""
+"""How long a member's proxied request stays allowed. kube-apiserver caches a webhook's allow as long."""
 
 
 class Authorizer:
@@ -30,7 +31,7 @@ class Authorizer:
         )
 
     async def authorize(self, user: User, info: RequestInfo) -> None:
-        long_lived = _is_proxied_heartbeat_or_watch(user, info)
+        long_lived = _is_repeated_through_proxy(user, info)
         if _always_allowed(user, info) or (long_lived and (user, info) in self._proxied_allows):
             return
         status = await self._reviews.get((user, info), lambda: self._review(user, info))
@@ -72,14 +73,12 @@ def _always_allowed(user: User, info: RequestInfo) -> bool:
     return user.name == "system:aggregator" and info.verb == "get" and info.path.startswith("/openapi/")
 
 
-def _is_proxied_heartbeat_or_watch(user: User, info: RequestInfo) -> bool:
+def _is_repeated_through_proxy(user: User, info: RequestInfo) -> bool:
     """Every member repeats these requests, so an allow is cached for longer.
 
     That delays no revocation, because kube-apiserver authorizes each request before it proxies it.
     """
-    return user.proxied and (
-        info.verb == "watch" or (info.verb, info.resource) == ("create", HEARTBEATS.plural)
-    )
+    return user.proxied and (info.verb == "watch" or (info.verb, info.resource) in _REPEATED_BY_MEMBERS)
 
 
 def _target(info: RequestInfo) -> str:

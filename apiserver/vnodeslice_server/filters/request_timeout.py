@@ -1,11 +1,11 @@
-"""Ends every request except a watch after its `timeout` parameter, or after a minute at most."""
+"""Ends a request when its client disconnects and, unless it is a watch, after a minute or its `timeout`."""
 
 import asyncio
 import re
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.request_context import MAX_SECONDS, Call
+from vnodeslice_server.endpoints.request_context import DISCONNECTED_STATE_KEY, MAX_SECONDS, Call
 from vnodeslice_server.machinery import errors
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3_600.0}
@@ -18,16 +18,26 @@ class RequestTimeout:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call.of(scope)
-        if call.info.verb == "watch":
-            await self._app(scope, receive, send)
-            return
-        call.timeout_seconds = timeout_seconds(call.query.get("timeout", ""))
+        call, seconds = Call.of(scope), None
+        if call.info.verb != "watch":
+            seconds = call.timeout_seconds = timeout_seconds(call.query.get("timeout", ""))
+        disconnected: asyncio.Future[None] = scope["state"][DISCONNECTED_STATE_KEY]
+        timeout, running = asyncio.timeout(seconds), True
+
+        def cancel(_: object) -> None:
+            if running and not timeout.expired():
+                timeout.reschedule(0)
+
         try:
-            async with asyncio.timeout(call.timeout_seconds):
+            async with timeout:
+                disconnected.add_done_callback(cancel)
                 await self._app(scope, receive, send)
         except TimeoutError:
-            raise errors.timeout("request did not complete within the allotted timeout") from None
+            if not disconnected.done():
+                raise errors.timeout("request did not complete within the allotted timeout") from None
+        finally:
+            running = False
+            disconnected.remove_done_callback(cancel)
 
 
 def timeout_seconds(text: str) -> float:

@@ -49,12 +49,15 @@ class Registry(Generic[ObjectT]):
         store: Store,
         namespace_phase: NamespacePhase,
         budgets: ObjectBudgets | None = None,
+        creating: Callable[[ObjectT], AbstractContextManager[object]] = nullcontext,
     ) -> None:
+        """Each create runs inside `creating`, which may refuse it."""
         self.strategy = strategy
         self.store = store
         self.schema = schema_of(strategy.info.type)
         self._namespace_phase = namespace_phase
         self._budgets = budgets
+        self._creating = creating
 
     async def create(
         self, namespace: str, value: Any, caller: Caller, check: FieldCheck
@@ -149,8 +152,12 @@ class Registry(Generic[ObjectT]):
         raise self._too_many_conflicts(name)
 
     async def _insert(self, obj: ObjectT, caller: Caller) -> CacheEntry[ObjectT]:
+        obj = lifecycle.created(self.strategy, obj, str(uuid.uuid4()), timestamp())
+        with self._creating(obj):
+            return await self._store_new(obj, caller)
+
+    async def _store_new(self, obj: ObjectT, caller: Caller) -> CacheEntry[ObjectT]:
         strategy, namespace, name = self.strategy, obj.metadata.namespace, obj.metadata.name
-        obj = lifecycle.created(strategy, obj, str(uuid.uuid4()), timestamp())
         key = strategy.stored.key(namespace, name)
         unstored = _within_size_limit(key, obj)
         await self._require_active_namespace(namespace, name)

@@ -29,6 +29,7 @@ from vnodeslice_server.filters.authorization import Authorization, Authorizer
 from vnodeslice_server.filters.flow_control import ConfigController, FlowControl
 from vnodeslice_server.filters.instrumentation import Instrumentation
 from vnodeslice_server.filters.kube_api import KubeApiClient
+from vnodeslice_server.filters.load_shedding import LoadShedding
 from vnodeslice_server.filters.recovery import Recovery
 from vnodeslice_server.filters.request_info import RequestInfoFilter
 from vnodeslice_server.filters.request_timeout import RequestTimeout
@@ -105,11 +106,14 @@ class Server:
         self._background_tasks += [partial(credentials.run, store.reconnect), *self._reporters()]
         self._stopping = asyncio.Event()
         self._config_controller: ConfigController | None = None
+        self._creating: Callable[[Any], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         if options.flow_control:
             self._config_controller = ConfigController(
                 kube_api, options.flow_control_seats, self._monitoring.registry
             )
-            self._background_tasks.append(self._config_controller.run)
+            shedding = LoadShedding(kube_api.connection, store.cache, self._monitoring.registry)
+            self._creating = shedding.creating
+            self._background_tasks += [self._config_controller.run, shedding.run]
         connections = _raise_file_limit(options.max_connections)
         self._listener: Listener = Listener(self._app(), self._ready, connections, self._monitoring.registry)
         self._background_tasks += [self._listener.run, partial(python_gc.collect, self._load)]
@@ -155,7 +159,10 @@ class Server:
             ready={"etcd": lambda: store.in_sync, "shutdown": lambda: not self._stopping.is_set()},
         )
         objects, watches = self._budgets()
-        registries = [Registry(each, store, self._kube_api.namespace_phase, objects) for each in STRATEGIES]
+        registries = [
+            Registry(each, store, self._kube_api.namespace_phase, objects, self._creating)
+            for each in STRATEGIES
+        ]
         app: ASGIApp = router(
             registries, HeartbeatHandler(store), authorize, watches, [*health, *self._monitoring.routes]
         )

@@ -41,6 +41,9 @@ class CollectionView(Generic[ObjectT]):
     def count(self) -> int:
         return self._sizes.get("", (0, 0))[0]
 
+    def count_in(self, namespace: str) -> int:
+        return self._sizes.get(namespace, (0, 0))[0]
+
     def mean_bytes(self, namespace: str) -> int:
         count, size = self._sizes.get(namespace, (1, 0))
         return size // count

@@ -16,8 +16,8 @@ _BODY_HEADERS = (b"content-length", b"transfer-encoding")
 class Exchange:
     """Wraps the `receive` and `send` of one request.
 
-    A 503 closes its connection, and so does every response while `ready` is false. A Service balances only
-    new connections, so kube-apiserver would otherwise keep sending requests to this replica.
+    A 503 closes its connection, and so does a response for which `stays_open` is false. A Service balances
+    only new connections, so kube-apiserver would otherwise keep sending requests to this replica.
     """
 
     def __init__(
@@ -27,10 +27,10 @@ class Exchange:
         send: Send,
         socket: TlsSocket,
         limits: ConnectionLimits[TlsSocket],
-        ready: Callable[[], bool],
+        stays_open: Callable[[Call], bool],
     ) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self._socket, self._limits, self._ready = socket, limits, ready
+        self._socket, self._limits, self._stays_open = socket, limits, stays_open
         self._body_read = not any(name in _BODY_HEADERS for name, _ in scope["headers"])
         self._discard_task: asyncio.Task[None] | None = None
 
@@ -45,11 +45,11 @@ class Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            if Call.of(self._scope).user is not ANONYMOUS:
+            if (call := Call.of(self._scope)).user is not ANONYMOUS:
                 self._limits.authenticated(self._socket)
             if task := self.discard_body():
                 await asyncio.wait([task], timeout=_DISCARD_SECONDS)
-            if message["status"] == 503 or not self._ready() or not self._body_read:
+            if message["status"] == 503 or not self._stays_open(call) or not self._body_read:
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
         await self._send(message)
 

@@ -10,6 +10,7 @@ would pin all of kube-apiserver's traffic to one replica.
 import asyncio
 import contextlib
 import logging
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
 from starlette.types import ASGIApp
 
+from vnodeslice_server.endpoints.request_context import Call
+from vnodeslice_server.transport.connection_age import ConnectionAge
 from vnodeslice_server.transport.connection_limits import ConnectionLimits
 from vnodeslice_server.transport.exchange import Exchange
 from vnodeslice_server.transport.request_admission import RequestAdmission
@@ -32,6 +35,7 @@ IDLE_SECONDS = 120.0
 MAX_HEADER_BYTES = 128 << 10
 _READ_BYTES = 64 << 10
 _CANCEL_AFTER_SECONDS = 0.5
+_RNG = random.Random()
 
 
 class HttpServer:
@@ -60,6 +64,7 @@ class HttpConnection:
         self._protocol = H11Protocol(
             app, server.config, server.context, self._app_tasks, state, True, *ends, self._handle_event
         )
+        self._age = ConnectionAge(self._loop.time(), _RNG)
         self._header_bytes = 0
         """How much has arrived of a request whose headers are not yet complete."""
         self._idle_since: float | None = self._loop.time()
@@ -136,12 +141,15 @@ class HttpConnection:
         if self._reading_task:
             self._reading_task.cancel()
 
+    def _stays_open(self, call: Call) -> bool:
+        return self._server.ready() and not self._age.is_last(self._loop.time() + call.streams_seconds)
+
     async def _call_app(self, scope: Any, receive: Any, send: Any, *_: object) -> None:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
         server = self._server
-        exchange = Exchange(scope, receive, send, self._socket, server.limits, server.ready)
+        exchange = Exchange(scope, receive, send, self._socket, server.limits, self._stays_open)
         try:
             await server.app(scope, exchange.receive, exchange.send)
         finally:

@@ -21,6 +21,8 @@ _LEASES_TO_REMEMBER_A_LOSS = 6
 _REQUEST_FRACTION_IF_PROMPT = 1 / 40
 _REQUEST_FRACTION_IF_SLOW = 1 / 4
 _MIN_REQUEST_SECONDS = 0.25
+_MIN_JOIN_SECONDS = 0.6
+_JOIN_GAP_GROWTH = 1.5
 
 
 def prompt_seconds(lease_duration: float) -> float:
@@ -41,9 +43,10 @@ class HedgeBudget:
 class HedgedCall:
     """The attempts to get one answer. The caller leaves each attempt running when it sends the next."""
 
-    def __init__(self, budget: HedgeBudget, prompt: float, now: float) -> None:
+    def __init__(self, budget: HedgeBudget, prompt: float, now: float, *, growth: float = 1) -> None:
         self._budget = budget
         self._prompt = prompt
+        self._growth = growth  # Each gap between hedges is this many times the one before.
         self.last_sent_at = now
         self._hedges = 0
         self._refused = self._refunded = False
@@ -53,7 +56,7 @@ class HedgedCall:
 
     def hedge_at(self) -> float:
         """When to send the next hedge, for a request that has no deadline."""
-        return self.last_sent_at + self._prompt if self.may_hedge() else math.inf
+        return self.last_sent_at + self._prompt * self._growth**self._hedges if self.may_hedge() else math.inf
 
     def sent(self, now: float, *, hedge: bool) -> None:
         self.last_sent_at = now
@@ -135,7 +138,8 @@ class RequestHedging:
         self._prompt_until = None
 
     def new_call(self, lease_duration: float, now: float) -> HedgedCall:
-        fraction = _PROMPT_FRACTION
-        if self._prompt_until is not None:
-            fraction = _REQUEST_FRACTION_IF_PROMPT if now < self._prompt_until else _REQUEST_FRACTION_IF_SLOW
+        if self._prompt_until is None:  # After an outage, every member registers at the same moment.
+            gap = max(_MIN_JOIN_SECONDS, prompt_seconds(lease_duration))
+            return HedgedCall(self.budget, gap, now, growth=_JOIN_GAP_GROWTH)
+        fraction = _REQUEST_FRACTION_IF_PROMPT if now < self._prompt_until else _REQUEST_FRACTION_IF_SLOW
         return HedgedCall(self.budget, max(_MIN_REQUEST_SECONDS, lease_duration * fraction), now)

@@ -24,9 +24,16 @@ def fatal_error(error: Exception, *, starting: bool) -> Exception | None:
     return None if isinstance(error, NotYet | ApiError | Unreachable | msgspec.DecodeError) else error
 
 
+def is_told_to_wait(error: Exception) -> bool:
+    return isinstance(error, ApiError) and error.code == 429
+
+
 def waiting_message(error: Exception) -> str:
     return f"Waiting for {error}" if isinstance(error, NotYet) else f"Waiting for the API server: {error}"
 
 
 def retry_delay(error: Exception, failures: int, rng: Random) -> float:
+    """A server that names a time has spread out those who wait, but only to the second."""
+    if is_told_to_wait(error) and (seconds := retry_after(error, most=30.0)):
+        return seconds * rng.uniform(1, 1.25) + rng.uniform(0, 0.5)
     return retry_after(error, most=30.0) + backoff(failures, rng, first=0.2, most=3.0)

@@ -46,7 +46,13 @@ from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, State
 from vnodeslice._membership.heartbeats import HEALTHY, Gone, HeartbeatScheduler, Renewed, Reports
 from vnodeslice._membership.hedging import HedgedCall, RequestHedging
-from vnodeslice._membership.join_retry import NotYet, fatal_error, retry_delay, waiting_message
+from vnodeslice._membership.join_retry import (
+    NotYet,
+    fatal_error,
+    is_told_to_wait,
+    retry_delay,
+    waiting_message,
+)
 from vnodeslice._membership.lease import Lease
 from vnodeslice._membership.ring_watch_timing import member_watch_timing, silence_seconds, slice_watch_timing
 from vnodeslice._membership.slices import SliceTracker
@@ -97,6 +103,7 @@ class MemberStateMachine:
         self._timeout_at = math.inf  # The current state stops waiting at this time.
         self._unconfirmed_name = ""  # A Member with this name may or may not have been created.
         self._ring_read_at = -math.inf
+        self._ring_is_known = False  # It is not read again to register, since a create names the Ring's uid.
         self._joined_at = math.inf
         self._reports = Reports()
         self._advanced_at = -math.inf
@@ -197,7 +204,7 @@ class MemberStateMachine:
         if self.state is State.RELEASING and (gave_up or not self.gate.owned):
             self._enter(State.LEFT if self.leaving else State.READING_RING, now)
         if now >= self._send_at:
-            self._send_state_request()
+            self._send_state_request(now)
         if self.registered:
             if self.slice_watch.advance(now):
                 self._actions.append(actions.ReconnectSliceWatch())
@@ -321,9 +328,11 @@ class MemberStateMachine:
         self._request, self._send_at = request, math.inf
         self._actions.append(request)
 
-    def _send_state_request(self) -> None:
+    def _send_state_request(self, now: float) -> None:
         if self.registered:
             self._send(actions.DeleteMember(self.member))
+        elif self.state is State.READING_RING and self._ring_is_known:
+            self._register(now)
         else:
             self._send(actions.CheckAccess() if self.state is State.CHECKING else actions.ReadRing())
 
@@ -341,19 +350,22 @@ class MemberStateMachine:
             )
             self._join_failed(ConfigurationError(message), now)
         else:
-            # After a create of unknown outcome the name is used again. With a new name, the first Member
-            # might exist too, and would be given slices that nobody works on.
-            self._unconfirmed_name = self._unconfirmed_name or _member_name(spec.identity, self._rng)
-            member = Member(
-                api_version=API_VERSION,
-                kind="Member",
-                metadata=ObjectMeta(name=self._unconfirmed_name),
-                spec=replace(
-                    spec, ring_uid=ring.metadata.uid, watches=self.watches, replaces=self.member.uid
-                ),
-            )
-            self._enter(State.REGISTERING, now)
-            self._send(actions.CreateMember(member, sent_at=now))
+            self._ring_is_known = True
+            self._register(now)
+
+    def _register(self, now: float) -> None:
+        spec = self.config.spec
+        # After a create of unknown outcome the name is used again. With a new name, the first Member might
+        # exist too, and would be given slices that nobody works on.
+        self._unconfirmed_name = self._unconfirmed_name or _member_name(spec.identity, self._rng)
+        member = Member(
+            api_version=API_VERSION,
+            kind="Member",
+            metadata=ObjectMeta(name=self._unconfirmed_name),
+            spec=replace(spec, ring_uid=self.slices.ring_uid, watches=self.watches, replaces=self.member.uid),
+        )
+        self._enter(State.REGISTERING, now)
+        self._send(actions.CreateMember(member, sent_at=now))
 
     def _member_read(self, member: Member, request: ApiRequest, now: float) -> None:
         self._unconfirmed_name = ""
@@ -381,6 +393,7 @@ class MemberStateMachine:
             self._enter(State.LEAVING, now)
 
     def _join_failed(self, error: Exception, now: float) -> None:
+        self._ring_is_known &= is_told_to_wait(error)
         self.failure = fatal_error(error, starting=not self.has_joined)
         if self.failure is not None or self.leaving:
             self._enter(State.LEFT, now)

@@ -2,6 +2,7 @@
 
 import asyncio
 import tracemalloc
+from functools import partial
 from urllib.parse import parse_qsl
 
 import pytest
@@ -49,7 +50,8 @@ async def serve(registry, query, send, disconnected, **headers):
         await disconnected.wait()
         return {"type": "http.disconnect"}
 
-    response = await (reads.watch if "watch" in query else reads.list_)(registry, Request(scope))
+    read = partial(reads.watch, budget=None, departures=None) if "watch" in query else reads.list_
+    response = await read(registry, Request(scope))
     await response(scope, receive, send)
 
 

@@ -10,7 +10,8 @@ import pytest
 from tests.support import API, wait_for
 from tests.support.commands import COMMAND, run
 
-UNTIMED = "objectives: {call: any, list: any, watch: any, startup: any, handoff: any, failover: any}\n"
+TIMES = ("call", "list", "watch", "startup", "handoff", "failover", "recovery")
+UNTIMED = f"objectives: {json.dumps(dict.fromkeys(TIMES, 'any'))}\n"
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_run_on_an_existing_cluster_measures_everything_and_deletes_only_its_o
     assert result.returncode == 0, result.stdout + result.stderr
     assert json.loads(result.stdout) == saved(tmp_path)
     (phase,) = saved(tmp_path)["phases"]
-    assert [name for name, each in phase["indicators"].items() if each["value"] is None] == []
+    assert [name for name, each in phase["indicators"].items() if each["value"] is None] == ["recovery"]
     offered = {"startup": 5, "patch rings": 4, "patch configmaps": 8, "list virtualnodeslices": 2}
     assert {name: phase["distributions"][name]["count"] for name in offered} == offered
     assert "vnodeslice_requests_total" in next(tmp_path.glob("out/*/*.prom")).read_text()
@@ -63,6 +64,19 @@ def test_a_direct_run_restarts_a_replica_and_fails_on_a_missed_objective(argumen
     assert (record["complete"], record["passed"]) == (True, False)
     assert record["phases"][0]["processes"]["server-1"]["peakBytes"] > 10**7
     assert next(tmp_path.glob("out/*/replicas.log")).read_text().count("serving on") == 3
+
+
+def test_a_freeze_costs_every_lease_and_newcomers_join_during_the_hold(arguments, tmp_path):
+    scenario = """replicas: 1\nphases:
+    - {slices: 6, members: 3, lease: 2, settle: 0, hold: 0.4, objectives: {leasesLost: any}}
+    - {freeze: replicas, newcomers: 2, hold: 3, objectives: {leasesLost: any}}
+    """
+    result = run(*arguments(UNTIMED + scenario))
+    assert result.returncode == 0, result.stdout + result.stderr
+    before, frozen = (each["indicators"] for each in saved(tmp_path)["phases"])
+    assert (before["recovery"]["samples"], frozen["recovery"]["samples"]) == (0, 1)
+    assert frozen["leasesLost"]["value"] >= 3
+    assert "Of 5 members" in result.stdout
 
 
 def test_a_raised_phase_stops_at_its_first_miss_which_does_not_fail_the_run(arguments, tmp_path):

@@ -76,6 +76,7 @@ def run(
     sandbox_only = {
         "route: direct": plan.route == "direct",
         "restart": any(p.restart for p in plan.phases),
+        "freeze": any(p.freeze for p in plan.phases),
         "--profile": profile,
     }
     if on_cluster and (needs := [what for what, requested in sandbox_only.items() if requested]):

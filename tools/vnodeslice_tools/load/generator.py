@@ -118,7 +118,7 @@ class _MemberGenerator(_BaseGenerator):
         if not (account := self.setup.login.account):
             return
         path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
-        for _ in range(state.all_members - self.state.all_members)[self.share]:
+        for _ in range(state.all_members + state.newcomers - self.state.all_members)[self.share]:
             answer = await self.create("tokens", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
             self._clients.append(self.client.with_token(msgspec.json.decode(answer)["status"]["token"]))
 
@@ -144,6 +144,15 @@ class _MemberGenerator(_BaseGenerator):
     def hold(self, start: float, seconds: float) -> None:
         self.spawn(self._replace(start, seconds, self.state.churn, crash=False), awaited=True)
         self.spawn(self._replace(start, seconds, self.state.crashes, crash=True), awaited=True)
+        for number in range(self.state.newcomers)[self.share]:
+            self._join(ring_name(self.setup.label, number % self.state.rings), None)
+
+    def end_hold(self) -> int:
+        """End the newcomers that are still waiting, and return how many members are registered."""
+        for member in [each for each in self._replaceable if each.may_wait and not each.has_joined]:
+            self._replaceable.remove(member)
+            member.leave(time.monotonic())
+        return sum(member.active for member in self._members)
 
     def open_slices_if_settled(self) -> int | None:
         if self._context.starting or not all(member.settled for member in self._members):
@@ -154,9 +163,10 @@ class _MemberGenerator(_BaseGenerator):
         for member in self._members:
             member.check_lease()
 
-    def _join(self, ring: str, due: float) -> None:
+    def _join(self, ring: str, due: float | None) -> None:
         self._clients.rotate()  # This uses the newest tokens first.
         member = LoadMember(ring, self._context, self._clients[0] if self._clients else self.client)
+        member.may_wait = due is None
         self._members[member] = None
         self._replaceable.append(member)
 
@@ -277,6 +287,10 @@ def ramp_up(generator: Generator, state: DesiredState, start: float) -> None:
 
 def hold(generator: Generator, start: float, seconds: float) -> None:
     generator.hold(start, seconds)
+
+
+def end_hold(generator: Generator) -> int:
+    return generator.end_hold() if isinstance(generator, _MemberGenerator) else 0
 
 
 def created(generator: Generator) -> int:

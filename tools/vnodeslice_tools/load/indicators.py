@@ -10,6 +10,7 @@ from vnodeslice_tools.load.scenario import Objectives
 
 HANDOFF = "handoff"
 FAILOVER = "failover"
+RECOVERY = "recovery"
 LABELS = {
     "call": "call latency, p99",
     "list": "list latency, p99",
@@ -17,6 +18,7 @@ LABELS = {
     STARTUP: "member start-up, p99",
     HANDOFF: "handoff pause, p99",
     FAILOVER: "failover beyond the lease, p99",
+    RECOVERY: "recovery beyond the lease",
     "leasesLost": "leases lost",
 }
 
@@ -54,6 +56,17 @@ class PauseTracker:
         for ended in self._ended.values():
             record(ended, now)
         return pauses
+
+
+def whole_again_at(events: Iterable[SliceEvent], since: float, now: float) -> float | None:
+    """When the last of the slices that closed after `since` first opened again, or `now` if one has not."""
+    reopened: dict[str, float | None] = {}
+    for event in sorted(events, key=lambda event: event.time):
+        if event.time >= since and event.kind != "opened":
+            reopened.setdefault(event.slice, None)
+        elif event.kind == "opened" and reopened.get(event.slice, since) is None:
+            reopened[event.slice] = event.time
+    return max((now if time is None else time for time in reopened.values()), default=None)
 
 
 def evaluate(

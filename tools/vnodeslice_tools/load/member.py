@@ -47,6 +47,7 @@ class MemberContext:
 class LoadMember:
     def __init__(self, ring: str, context: MemberContext, client: HttpClient) -> None:
         self.ring = ring
+        self.may_wait = False
         self._context, self._recorder = context, context.recorder
         spec = MemberSpec(ring=ring, identity=f"{ring}-{secrets.token_hex(5)}")
         self._machine = machine = MemberStateMachine(MemberConfig(spec), RNG)
@@ -76,17 +77,25 @@ class LoadMember:
         return self._machine.state is State.ACTIVE
 
     @property
+    def has_joined(self) -> bool:
+        return self._machine.has_joined
+
+    @property
     def settled(self) -> bool:
         """Whether all of the member's slices are open and not moving, and its watch is connected."""
         observed = self._machine.slices.observed.values()
         stable = len(observed) == self.open_slices and all(each.phase == "Active" for each in observed)
         return self.active and stable and any(watch.connected for watch in self._driver.watches)
 
-    async def run(self, due: float) -> None:
-        """Run until the member has left or crashed. If it loses its registration, it joins again."""
+    async def run(self, due: float | None) -> None:
+        """Run until the member has left or crashed. If it loses its registration, it joins again.
+
+        A member without a time at which it is `due` may be told to wait, so its start is not measured.
+        """
         context = self._context
-        self._begin_startup(due)
-        self._transport.set_due("get rings", due)
+        if due is not None:
+            self._begin_startup(due)
+            self._transport.set_due("get rings", due)
         if context.with_informers:
             resource = Resource("v1/configmaps", label_selector=f"{OBJECT_LABEL}={context.label}")
             informer = SharedInformer(resource, context.namespace, sharded=True, owner="")

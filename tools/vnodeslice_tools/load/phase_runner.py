@@ -1,6 +1,7 @@
 """Runs consecutive phases on one target, where each phase's state adds to the previous one."""
 
 import math
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from vnodeslice_tools.cluster import ClusterError
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import generator
 from vnodeslice_tools.load.generator_setup import OBJECT_LABEL, canary_name, ring_name
-from vnodeslice_tools.load.indicators import PauseTracker, evaluate
+from vnodeslice_tools.load.indicators import RECOVERY, PauseTracker, evaluate, whole_again_at
 from vnodeslice_tools.load.observations import Observations, SliceEvent
 from vnodeslice_tools.load.profiles import profiled
 from vnodeslice_tools.load.results import PhaseResult, ProcessUsage
@@ -32,7 +33,9 @@ _POLL_SECONDS = 0.25
 _START_DELAY_SECONDS = 0.05
 _STALLED_SECONDS = 60.0
 _TIMEOUT_SECONDS = 120.0
+_FROZEN_LEASES = 2
 _UNCAP_SECONDS_PER_RING = 0.1
+_CONNECTIONS = re.compile(r"^vnodeslice_connections (\S+)$", re.MULTILINE)
 _LAG_METRIC = "vnodeslice_event_loop_lag_seconds_bucket"
 
 
@@ -63,13 +66,17 @@ class PhaseRunner:
             self._ramp_up(phase, timeout)
             self._uncap(timeout)
             reached = self._sample()
+            thawed_at = self._freeze(phase)
             self._hold(phase)
             held = self._sample()
+            members = sum(self._workers.broadcast(generator.end_hold))
             settled = self._settle("settling", timeout + (state.lease if state.crashes else 0))
             if phase.restart:
                 waiting = self._polls(time.monotonic() + _TIMEOUT_SECONDS)
                 settled &= any(self._target.scrape().keys() >= servers.keys() for _ in waiting)
-        durations, failures, lost = self._collect()
+        durations, failures, events, lost = self._collect()
+        if thawed_at and (whole_at := whole_again_at(events, reached.time, time.monotonic())):
+            durations[RECOVERY] = [max(0, whole_at - thawed_at - state.lease)]
         indicators, distributions = evaluate(durations, lost, phase.objectives)
         scrapes = self._target.scrape()
         for name, text in scrapes.items():
@@ -89,6 +96,12 @@ class PhaseRunner:
                 for name, peak in self._sampler.peak_bytes.items()
             },
             machine_cores_holding=held.cores_since(reached, MACHINE) if MACHINE in held.cpu_seconds else None,
+            members=members,
+            connections={
+                name: int(float(found[1]))
+                for name, text in scrapes.items()
+                if (found := _CONNECTIONS.search(text))
+            },
             loop_lag_at_most=_worst_lag(lags, _lag_buckets(scrapes)) if self._target.sandbox else None,
         )
 
@@ -120,7 +133,7 @@ class PhaseRunner:
         self._workers.broadcast(generator.prepare, state)
         wanted = state.objects - old.objects
         if self._target.members.account:
-            wanted += state.all_members - old.all_members
+            wanted += state.all_members + state.newcomers - old.all_members
         for count in _until_done(self._created, wanted, "objects and tokens"):
             self._show("creating objects and tokens", count, wanted)
         return empty + names[old.rings :] if cap else []
@@ -163,6 +176,16 @@ class PhaseRunner:
                     raise
                 time.sleep(_POLL_SECONDS)
 
+    def _freeze(self, phase: Phase) -> float | None:
+        """Cause an outage that outlasts every lease, and return when it ended."""
+        if not phase.freeze:
+            return None
+        seconds, start = _FROZEN_LEASES * phase.state.lease, time.monotonic()
+        with self._target.frozen(phase.freeze):
+            for now in self._polls(start + seconds):
+                self._show(f"freezing {phase.freeze}", now - start, seconds)
+        return time.monotonic()
+
     def _hold(self, phase: Phase) -> None:
         start = time.monotonic() + _START_DELAY_SECONDS
         self._workers.broadcast(generator.hold, start, phase.hold)
@@ -187,7 +210,7 @@ class PhaseRunner:
             self._show(what, time.monotonic() - since, seconds)
         return False
 
-    def _collect(self) -> tuple[dict[str, list[float]], dict[str, int], int]:
+    def _collect(self) -> tuple[dict[str, list[float]], dict[str, int], list[SliceEvent], int]:
         durations: defaultdict[str, list[float]] = defaultdict(list)
         failures: Counter[str] = Counter()
         events: list[SliceEvent] = []
@@ -199,7 +222,7 @@ class PhaseRunner:
             failures.update(seen.failures)
             events += seen.slice_events
             lost += seen.leases_lost
-        return {**durations, **self._pauses.pauses(events, time.monotonic())}, dict(failures), lost
+        return {**durations, **self._pauses.pauses(events, time.monotonic())}, dict(failures), events, lost
 
     def _created(self) -> int:
         return sum(self._workers.broadcast(generator.created))

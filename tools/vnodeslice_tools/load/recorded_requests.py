@@ -99,7 +99,9 @@ class RecordingTransport:
                 yield
         except (ApiError, Unreachable) as error:
             # The client library does not retry a get by itself, so a failed get ends its measurement too.
-            if what.startswith("get ") or _is_answer(what, error):
+            # A member that is told to wait has its answer. That wait counts toward its start-up.
+            told_to_wait = what == "create members" and isinstance(error, ApiError) and error.code == 429
+            if what.startswith("get ") or _is_answer(what, error) or told_to_wait:
                 self._end(what)
             raise
         self._end(what)

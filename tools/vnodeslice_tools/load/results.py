@@ -50,6 +50,10 @@ class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
     processes: dict[str, ProcessUsage]
     machine_cores_holding: float | None
     """The CPU used by everything on the load generator's machine."""
+    members: int = 0
+    """How many members were registered at the end of the hold."""
+    connections: dict[str, int] = {}
+    """How many connections each replica had at the end."""
     loop_lag_at_most: float | None
     """The upper bound of the highest histogram bucket that the replicas' event loop lag reached."""
 

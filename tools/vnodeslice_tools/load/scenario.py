@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Route = Literal["apiserver", "direct"]
 Restart = Literal["", "graceful", "kill"]
+Freeze = Literal["", "replicas", "etcd", "kube-apiserver"]
 Objectives = dict[str, float | None]
 """The highest acceptable value of each indicator. With None, it is measured but cannot fail."""
 
@@ -16,6 +17,7 @@ OBJECTIVES: Objectives = {
     "startup": 5.0,
     "handoff": 1.5,
     "failover": 1.5,
+    "recovery": 5.0,
     "leasesLost": 0,
 }
 
@@ -33,6 +35,8 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
     """With 0, the next member joins as soon as an earlier one has started."""
     churn: float = 0
     crashes: float = 0
+    newcomers: int = 0
+    """So many more members all try to join when the hold begins, and may be told to wait."""
     watchers: int = 1
     gets: float = 5
     writes: float = 2
@@ -54,6 +58,7 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
         return (
             (self.slices, self.lease, self.settle) == (old.slices, old.lease, old.settle)
             and (self.object_size, bool(self.objects)) == (old.object_size, bool(old.objects))
+            and not old.newcomers
             and self.rings >= old.rings
             and self.members >= old.members
             and self.objects >= old.objects
@@ -75,6 +80,7 @@ class Phase(Struct, frozen=True, kw_only=True):
     hold: float
     objectives: Objectives
     restart: Restart = ""
+    freeze: Freeze = ""
     raised: str = ""
     """The field of the state that increases at each step. The steps are phases with the same name."""
     against: str = ""

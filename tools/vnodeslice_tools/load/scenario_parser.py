@@ -16,6 +16,7 @@ from vnodeslice_tools.load import quantities
 from vnodeslice_tools.load.scenario import (
     OBJECTIVES,
     DesiredState,
+    Freeze,
     Objectives,
     Phase,
     Restart,
@@ -45,6 +46,7 @@ _STATE = {
     "joinRate": _NumberField(quantities.rate, 0, 10_000),
     "churn": _NumberField(quantities.rate, 0, 1_000),
     "crashes": _NumberField(quantities.rate, 0, 1_000),
+    "newcomers": _NumberField(quantities.count, 0, _MAX_MEMBERS),
     "watchers": _NumberField(quantities.count, 0, 100_000),
     "gets": _NumberField(quantities.rate, 0, 10_000),
     "writes": _NumberField(quantities.rate, 0, 10_000),
@@ -58,7 +60,7 @@ _REPLICAS = _NumberField(quantities.count, 1, MAX_REPLICAS)
 _ETCD_MEMBERS = _NumberField(quantities.count, 1, MAX_ETCD_MEMBERS)
 _LEASES_OBJECTIVE = _NumberField(quantities.count, 0, _MAX_MEMBERS)
 _LATENCY_OBJECTIVE = _NumberField(quantities.seconds, 1e-6, 3_600)
-_PHASE_KEYS = ("name", "hold", "restart", "raise", "against", "objectives", *_STATE)
+_PHASE_KEYS = ("name", "hold", "restart", "freeze", "raise", "against", "objectives", *_STATE)
 _TOP_KEYS = ("name", "route", "replicas", "etcdMembers", "objectives", "phases")
 
 
@@ -214,6 +216,7 @@ def _phase(phase: _Value, default_name: str, state: dict[str, float], objectives
     if against and raised in ("", against):
         given["against"].fail("needs another field in `raise`")
     restart = given["restart"].choice(get_args(Restart)[1:]) if "restart" in given else ""
+    freeze = given["freeze"].choice(get_args(Freeze)[1:]) if "freeze" in given else ""
     states = msgspec.convert([state | {raised: value} for value in values] or [state], list[DesiredState])
     for field, why in filter(None, map(_conflict, states)):
         given.get(field, phase.child(field, phase.node)).fail(why)
@@ -224,6 +227,7 @@ def _phase(phase: _Value, default_name: str, state: dict[str, float], objectives
             hold=given["hold"].number(_HOLD) if "hold" in given else 10,
             objectives=objectives | _objectives(given.get("objectives")),
             restart=cast(Restart, restart),
+            freeze=cast(Freeze, freeze),
             raised=raised,
             against=against,
         )
@@ -254,8 +258,8 @@ def _conflict(state: DesiredState) -> tuple[str, str] | None:
     """Return a field that conflicts with the others, and the reason."""
     if state.all_members > _MAX_MEMBERS:
         return "members", f"is per ring, and the limit for all rings together is {_MAX_MEMBERS:,}"
-    for field, value in (("churn", state.churn), ("crashes", state.crashes), ("objects", state.objects)):
-        if value and not state.members:
+    for field in ("churn", "crashes", "newcomers", "objects"):
+        if state.value_of(field) and not state.members:
             return field, "needs members"
     if state.changes and not state.objects:
         return "changes", "needs objects"

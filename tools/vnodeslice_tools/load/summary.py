@@ -24,6 +24,15 @@ def describe(phase: PhaseResult) -> str:
     if phase.machine_cores_holding is not None:
         processes.append(["the whole machine", "", f"{phase.machine_cores_holding:.2f}", ""])
     parts = [table(indicators), table(processes)]
+    if phase.state.newcomers:
+        offered = phase.state.all_members + phase.state.newcomers
+        parts.append(
+            f"Of {offered:,} members, {phase.members:,} were registered and the others were waiting."
+        )
+    if phase.connections:
+        parts.append(
+            f"The replicas had {' and '.join(f'{n:,}' for n in phase.connections.values())} connections."
+        )
     if phase.loop_lag_at_most is not None:
         parts.append(f"The replicas' event loop lag was at most {format_value('', phase.loop_lag_at_most)}.")
     if phase.failed_attempts:

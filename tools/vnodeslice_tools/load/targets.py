@@ -1,7 +1,9 @@
 """The target of a load run: a temporary sandbox, or a namespace in an existing cluster."""
 
 import contextlib
+import os
 import secrets
+import signal
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +15,13 @@ from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, ClusterError, wait_until
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load.generator_setup import OBJECT_LABEL, Login
-from vnodeslice_tools.load.scenario import Scenario
+from vnodeslice_tools.load.scenario import Freeze, Scenario
 from vnodeslice_tools.sandbox import Process, Sandbox, _folder, _https
 
 _NAMESPACE = "default"
 _CLEAN_UP_SECONDS = 600
+_UNLIMITED = ("--no-budgets", "--max-connections=30000")
+"""A scenario looks for the limits of the machine, and not for those that flags set."""
 
 
 @dataclass
@@ -32,6 +36,17 @@ class Target:
 
     def pids(self) -> dict[str, int]:
         return {process.name: process.pid for process in self.sandbox.processes()} if self.sandbox else {}
+
+    @contextlib.contextmanager
+    def frozen(self, what: Freeze) -> Iterator[None]:
+        """Stop these processes of the sandbox until the end of the block."""
+        prefix = {"replicas": "server-", "etcd": "etcd-"}.get(what, what)
+        with contextlib.ExitStack() as thaw:
+            for name, pid in self.pids().items():
+                if name.startswith(prefix):
+                    thaw.callback(os.kill, pid, signal.SIGCONT)
+                    os.kill(pid, signal.SIGSTOP)
+            yield
 
     def scrape(self) -> dict[str, str]:
         """Return the metrics of each replica that responds. In a cluster, one arbitrary replica does."""
@@ -59,6 +74,7 @@ def temporary_sandbox(scenario: Scenario, binaries: Path | None, logs: Path) -> 
             replicas=scenario.replicas,
             etcd_members=scenario.etcd_members,
             binaries=binaries,
+            server_args=_UNLIMITED,
             end_with_caller=True,
         ) as sandbox,
         Cluster(sandbox.kubeconfig) as cluster,

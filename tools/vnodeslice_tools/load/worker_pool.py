@@ -42,7 +42,10 @@ class WorkerPool:
         self._counts = {"members": 0, "traffic": 1}
         for state in states:
             per_process = _MEMBERS_WITH_INFORMERS_PER_PROCESS if state.objects else connections // 3
-            needed = {"members": state.all_members / per_process, "traffic": state.watchers / connections}
+            needed = {
+                "members": (state.all_members + state.newcomers) / per_process,
+                "traffic": state.watchers / connections,
+            }
             self._counts = {role: max(count, math.ceil(needed[role])) for role, count in self._counts.items()}
         if (total := sum(self._counts.values())) > _MAX_PROCESSES:
             raise ToolError(

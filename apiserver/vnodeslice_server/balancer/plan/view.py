@@ -5,7 +5,7 @@ timer, which only makes it wait longer. Dicts are used as ordered sets, so no pl
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -24,6 +24,7 @@ WAITING_SECONDS = 5.0
 _MAX_WARM_FACTOR = 10
 _MAX_SETTLE_FACTOR = 5
 _OWNERLESS_SETTLE_FACTOR = 3
+_OUTAGE_SETTLE_FACTOR = 5
 
 
 class Backoff(NamedTuple):
@@ -50,6 +51,8 @@ class RingView:
     """The Pending slices that have never had an owner and are not pinned. They are interchangeable."""
     pending: dict[int, SliceEntry] = field(default_factory=dict)
     """The other Pending slices, except for those in `crash_loops`."""
+    last_identities: Counter[str] = field(default_factory=Counter)
+    """How many of `pending` each identity was the last to own."""
     active_slices: dict[str, dict[int, SliceEntry]] = field(default_factory=dict)
     """The Active slices, by their owner's uid, except for those in `crash_loops`."""
     owned_counts: dict[str, int] = field(default_factory=dict)
@@ -78,6 +81,8 @@ class RingView:
     """When recent moves away from Active members began. Like `costs`, it is kept only to balance by load."""
     has_members_since: float = float("-inf")
     """When a member last joined the ring while it had no other."""
+    last_rejoin: float = float("-inf")
+    """When a process that had lost its lease last registered again."""
     ever_owned: bool = False
     first_join: float = float("-inf")
     last_join: float = float("-inf")
@@ -123,12 +128,21 @@ class RingView:
         start = max(since, self.health.listed_until.get(target.uid, -math.inf))
         return min(start + timeout, since + _MAX_WARM_FACTOR * timeout)
 
-    def settled_at(self, max_factor: int = _MAX_SETTLE_FACTOR) -> float:
-        """When the latest burst of joins has settled, so that slices may move to the new members."""
-        seconds = self.ring.obj.spec.settle_seconds if self.ring else 0
+    def settled_at(self, extra_periods: int = 0) -> float:
+        """When the latest burst of joins has settled, so that slices may move to the new members.
+
+        A ring that has lost every owner waits longer, and longer still while an outage's survivors are
+        returning. No key is at work meanwhile, so a stream of joins delays it by at most a lease.
+        """
+        period = self.ring.obj.spec.settle_seconds if self.ring else 0
+        longest = _MAX_SETTLE_FACTOR * period
         if self.ever_owned and not self.has_live_owner():
-            seconds *= _OWNERLESS_SETTLE_FACTOR
-        return min(self.last_join + seconds, self.first_join + max_factor * seconds)
+            former_owners = len(self.owned_counts) + len(self.last_identities)
+            returning = self.last_rejoin >= self.has_members_since and 0 < len(self.members) < former_owners
+            least = _OWNERLESS_SETTLE_FACTOR * period
+            period = _OUTAGE_SETTLE_FACTOR * period if returning else least
+            longest = max(least, min(_MAX_SETTLE_FACTOR * period, self.spec.lease_duration_seconds))
+        return min(self.last_join + period, self.first_join + longest + extra_periods * period)
 
     def restart_move_timeouts(self, now: float) -> None:
         """Restart the timeout of every move, because the members' reports could not be written."""
@@ -151,9 +165,11 @@ class RingView:
             uid = after.obj.metadata.uid
             if uid not in self.members:
                 # Under a steady stream of joins, leave the planner time for a round before delaying it again.
-                if now >= self.settled_at(_MAX_SETTLE_FACTOR + 1):
+                if now >= self.settled_at(extra_periods=1):
                     self.first_join = now
                 self.last_join = now
+                if after.obj.spec.replaces:
+                    self.last_rejoin = now
                 if not self.members:
                     self.has_members_since = now
                 self.deaths.member_joined(after)
@@ -235,11 +251,17 @@ class RingView:
             return
         elif status.owner is None:
             (self.pending if status.epoch or vslice.obj.spec.pinned_to else self.never_owned)[index] = vslice
+            if status.last_identity:
+                self.last_identities[status.last_identity] += 1
         else:
             self.active_slices.setdefault(status.owner.uid, {})[index] = vslice
 
     def _remove_slice(self, vslice: SliceEntry) -> None:
         index, status = vslice.obj.spec.index, vslice.obj.status
+        if index in self.pending and status.last_identity:
+            self.last_identities[status.last_identity] -= 1
+            if not self.last_identities[status.last_identity]:
+                del self.last_identities[status.last_identity]
         for by_index in (
             self.slices,
             self.never_owned,

@@ -34,11 +34,13 @@ class FakeRbac:
         ("watch", "virtualnodeslices", True, PROXIED_ALLOW_TTL_SECONDS),
         ("create", "heartbeats", False, REVIEW_TTL_SECONDS),
         ("watch", "virtualnodeslices", False, REVIEW_TTL_SECONDS),
-        ("create", "members", True, REVIEW_TTL_SECONDS),
+        ("create", "members", True, PROXIED_ALLOW_TTL_SECONDS),
+        ("create", "members", False, REVIEW_TTL_SECONDS),
+        ("create", "rings", True, REVIEW_TTL_SECONDS),
         ("list", "virtualnodeslices", True, REVIEW_TTL_SECONDS),
     ],
 )
-async def test_only_proxied_heartbeats_and_watches_stay_allowed_for_long(verb, resource, proxied, seconds):
+async def test_only_what_members_repeat_through_the_proxy_stays_allowed(verb, resource, proxied, seconds):
     rbac = FakeRbac(allowed=True)
     assert await rbac.allows(0, verb, resource, proxied=proxied)
     rbac.allowed = False

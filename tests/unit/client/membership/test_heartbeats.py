@@ -2,6 +2,9 @@
 
 from random import Random
 
+import pytest
+from msgspec.structs import replace
+
 from tests.support.slices import ME, RENEWED, lease
 from vnodeslice import ApiError, Unreachable
 from vnodeslice._api.kinds import HeartbeatSpec, LoadReport, Report
@@ -13,6 +16,26 @@ def test_the_deadline_counts_from_the_sending_of_a_heartbeat():
     scheduler.finish(scheduler.begin(2), RENEWED, 0)  # The time of the response does not matter.
     assert scheduler.lease.deadline == 11
     assert 4.2 < scheduler.due_at() <= 4.5
+
+
+@pytest.mark.parametrize(
+    ("seconds", "wanted", "interval"),
+    [(10, 0.05, 2.5), (10, 3, 3), (10, 100, 4), (4, 100, 1), (20, 100, 9), (60, 100, 27)],
+)
+def test_a_server_with_many_members_gets_later_renewals_as_far_as_the_lease_allows(seconds, wanted, interval):
+    scheduler = HeartbeatScheduler(ME, lease(seconds), Random(0))
+    status = replace(RENEWED, lease_duration_seconds=seconds, interval_milliseconds=int(1000 * wanted))
+    scheduler.finish(scheduler.begin(0), status, 0)
+    assert 0.9 * interval <= scheduler.due_at() <= interval
+
+
+@pytest.mark.parametrize(
+    ("details", "why"),
+    [({"causes": [{"reason": "RingDeleted"}]}, "RingDeleted"), ({}, ""), ({"causes": "junk"}, "")],
+)
+def test_a_410_passes_on_its_cause(details, why):
+    scheduler = HeartbeatScheduler(ME, lease(10), Random(0))
+    assert scheduler.finish(scheduler.begin(0), ApiError(410, details=details), 0).why_deleted == why
 
 
 def test_reports_are_sent_at_once_in_batches_and_left_out_after_a_failed_heartbeat():

@@ -149,7 +149,7 @@ def test_a_refusal_is_fatal_at_start_up_but_is_retried_when_joining_again(code):
 
     machine, member = active()
     machine.member_changed(member, 1, deleted=True)
-    machine.request_failed(only(actions.ReadRing, step(machine, 1)), ApiError(code, retry_after=5), 1)
+    machine.request_failed(only(actions.CreateMember, step(machine, 1)), ApiError(code, retry_after=5), 1)
     assert (machine.state, machine.failure) == (State.READING_RING, None)
     assert not of(actions.ReadRing, step(machine, 6))
     assert of(actions.ReadRing, step(machine, 6.2))
@@ -211,9 +211,18 @@ def test_an_expired_member_cancels_its_work_and_joins_again_only_after_that_has_
     assert (machine.state, only(actions.CancelWork, taken).hold) == (State.RELEASING, hold)
     assert actions.StateChanged(State.ACTIVE, State.EXPIRED) in taken
     assert of(actions.StopHeartbeats, taken)
-    assert not of(actions.ReadRing, step(machine, 5))
+    assert not of(actions.CreateMember, step(machine, 5))
     machine.gate.end(hold, 6)
-    assert create_request(machine, 6).member.metadata.name != member.metadata.name
+    again = only(actions.CreateMember, step(machine, 6)).member
+    assert (again.spec.ring_uid, again.spec.replaces) == ("ring", "me")
+    assert again.metadata.name != member.metadata.name
+
+
+def test_a_member_that_is_told_to_wait_repeats_only_its_registration_and_not_too_soon():
+    machine = reading_ring()
+    machine.request_failed(create_request(machine, 0), ApiError(429, message="no room", retry_after=8), 0)
+    assert "no room" in only(actions.Retrying, step(machine, 7.9)).message
+    assert [type(each) for each in step(machine, 10.5)] == [actions.StateChanged, actions.CreateMember]
 
 
 def test_a_leaving_member_does_not_register_again_if_a_410_arrives_before_the_watch_event():
@@ -221,7 +230,7 @@ def test_a_leaving_member_does_not_register_again_if_a_410_arrives_before_the_wa
     machine.heartbeat_answered(Gone("me"), 1)
     assert of(actions.ResumeMemberWatch, step(machine, 1))
     machine.member_changed(replace(member, status=MemberStatus(phase="Leaving")), 1.5, deleted=True)
-    assert not of(actions.ReadRing, step(machine, 1.5))
+    assert not of(actions.CreateMember, step(machine, 1.5))
     assert machine.state is State.LEFT
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from vnodeslice_tools.load.indicators import PauseTracker, distribution, evaluate
+from vnodeslice_tools.load.indicators import PauseTracker, distribution, evaluate, whole_again_at
 from vnodeslice_tools.load.observations import LatencyRecorder, SliceEvent
 from vnodeslice_tools.load.recorded_requests import schedule
 from vnodeslice_tools.load.results import Distribution, Indicator
@@ -66,3 +66,16 @@ def test_a_slice_that_stays_closed_counts_with_its_wait_in_every_phase():
     assert tracker.pauses([SliceEvent("a", 5, "closed", 10)], 14) == {"handoff": [4]}
     assert tracker.pauses([SliceEvent("a", 9, "opened", 17)], 20) == {"handoff": [7]}
     assert tracker.pauses([], 30) == {}
+
+
+def test_a_ring_is_whole_again_when_the_last_closed_slice_first_opens():
+    events = [
+        SliceEvent("earlier", 1, "closed", 1),
+        *(SliceEvent(name, 1, "closed", 11) for name in "ab"),
+        SliceEvent("a", 2, "opened", 14),
+        SliceEvent("a", 2, "closed", 15),  # A later move for balance is no part of the recovery.
+        SliceEvent("a", 3, "opened", 19),
+    ]
+    assert whole_again_at(events, 10, now=30) == 30
+    assert whole_again_at([*events, SliceEvent("b", 2, "opened", 16)], 10, now=30) == 16
+    assert whole_again_at(events, 20, now=30) is None
