@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vnodeslice_server.endpoints.request_context import DISCONNECTED_STATE_KEY, MAX_SECONDS, Call
+from vnodeslice_server.endpoints.request_context import MAX_SECONDS, Call
 from vnodeslice_server.filters.flow_control_metrics import FlowControlMetrics, SchemaMetrics
 from vnodeslice_server.filters.kube_api import Json, KubeApiClient
 from vnodeslice_server.filters.work_estimator import WorkEstimator
@@ -101,7 +101,7 @@ class FlowControl:
             headers = {"Retry-After": str(level.retry_after.record_rejection(now))}
             rejection = PlainTextResponse("Too many requests, please try again later.\n", 429, headers)
             due = arrived + min(_REJECTION_DELAY_SECONDS, call.timeout_seconds * _WAIT_SHARE)
-            await asyncio.wait([scope["state"][DISCONNECTED_STATE_KEY]], timeout=max(0, due - now))
+            await asyncio.sleep(max(0, due - now))
             await rejection(scope, receive, send)
             return
         seats = _HeldSeats(level, outcome, metrics, arrived, outcome.started or arrived)
@@ -129,16 +129,18 @@ async def _wait(
 ) -> FlowRequest | RejectReason:
     """Wait in the queue. If this raises or returns a RejectReason, the request has left the queue."""
     dispatched: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    disconnected: asyncio.Future[None] = scope["state"][DISCONNECTED_STATE_KEY]
     request.on_start = partial(dispatched.set_result, None)
     metrics.queued(1, request.work.width)
-    admitted = False
+    admitted, began = False, time.monotonic()
     try:
         seconds = Call.of(scope).timeout_seconds * _WAIT_SHARE
-        await asyncio.wait([dispatched, disconnected], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        admitted = dispatched.done() and not disconnected.done()
+        await asyncio.wait([dispatched], timeout=seconds)
+        admitted = dispatched.done()
+    except asyncio.CancelledError:  # The client has disconnected.
+        metrics.rejected(RejectReason.CANCELLED, time.monotonic() - began)
+        raise
     finally:
         metrics.queued(-1, -request.work.width)
         if not admitted:
             level.finish_request(request, time.monotonic())
-    return request if admitted else RejectReason.CANCELLED if disconnected.done() else RejectReason.TIME_OUT
+    return request if admitted else RejectReason.TIME_OUT

@@ -147,6 +147,10 @@ class SliceTracker:
         name = vslice.metadata.name
         if name in self.observed and vslice.status.epoch >= self.observed[name].epoch:
             del self.observed[name]
+            # Only a lost lease takes a slice without a release. The heartbeat that says so may come later.
+            if ownership := self.gate.owned.get(name):
+                self._retained[name] = ownership.range
+                self._retained_until = now + self.spec.warm_timeout_seconds
             self._sync(name, now)
 
     def advance(self, now: float) -> None:
@@ -255,7 +259,7 @@ class SliceTracker:
                     self._warming[name] = Report(slice=name, epoch=vslice.epoch)
         if name not in self._warming:
             self._batcher.withdraw(name)
-        if wanted is not None and self.uid:
+        if wanted is not None and vslice is not None:
             self._retained.pop(name, None)
         self._cache(name, wanted or self._retained.get(name), now)
 

@@ -19,6 +19,7 @@ def test_a_slice_moves_through_the_barrier_and_each_member_sees_only_its_own(rin
         moving = ring.wait_for(2, "member=b")
         status = ring.heartbeat(b, ready=reports(moving)).json()["status"]
         assert status.pop("maxHedges") > 0
+        assert status.pop("intervalMilliseconds") > 0
         assert status.pop("slicesResourceVersion").isdecimal()
         assert status == {"phase": "Active", "leaseDurationSeconds": 120}
         ring.wait_for(2, "status.phase=Draining,status.owner.name=a")

@@ -107,6 +107,16 @@ def test_a_lost_registration_stops_work_and_keeps_its_caches_for_the_same_ring(r
     assert "barrier" in member.gate.refusal(A.start, 4)
 
 
+def test_a_slice_that_is_taken_before_the_member_hears_of_its_expiry_stays_cached_for_the_warm_timeout():
+    member, store = with_store(owning=[0], warm_timeout_seconds=7)
+    run_list(store, 1, 10, entry("x", 8))
+    member.forget(vslice(0), 2)
+    member.advance(8.9)
+    assert (list(store.cache.entries), member.gate.owned) == (["x"], {})
+    member.advance(9)
+    assert not store.cache.entries
+
+
 def test_retained_caches_are_dropped_after_the_warm_timeout():
     member, store = with_store(owning=[0], warm_timeout_seconds=7)
     run_list(store, 1, 10, entry("x", 8))
