@@ -1,14 +1,18 @@
 """The CPU that a changed object costs a Controller, beside plain kopf with the same handler in the same run.
 
 Both run throughout, on 2 KB ConfigMaps in namespaces of their own, and their objects are changed in turn.
+In a burst the process is stopped while the changes are made, so it finds them waiting, as a busy one would.
+Otherwise each change wakes it.
 """
 
 import argparse
-import itertools
+import operator
 import os
+import signal
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from kopf_adapter import Bench, Trial
@@ -18,7 +22,15 @@ from vnodeslice_tools.fleet.replicas import Replica
 from vnodeslice_tools.sandbox import Sandbox
 
 CONTROLLER = Path(__file__).with_name("client_cpu_replica.py")
-WORKLOADS = "async", "async-patch", "plain", "plain-patch"
+# These are the workloads of kopf_operator.py for each of ours. After an update handler, kopf itself patches.
+PEERS = {
+    "async": {"on.event": "async"},
+    "async-patch": {"on.event": "async-patch", "on.update": "updates"},
+    "plain": {"on.event": "plain"},
+    "plain-patch": {"on.event": "plain-patch", "on.update": "plain-updates"},
+}
+ARRIVALS = "burst", "singly"
+LEASE_SECONDS = 60  # A lease must outlast the time for which its member is stopped.
 KOPF_IDLE_SECONDS = 6  # kopf ends an object's worker after 5 s.
 
 
@@ -27,47 +39,51 @@ def cpu_seconds(replica: Replica) -> float:
     return time.clock_gettime(~replica.process.pid << 3 | 2)
 
 
-def measure(replicas: dict[Trial, Replica], per_second: float) -> list[float]:
+def measure(replicas: dict[Trial, Replica], *, burst: bool) -> list[float]:
     """Change every object once, and return each replica's milliseconds for a change."""
-    began, before = time.monotonic(), [cpu_seconds(each) for each in replicas.values()]
-    for number, name in enumerate(next(iter(replicas)).names):
-        time.sleep(max(0.0, began + number / per_second - time.monotonic()))
-        for trial in replicas:
+    costs = []
+    for trial, replica in replicas.items():
+        began, before = time.monotonic(), cpu_seconds(replica)
+        if burst:
+            replica.process.send_signal(signal.SIGSTOP)
+        for name in trial.names:
             trial.change(trial.cluster, name)
-    for trial in replicas:
+        replica.process.send_signal(signal.SIGCONT)
         trial.wait_for_all("worked", since=began)
-    time.sleep(KOPF_IDLE_SECONDS)
-    return [
-        (cpu_seconds(replica) - earlier) / len(trial.names) * 1000
-        for (trial, replica), earlier in zip(replicas.items(), before, strict=True)
-    ]
+        time.sleep(KOPF_IDLE_SECONDS if replica.identity == "kopf" else 0.1)
+        costs.append((cpu_seconds(replica) - before) / len(trial.names) * 1000)
+    return costs
 
 
 def compare(bench: Bench, workload: str, options: argparse.Namespace) -> None:
-    with bench.trial(workload, options.objects) as theirs, bench.trial(workload, options.objects) as ours:
-        replicas = {
-            theirs: theirs.launch("kopf", sharded=False),
-            ours: ours.fleet.launch("ours", CONTROLLER, ours.namespace, workload),
-        }
-        theirs.settle(sharded=False)
-        ours.settle()
+    with ExitStack() as stack:
+        ours = stack.enter_context(bench.trial(workload, options.objects, leaseDurationSeconds=LEASE_SECONDS))
+        replicas = {ours: ours.fleet.launch("ours", CONTROLLER, ours.namespace, workload)}
+        for peer in PEERS[workload].values():
+            theirs = stack.enter_context(bench.trial(peer, options.objects))
+            replicas[theirs] = theirs.launch("kopf", sharded=False)
+        for trial in replicas:
+            trial.settle(sharded=trial is ours)
         time.sleep(KOPF_IDLE_SECONDS)
-        rounds = [measure(replicas, options.rate) for _ in range(options.rounds)]
-    kopf, controller = map(statistics.median, zip(*rounds, strict=True))
-    ratios = sorted(itertools.starmap(float.__truediv__, rounds))
-    print(
-        f"| {workload} | {kopf:.2f} ms | {controller:.3f} ms | {statistics.median(ratios):.1f} "
-        f"({ratios[0]:.1f} to {ratios[-1]:.1f}) | {os.getloadavg()[0]:.1f} |",
-        flush=True,
-    )
+        for arrival in options.arrival or ARRIVALS:
+            rounds = [measure(replicas, burst=arrival == "burst") for _ in range(options.rounds)]
+            controller, *peers = zip(*rounds, strict=True)
+            for handler, kopf in zip(PEERS[workload], peers, strict=True):
+                ratios = sorted(map(operator.truediv, kopf, controller))
+                print(
+                    f"| {workload} | {arrival} | {statistics.median(controller):.3f} ms | {handler} "
+                    f"| {statistics.median(kopf):.2f} ms | {statistics.median(ratios):.1f} "
+                    f"({ratios[0]:.1f} to {ratios[-1]:.1f}) | {os.getloadavg()[0]:.1f} |",
+                    flush=True,
+                )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKLOADS, action="append")
+    parser.add_argument("--only", choices=PEERS, action="append")
     parser.add_argument("--objects", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--rate", type=float, default=float("inf"), help="the most changes a second")
+    parser.add_argument("--arrival", choices=ARRIVALS, action="append")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -75,8 +91,11 @@ def main() -> None:
         Cluster(sandbox.kubeconfig) as cluster,
     ):
         bench = Bench(sandbox, cluster)
-        print("| handler | kopf | Controller | ratio, and its range | load average |\n|---|---|---|---|---|")
-        for workload in options.only or WORKLOADS:
+        print(
+            "| handler | changes | Controller | kopf's handler | kopf | ratio, and its range | load average |"
+        )
+        print("|---" * 7 + "|")
+        for workload in options.only or PEERS:
             compare(bench, workload, options)
 
 

@@ -35,12 +35,14 @@ def until(condition: Callable[[], object], what: str) -> None:
 class Trial:
     """A namespace with a Ring and ConfigMaps, and the replicas that handle them."""
 
-    def __init__(self, cluster: Cluster, fleet: Fleet, name: str, workload: str, objects: int) -> None:
+    def __init__(
+        self, cluster: Cluster, fleet: Fleet, name: str, workload: str, objects: int, **ring: int
+    ) -> None:
         self.cluster, self.fleet, self.namespace, self.workload = cluster, fleet, name, workload
         self.names = [f"item-{number}" for number in range(objects)]
         self._changes = itertools.count()
         cluster.apply(new_object("v1", "Namespace", name=name))
-        cluster.create([new_object(API_VERSION, "Ring", name="web", namespace=name)])
+        cluster.create([new_object(API_VERSION, "Ring", name="web", namespace=name) | {"spec": ring}])
         data = {"data": {"pad": "x" * 1650}}
         cluster.create(new_object("v1", "ConfigMap", name=each, namespace=name) | data for each in self.names)
 
@@ -84,10 +86,10 @@ class Bench:
         self._numbers = itertools.count()
 
     @contextlib.contextmanager
-    def trial(self, workload: str, objects: int) -> Iterator[Trial]:
+    def trial(self, workload: str, objects: int, **ring: int) -> Iterator[Trial]:
         name = f"trial-{next(self._numbers)}"
         with Fleet(self.sandbox.directory / name, self.sandbox.kubeconfig) as fleet:
-            yield Trial(self.cluster, fleet, name, workload, objects)
+            yield Trial(self.cluster, fleet, name, workload, objects, **ring)
 
     def throughput(self) -> None:
         """Timers that wait 100 ms on one of a replica's 8 threads are always due."""

@@ -57,6 +57,13 @@ elif WORKLOAD in ("updates", "daemons"):
     async def update(name: str, **_: object) -> None:
         record("worked", name)
 
+elif WORKLOAD == "plain-updates":
+
+    @kopf.on.create(*CONFIG_MAPS)
+    @kopf.on.update(*CONFIG_MAPS)
+    def plain_update(name: str, **_: object) -> None:
+        record("worked", name)
+
 else:
     sys.exit(f"unknown workload {WORKLOAD}")
 

@@ -58,7 +58,11 @@ class ControllerCaches:
         return (informer for group in self.groups for informer in group.parts)
 
     def is_filled(self, point: int) -> bool:
-        return all(informer.is_filled(point) for informer in self)
+        for group in self.groups:
+            for informer in group.parts:
+                if not informer.is_filled(point):
+                    return False
+        return True
 
     def point(self, key: str) -> int | None:
         """Return the hash of a reconciled object. On a ring sharded by UID, the object must be cached."""
@@ -89,7 +93,8 @@ class KeyReader:
 
     def load(self) -> None:
         """Take the version of the key's object that this reconcile will see."""
-        self.entry = self._caches.entry_of(self._item)
+        entry = self._primary.store.cache.entries.get(self._item.key)
+        self.entry = entry if entry is not None and entry.point == self._item.point else None
 
     @property
     def metadata_only(self) -> bool:

@@ -78,6 +78,8 @@ class UnawaitedCalls:
 
     def check(self) -> None:
         """Call this when the work has returned."""
+        if not self._calls:
+            return
         self._prune()
         calls, self._calls = self._calls, []
         for call in calls:

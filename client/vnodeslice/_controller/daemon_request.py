@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from vnodeslice._controller.objects import as_object, version_of
+from vnodeslice._controller.objects import version_of
 from vnodeslice._controller.request import BlockingRequest, Request
+from vnodeslice._informer.plain import copy_of
 from vnodeslice._informer.resource import Object
 
 
@@ -16,7 +17,7 @@ class DaemonRequest(Request):
     def object(self) -> Object | None:
         self._catch_up()
         self._has_read = True
-        return None if self._stored is None else as_object(self._stored)
+        return copy_of(self._stored)
 
     def _target(self, of: Any) -> Object:
         if of is None and not self._has_read:

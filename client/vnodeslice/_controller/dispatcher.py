@@ -68,6 +68,7 @@ class Dispatcher:
         self._services = services
         self._options = options
         self._gate = services.gate
+        self._guard = services.guard
         self._ticker = services.ticker
         self._informers = services.informers
         self._priority = priority
@@ -108,36 +109,50 @@ class Dispatcher:
 
     def start_work(self) -> None:
         """Start reconciles until all workers are busy, or no key is ready."""
-        queue, now = self.queue, _clock.now()
-        yielding = self._informers.catching_up(now)
-        while queue.running < self._workers:
+        limit, now = self._start_limit, _clock.now()
+        starting = limit.starting
+        try:
+            again_at = self._begin_ready_keys(now)
+        finally:
+            if limit.starting > starting:
+                self._time_turn(begun=limit.starting - starting)
+        self._start_work_at(again_at)
+
+    def _begin_ready_keys(self, now: float) -> float:
+        """Return when to try again."""
+        queue, yielding = self.queue, self._informers.catching_up(now)
+        while (running := queue.running) < self._workers:
             if self._start_limit.turn_is_full(one_at_a_time=yielding):
-                self._start_work_at(-math.inf)
-                return
-            if self._start_limit.gil_is_contended(queue.running, now):
-                self._time_turn(starting=0)
-                self._start_work_at(now + _CONTENTION_POLL_SECONDS)
-                return
+                return math.inf  # The end of the turn starts more.
+            if self._start_limit.gil_is_contended(running, now):
+                if not self._start_limit.starting:
+                    self._time_turn(begun=0)
+                return now + _CONTENTION_POLL_SECONDS
             if yielding and (start_at := self._next_start(now)) > now:
-                self._start_work_at(start_at)
-                return
-            taken = queue.take(now)
-            if taken is None:
-                if self._gate.in_time(now):
-                    self._start_work_at(queue.wake_at())
-                return
-            self._begin(*taken)
+                return start_at
+            if (taken := queue.take(now)) is None:
+                return queue.wake_at() if self._gate.in_time(now) else math.inf
+            self._begin(*taken, now)
             if yielding:
                 self._priority.started(now)
+        return math.inf
 
-    def _time_turn(self, *, starting: int) -> None:
-        limit, began, cpu_seconds = self._start_limit, _clock.now(), time.thread_time()
+    def _time_turn(self, *, begun: int) -> None:
+        """Callbacks run in order, so this one runs right after the first steps of the new tasks."""
+        began, cpu_seconds = _clock.now(), time.thread_time()
 
         def ended() -> None:
-            limit.starting -= starting
-            limit.turn_took(_clock.now() - began, time.thread_time() - cpu_seconds)
+            self._guard.more_work_follows = False
+            self._guard.update()
+            self._start_limit.turn_took(_clock.now() - began, time.thread_time() - cpu_seconds, begun=begun)
+            if begun and self.queue.running < self._workers:
+                self._start_more_work()
 
         asyncio.get_running_loop().call_soon(ended)
+
+    def _start_more_work(self) -> None:
+        """All the reconciles that end in one turn of the event loop share one call of `start_work`."""
+        self._start_work_at(-math.inf if self.queue.has_ready_keys else self.queue.wake_at())
 
     def _next_start(self, now: float) -> float:
         cpu_seconds = time.process_time() - self._informers.cpu_seconds
@@ -201,7 +216,7 @@ class Dispatcher:
             )
             return True
 
-    def _begin(self, item: WorkItem, hold: Hold) -> None:
+    def _begin(self, item: WorkItem, hold: Hold, began: float) -> None:
         reader, dependencies = KeyReader(self.caches, item), self.dependencies
         backend = GatedBackend(
             self._services,
@@ -212,10 +227,8 @@ class Dispatcher:
             item=item,
             dependencies=dependencies,
         )
-        began = _clock.now()
         dependencies.forget(item)
         self._start_limit.started(began)
-        self._time_turn(starting=1)  # Callbacks run in order, so this ends just before the task begins.
         task = asyncio.create_task(self._attempt(self._request(item.key, backend, reader), backend, reader))
         backend.cancel_through(task)
 
@@ -229,11 +242,12 @@ class Dispatcher:
             self.on_reconciled(result, now - began)
             if hold.ownership.draining:
                 self._ticker.wake()
-            self.start_work()
+            self._start_more_work()
 
         task.add_done_callback(ended)
 
     async def _attempt(self, request: Request, backend: GatedBackend, reader: KeyReader) -> object:
+        self._guard.more_work_follows = True  # The callback of `_time_turn` is yet to run.
         reader.load()
         if self.daemons:
             await self._wait_for_stopping_daemons(request.key)

@@ -11,8 +11,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 
@@ -29,24 +29,15 @@ def detaching_children() -> Iterator[None]:
         del _members[-1:]
 
 
-@contextmanager
-def ending_children() -> Iterator[None]:
-    """End a forked child that returns or raises out of the block. It would go on as a copy of the member."""
-    pid, status = os.getpid(), 0
+def end_child(error: BaseException | None) -> NoReturn:
+    """End a forked child that returns or raises out of a handler. It would go on as a copy of the member."""
+    code = error.code if isinstance(error, SystemExit) else error
     try:
-        yield
-    except BaseException as error:
-        if os.getpid() != pid:
-            code = error.code if isinstance(error, SystemExit) else error
-            status = code if isinstance(code, int) else int(code is not None)
-            if not isinstance(code, int | None):
-                traceback.print_exc()
-        raise
+        if error is not None and not isinstance(code, int | None):
+            traceback.print_exception(error)
+        sys.stdout.flush()
     finally:
-        if os.getpid() != pid:
-            with suppress(Exception):
-                sys.stdout.flush()
-            os._exit(status)
+        os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 def _block_signals() -> None:

@@ -1,7 +1,6 @@
 """The backend of a real `Held`: one hold on the gate, with the threads and writes that belong to it."""
 
 import asyncio
-import concurrent.futures
 import inspect
 import os
 import threading
@@ -14,13 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from vnodeslice import _clock
-from vnodeslice._arguments import is_async
 from vnodeslice._controller.backend import ObjectId, Read, RecordedEvent, Write
 from vnodeslice._controller.calls import wait_uninterrupted
 from vnodeslice._controller.event_queue import Subject
 from vnodeslice._controller.event_recorder import EventRecorder
-from vnodeslice._controller.forks import ending_children
-from vnodeslice._controller.held import Held
+from vnodeslice._controller.forks import end_child
+from vnodeslice._controller.held import BlockingHeld, Held
 from vnodeslice._controller.reader import ApiReader
 from vnodeslice._controller.write_log import WriteLog, likely_cause
 from vnodeslice._controller.write_warnings import WriteWarnings, ignored_part, unwatched_child
@@ -98,7 +96,7 @@ class GatedBackend:
         # A thread and a cancellation race for each call's lock, and the winner decides whether it runs.
         self._threads: dict[asyncio.Future[Any], threading.Lock] = {}
         self._finishing = False
-        self._stopping = asyncio.Event()
+        self._stopping: asyncio.Event | None = None  # The first sleep makes this.
 
     @property
     def draining(self) -> bool:
@@ -115,7 +113,7 @@ class GatedBackend:
 
         def cancel() -> None:
             task.cancel()
-            if self._hold.revoked_because:
+            if self._hold.revoked_because and self._stopping is not None:
                 self._stopping.set()
 
         self._hold.cancel = cancel  # This reference also keeps the task alive.
@@ -128,35 +126,37 @@ class GatedBackend:
             return error
 
     async def call_handler(self, function: Callable[[H], Any], held: H) -> Any:
-        """Run an `async def` on the event loop, or a plain `def` on a thread."""
+        """Run the function on the event loop, or on a thread if `held` is a blocking one."""
         current_backend.set(self)
         try:
             pending = None
-            if not is_async(function):
+            if isinstance(held, BlockingHeld):
                 pending = await held.to_thread(function, held)
                 if not inspect.isawaitable(pending):
                     return pending
-            with self.running(asyncio.current_task()), ending_children():
+            with self.running(asyncio.current_task(), ends_children=True):
                 result = await (function(held) if pending is None else pending)
             held._unawaited.check()
             return result
         finally:
             await self.finish()
 
-    @contextmanager
-    def running(self, task: asyncio.Task[Any] | None) -> Iterator[None]:
+    def running(self, task: asyncio.Task[Any] | None, *, ends_children: bool = False) -> "_Running":
         """Run the user's code in this block. It may have waited long for the event loop or for a thread."""
         self.check()
-        with self._services.guard.running(RunningWork(self._key, task)):
-            yield
+        return _Running(
+            self._services.guard, RunningWork(self._key, task), self._pid if ends_children else None
+        )
 
     async def finish(self) -> None:
         """Stop and wait for the threads that the work left running, as a failed `gather` does."""
         self._finishing = True
-        self._stopping.set()
-        for thread in self._threads:
-            self.cancel_if_queued(thread)
-        await wait_uninterrupted(self._threads)
+        if self._stopping is not None:
+            self._stopping.set()
+        if self._threads:
+            for thread in self._threads:
+                self.cancel_if_queued(thread)
+            await wait_uninterrupted(self._threads)
 
     def check(self) -> None:
         self._gate.check(self._hold, _clock.now())
@@ -169,7 +169,7 @@ class GatedBackend:
         def run() -> T:
             if not claim.acquire(blocking=False):
                 raise NotOwned("the call was cancelled before it began")
-            with self.running(None), ending_children():
+            with self.running(None, ends_children=True):
                 return call()
 
         future = asyncio.get_running_loop().run_in_executor(self._executor, run)
@@ -198,8 +198,11 @@ class GatedBackend:
         # The thread watches the gate itself, since the loop or the API server may not answer in time.
         future = asyncio.run_coroutine_threadsafe(call, loop)
         try:
-            while not concurrent.futures.wait([future], _THREAD_POLL_SECONDS).done:
-                self.check()
+            while not future.done():
+                try:
+                    future.exception(_THREAD_POLL_SECONDS)
+                except TimeoutError:
+                    self.check()
             return future.result()
         finally:
             future.cancel()
@@ -207,10 +210,11 @@ class GatedBackend:
     async def sleep(self, seconds: float) -> None:
         end = _clock.now() + seconds
         self.check()
+        self._stopping = stopping = self._stopping or asyncio.Event()
         while (left := end - _clock.now()) > 0:
             with suppress(TimeoutError):
                 async with asyncio.timeout(left):
-                    await self._stopping.wait()
+                    await stopping.wait()
             self.check()
 
     async def is_namespaced(self, api_version: str, kind: str) -> bool:
@@ -311,6 +315,27 @@ class GatedBackend:
             or hold.stopped_because
             or not self._gate.in_time(_clock.now())
         )
+
+
+class _Running:
+    """A block of the user's code, under the deadline guard. A process other than `pid` ends with it."""
+
+    __slots__ = ("_guard", "_pid", "_work")
+
+    def __init__(self, guard: DeadlineGuard, work: RunningWork, pid: int | None) -> None:
+        self._guard, self._work, self._pid = guard, work, pid
+
+    def __enter__(self) -> None:
+        try:
+            self._guard.begin(self._work)
+        except BaseException:
+            self._guard.end(self._work)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._pid is not None and os.getpid() != self._pid:
+            end_child(error)
+        self._guard.end(self._work)
 
 
 def wait_on_thread(call: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:

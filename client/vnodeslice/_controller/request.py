@@ -26,6 +26,7 @@ from vnodeslice._controller.objects import (
 )
 from vnodeslice._controller.results import AlreadyOwned
 from vnodeslice._informer.models import Model, to_model
+from vnodeslice._informer.plain import copy_of
 from vnodeslice._informer.resource import Object, Resource, as_resource
 from vnodeslice._kube.errors import ApiError, ConfigurationError
 
@@ -206,7 +207,7 @@ class Request(Held):
             current = await self._read_again(seen, subresource)
         for _ in range(_ATTEMPTS):
             if (patch := patch_for(current)) is None:
-                return as_object(current)
+                return copy_of(current)
             version = version_of(current)
             preconditions = {"uid": current["metadata"]["uid"], "resourceVersion": version}
             patch["metadata"] = {**patch.get("metadata", {}), **preconditions}
@@ -302,7 +303,7 @@ class Request(Held):
             write = replace(write, namespace=self.namespace)
         answer = await super()._send(write, target, based_on)
         if self._is_own(write._id) and answer.get("kind") == write.kind:
-            self._stored = self._latest = as_object(answer)
+            self._stored = self._latest = copy_of(answer)
             self._reader.note_own_write(version_of(answer))
             self._show(answer)
         return answer

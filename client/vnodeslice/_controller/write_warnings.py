@@ -1,6 +1,7 @@
 """Finds the mistakes in a write that the API server accepts all the same. Each is logged once."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from vnodeslice._api.labels import LabelSelector
 from vnodeslice._api.merge_patch import merged
@@ -10,6 +11,7 @@ from vnodeslice._informer.resource import Object
 from vnodeslice._informer.shared import SharedInformer
 
 _MAX_WARNINGS = 256
+_parse_selector = lru_cache(_MAX_WARNINGS)(LabelSelector.parse)
 
 
 class WriteWarnings:
@@ -48,7 +50,7 @@ def unwatched_child(
     ]
     if selectors and all(selectors) and (controller_of(answer) or {}).get("uid") == uid:
         labels = answer["metadata"].get("labels") or {}
-        if not any(LabelSelector.parse(selector).matches(labels) for selector in selectors):
+        if not any(_parse_selector(selector).matches(labels) for selector in selectors):
             yield (
                 f"A {write.kind} was written as a child, but its labels do not match {selectors[0]!r} "
                 "in owns=, so it is not cached and its changes wake no key"

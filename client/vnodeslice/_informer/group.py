@@ -51,6 +51,8 @@ class InformerGroup:
 
     def of(self, key: str) -> SharedInformer:
         """Return the informer that would have the object."""
+        if len(self.parts) == 1:
+            return self.parts[0]
         namespace = key.partition("/")[0]
         return next((each for each in self.parts if each.namespace == namespace), self.parts[0])
 

@@ -4,7 +4,7 @@ import math
 import sys
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +13,7 @@ from vnodeslice._informer.models import fields_of
 # These fields are of the type MicroTime, which the server reads only if it has exactly six decimals.
 MICRO_TIME_FIELDS = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
 
+T = TypeVar("T")
 _Path = tuple[str | int, ...]
 
 
@@ -20,6 +21,11 @@ def to_plain(value: object) -> Any:
     """Return a deep copy that consists of dicts and lists, converting any `kubernetes` models."""
     builtins = msgspec.to_builtins(value, builtin_types=[datetime], str_keys=True, enc_hook=_from_other_type)
     return _plain(builtins, (), "")
+
+
+def copy_of(value: T) -> T:
+    """Return a deep copy of data that is known to be plain, such as an answer of the server."""
+    return cast(T, msgspec.to_builtins(value))
 
 
 def _from_other_type(value: object) -> Any:
@@ -37,9 +43,12 @@ def _plain(value: Any, path: _Path, field: str) -> Any:
     if isinstance(value, dict):
         fields = {}
         for key, item in value.items():
-            name = _plain(key, path, "")
+            name = key if type(key) is str and key.isascii() else _plain(key, path, "")
             if not isinstance(name, str):
                 raise TypeError(f"{_describe(path)} has the key {key!r}, but a key must be a string")
+            if type(item) is str and item.isascii():
+                fields[name] = item
+                continue
             # The value of a JSON patch's operation goes to the field that its path names.
             target = str(value.get("path")).rpartition("/")[2] if name == "value" and "op" in value else name
             fields[name] = _plain(item, (*path, name), target)

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 10.0
 _READINESS_POLL_SECONDS = 0.25
+_NEEDS_NO_QUOTING = re.compile("[a-z0-9][-.a-z0-9]*")
 
 
 class ApiResource(NamedTuple):
@@ -33,6 +35,8 @@ class ApiResource(NamedTuple):
     def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
         scope = ["namespaces", namespace] if namespace and self.namespaced else []
         parts = [part for part in (*scope, self.plural, name, subresource) if part]
+        if all(map(_NEEDS_NO_QUOTING.fullmatch, parts)):
+            return "/".join([_root(self.api_version), *parts])
         if any(part in (".", "..") or "/" in part for part in parts):
             raise ValueError(f"a name may not hold a slash or be a dot: {parts!r}")
         return "/".join([_root(self.api_version), *(quote(part, safe="") for part in parts)])
@@ -61,7 +65,7 @@ class Discovery:
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self._known: dict[str, list[ApiResource]] = {}
+        self._known: dict[str, dict[str, dict[str, ApiResource]]] = {}  # By API version, field and value.
 
     async def by_name(self, name: str) -> ApiResource:
         """`name` is `apiVersion/plural`. Raises ConfigurationError if the server has no such resource."""
@@ -76,10 +80,13 @@ class Discovery:
         self._known.pop(api_version, None)
 
     async def _find(self, api_version: str, field: str, value: str) -> ApiResource:
-        resources = self._known.get(api_version, [])
-        if not any(getattr(resource, field) == value for resource in resources):
-            resources = self._known[api_version] = await self._fetch(api_version, value)
-        known = {getattr(resource, field): resource for resource in resources}
+        if value not in (known := self._known.get(api_version, {}).get(field, {})):
+            resources = await self._fetch(api_version, value)
+            self._known[api_version] = {
+                "plural": {each.plural: each for each in resources},
+                "kind": {each.kind: each for each in resources},
+            }
+            known = self._known[api_version][field]
         if value in known:
             return known[value]
         hint = "See `kubectl api-resources`."

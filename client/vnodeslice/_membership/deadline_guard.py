@@ -11,8 +11,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NoReturn
 
 from vnodeslice import _clock
@@ -33,9 +32,11 @@ _STARVED_SECONDS = 0.25
 
 
 class DeadlineGuard:
-    """Any thread may call `running` and `update`."""
+    """Any thread may call `begin`, `end` and `update`."""
 
     def __init__(self, gate: Gate) -> None:
+        self.more_work_follows = False
+        """Reconciles are starting back to back, so the timers stay set. Call `update` on clearing this."""
         self._gate = gate
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -73,18 +74,18 @@ class DeadlineGuard:
                     self._stacks.close()
                 self._exit_timer = self._stacks = None
 
-    @contextmanager
-    def running(self, work: RunningWork) -> Iterator[None]:
+    def begin(self, work: RunningWork) -> None:
+        """Call `end` afterwards, even if this raises."""
         self._running[work] = None
-        try:
-            self.update()
-            if work.task is None:
-                self._with_stacks(StackTimers.add_this_thread)
-            yield
-        finally:
-            del self._running[work]
-            if work.task is None:
-                self._with_stacks(StackTimers.remove_this_thread)
+        self.update()
+        if work.task is None:
+            self._with_stacks(StackTimers.add_this_thread)
+
+    def end(self, work: RunningWork) -> None:
+        del self._running[work]
+        if work.task is None:
+            self._with_stacks(StackTimers.remove_this_thread)
+        if not self.more_work_follows:
             self.update()
 
     def update(self) -> None:

@@ -167,7 +167,9 @@ class Gate:
 
     def refusal(self, point: int, now: float, *, final_delete: bool = False) -> str:
         """Return why no work may begin on that hash, or "". A draining slice still admits a final delete."""
-        ownership = self.ownerships.at(point)
+        return self._refusal(self.ownerships.at(point), now, final_delete)
+
+    def _refusal(self, ownership: Ownership | None, now: float, final_delete: bool) -> str:
         if ownership is None:
             return "its slice is not this member's"
         if ownership.stage is Stage.OPENING:
@@ -179,8 +181,8 @@ class Gate:
         return "" if self.in_time(now) else LEASE_NOT_RENEWED
 
     def hold(self, point: int, now: float, *, final_delete: bool = False, daemon: bool = False) -> Hold:
-        why = self.refusal(point, now, final_delete=final_delete)
         ownership = self.ownerships.at(point)
+        why = self._refusal(ownership, now, final_delete)
         if why or ownership is None:
             raise NotOwned(why, paused=ownership is not None and ownership.stage is not Stage.DRAINING)
         hold = Hold(ownership, self.meter.begin(ownership.slice, now, timed=not daemon), now, daemon)

@@ -40,10 +40,14 @@ def _libc() -> ctypes.PyDLL:
 
 
 class KernelTimer:
-    """A one-shot timer on the clock of `_clock.now`. A forked child does not inherit it."""
+    """A one-shot timer on the clock of `_clock.now`. A forked child does not inherit it.
+
+    Only one thread at a time may call it.
+    """
 
     def __init__(self, event: _Sigevent) -> None:
         self._id = ctypes.c_void_p()
+        self._spec, self._settime = _Itimerspec(), _libc().timer_settime
         _check(_libc().timer_create(time.CLOCK_BOOTTIME, ctypes.byref(event), ctypes.byref(self._id)))
 
     @classmethod
@@ -58,8 +62,9 @@ class KernelTimer:
 
     def set(self, at: float) -> None:
         """Expire at that time, or at once if it has passed. Infinity disarms the timer."""
-        seconds, nanoseconds = (0, 0) if at == math.inf else divmod(int(max(at, 1.0) * 1e9), 10**9)
-        _check(_libc().timer_settime(self._id, _TIMER_ABSTIME, _Itimerspec(0, 0, seconds, nanoseconds), None))
+        spec = self._spec
+        spec[2], spec[3] = (0, 0) if at == math.inf else divmod(int(max(at, 1.0) * 1e9), 10**9)
+        _check(self._settime(self._id, _TIMER_ABSTIME, spec, None))
 
     def delete(self) -> None:
         _check(_libc().timer_delete(self._id))

@@ -2,7 +2,7 @@
 
 Handlers and lists share one interpreter. Unchecked, busy handlers leave a list one buffer for each turn of
 the event loop, and a dead member's keys wait for minutes. So while a list or a barrier is making progress,
-reconciles start one at a time and get only a small share of the CPU. Cheap ones hardly notice.
+reconciles start one at a time and get only a small share of the CPU. Cheap ones are not charged.
 """
 
 import math
@@ -11,6 +11,8 @@ CPU_SHARE = 0.1
 _MAX_WAIT_SECONDS = 3.0  # However costly they are, reconciles do not stop altogether.
 _BURST_CPU_SECONDS = 0.02
 _FORGET_SECONDS = 1.0
+# A reconcile that costs no more than this takes less from a list than the buffer that it waits for.
+_FREE_CPU_SECONDS = 0.0005
 
 
 class ListPriority:
@@ -29,7 +31,7 @@ class ListPriority:
         """
         elapsed = now - self._measured_at
         if elapsed > _MAX_WAIT_SECONDS + _FORGET_SECONDS:
-            self._debt, self._started_at = 0.0, now
+            self._debt, self._started_at = -_BURST_CPU_SECONDS, now
         else:
             used = cpu_seconds - self._cpu_seconds if self._working or working else 0.0
             debt = self._debt + used - CPU_SHARE * elapsed
@@ -39,3 +41,4 @@ class ListPriority:
 
     def started(self, now: float) -> None:
         self._started_at, self._working = now, True
+        self._debt -= _FREE_CPU_SECONDS

@@ -33,8 +33,11 @@ class StartLimit:
         self.starting += 1
         self._started_at = now
 
-    def turn_took(self, seconds: float, cpu_seconds: float) -> None:
-        """A callback has waited this long for its turn, while the loop's own thread used so much CPU."""
-        slow = seconds > _SLOW_TURN_SECONDS
-        self._limit = max(1, self._limit // 2) if slow else min(self._workers, self._limit + 1)
+    def turn_took(self, seconds: float, cpu_seconds: float, *, begun: int = 0) -> None:
+        """So many reconciles have begun in this time, in which the loop's own thread used so much CPU."""
+        self.starting -= begun
+        if seconds > _SLOW_TURN_SECONDS:
+            self._limit = max(1, int(self._limit * _SLOW_TURN_SECONDS / seconds / 2))
+        else:
+            self._limit = min(self._workers, self._limit + max(1, begun))
         self._gil_wait += _AVERAGE_WEIGHT * (seconds - cpu_seconds - self._gil_wait)

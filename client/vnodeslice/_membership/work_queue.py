@@ -129,6 +129,10 @@ class WorkQueue:
     def depth(self) -> int:
         return len(self._normal) + len(self._low_priority) + sum(map(len, self._not_admitted.values()))
 
+    @property
+    def has_ready_keys(self) -> bool:
+        return bool(self._normal or self._low_priority)
+
     def longest_wait(self, now: float) -> float:
         """For how long the oldest queued key has waited for a worker. Call it every second or so."""
         self._now = now
@@ -179,10 +183,8 @@ class WorkQueue:
             self._drop_absent_keys()
             return None
         self._now, self._prune_at = now, MAX_ABSENT_KEYS
-        for ownership in [each for each in self._not_admitted if each.revoked or self._admits(each)]:
-            self._resume(self._not_admitted.pop(ownership))
-        for ownership in [each for each in self._stopped_early if not each.asks_work_to_stop]:
-            self._resume(self._stopped_early.pop(ownership))
+        if self._not_admitted or self._stopped_early:
+            self._resume_slices()
         while self._timers and self._timers[0][0] <= now:
             due, _, item = heapq.heappop(self._timers)
             if item.due == due:
@@ -286,6 +288,12 @@ class WorkQueue:
         if not items:
             del self._items[item.ownership]  # An empty dict would keep its memory.
 
+    def _resume_slices(self) -> None:
+        for ownership in [each for each in self._not_admitted if each.revoked or self._admits(each)]:
+            self._resume(self._not_admitted.pop(ownership))
+        for ownership in [each for each in self._stopped_early if not each.asks_work_to_stop]:
+            self._resume(self._stopped_early.pop(ownership))
+
     def _admits(self, ownership: Ownership) -> bool:
         return not ownership.paused and self._is_filled(ownership.range.start)
 
@@ -336,7 +344,8 @@ class WorkQueue:
             self._gate.end(item.hold, now)
         item.hold = None
         self._now = now
-        self._resume(self._running.pop(item.key))
+        if waiting := self._running.pop(item.key):
+            self._resume(waiting)
         changes, item.changes = item.changes, None
         if item.ownership.stage is not Stage.OPEN:
             if item.final_delete:

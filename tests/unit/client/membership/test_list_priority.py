@@ -23,6 +23,10 @@ def test_handlers_that_mostly_wait_are_not_delayed():
     assert starts_in_a_minute(0.001, 0.125) == 480
 
 
+def test_cheap_handlers_are_not_delayed_while_a_list_waits_for_the_server():
+    assert starts_in_a_minute(2**-11, 2**-11) == 60 * 2**11
+
+
 def test_cpu_that_is_used_while_no_handler_runs_is_not_charged():
     assert starts_in_a_minute(0.001, 0.001, other_cpu=0.5) > 3000
 

@@ -3,16 +3,15 @@ import pytest
 from vnodeslice._membership.start_limit import StartLimit
 
 
-@pytest.mark.parametrize(("seconds_each", "most"), [(0.0001, 100), (0.05, 2)])
+@pytest.mark.parametrize(("seconds_each", "most"), [(0.0001, 100), (0.05, 1)])
 def test_cheap_handlers_start_together_and_costly_ones_in_turn(seconds_each, most):
     limit, per_turn = StartLimit(100), []
     for _ in range(50):
         while not limit.turn_is_full(one_at_a_time=False):
             limit.started(0)
         per_turn.append(limit.starting)
-        for earlier in range(limit.starting):
-            limit.starting -= 1
-            limit.turn_took(earlier * seconds_each, earlier * seconds_each)
+        seconds = limit.starting * seconds_each
+        limit.turn_took(seconds, seconds, begun=limit.starting)
     assert max(per_turn) == most
     assert not limit.gil_is_contended(100, 0)
 
