@@ -17,7 +17,8 @@ from kubernetes import client, watch
 
 from vnodeslice._api.ranges import EVERYTHING, Range
 from vnodeslice._informer.codec import Placement
-from vnodeslice._informer.reflector import ListTarget, Reflector
+from vnodeslice._informer.collection_reader import ListTarget
+from vnodeslice._informer.reflector import Reflector
 from vnodeslice._informer.resource import Resource
 from vnodeslice._informer.shared import SharedInformer
 from vnodeslice._informer.store import InformerStore

@@ -8,7 +8,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from vnodeslice._informer.reflector import CollectionWatch, ListTarget
+from vnodeslice._informer.collection_reader import ListTarget
+from vnodeslice._informer.reflector import CollectionWatch
 from vnodeslice._informer.watch_timing import WatchTiming
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.errors import ApiError, Unreachable

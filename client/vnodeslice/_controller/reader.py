@@ -11,8 +11,8 @@ from vnodeslice._controller.objects import key_of, version_of
 from vnodeslice._controller.writer import MERGE_PATCH
 from vnodeslice._informer.cache import Version
 from vnodeslice._informer.codec import decode_object, decode_page, parse_version
+from vnodeslice._informer.collection_reader import METADATA, METADATA_LIST
 from vnodeslice._informer.dependency_watch import Dependency, DependencyWatch, Query
-from vnodeslice._informer.reflector import METADATA, METADATA_LIST
 from vnodeslice._informer.resource import Object, Resource
 from vnodeslice._kube.connection import JSON, Connection
 from vnodeslice._kube.discovery import ApiResource, Discovery

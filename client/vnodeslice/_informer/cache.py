@@ -22,6 +22,10 @@ MAX_TOMBSTONES = 10_000
 MAX_TOMBSTONE_BYTES = 16 << 20
 
 
+def number_of(version: Version | None) -> int:
+    return version if isinstance(version, int) else -1
+
+
 class Entry(msgspec.Struct, gc=False):
     """One version of one object. It is kept as JSON, which is compact and which no handler can change."""
 

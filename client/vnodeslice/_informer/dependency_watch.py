@@ -12,7 +12,8 @@ from typing import NamedTuple
 from vnodeslice._api.labels import LabelSelector
 from vnodeslice._informer.cache import Entry, Revision, Version
 from vnodeslice._informer.codec import decode_selection
-from vnodeslice._informer.store import InformerStore, Listing
+from vnodeslice._informer.listing import Listing
+from vnodeslice._informer.store import InformerStore
 
 MAX_EVENTS_DURING_READ = 10_000
 

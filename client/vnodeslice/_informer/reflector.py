@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from random import SystemRandom
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
 from vnodeslice import _clock
 from vnodeslice._api.ranges import EVERYTHING
-from vnodeslice._informer.cache import Change, Version
-from vnodeslice._informer.codec import Placement, WatchEvent, decode_event, decode_page
-from vnodeslice._informer.shard_selector import cover, shard_selector
-from vnodeslice._informer.store import InformerStore, Listing, Probe, Purpose
+from vnodeslice._informer.cache import Change
+from vnodeslice._informer.codec import Placement, decode_page
+from vnodeslice._informer.collection_reader import CollectionReader, ListTarget, decode_line
+from vnodeslice._informer.listing import Listing, Purpose
+from vnodeslice._informer.probes import Probe
+from vnodeslice._informer.shard_selector import shard_selector
+from vnodeslice._informer.store import InformerStore
 from vnodeslice._informer.watch_timing import ReconnectDelay, WatchTiming
 from vnodeslice._kube.backoff import backoff, retry_after
-from vnodeslice._kube.connection import JSON, LineStream, Params, Transport
-from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, parse_error, printable
+from vnodeslice._kube.connection import Transport
+from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, printable
 from vnodeslice._logging import RateLimitedWarning
 
 log = logging.getLogger("vnodeslice")
@@ -30,33 +32,9 @@ Operation = Literal["list", "probe", "watch"]
 # A quiet watch looks like a dead one. So each watch has a timeout, and is dropped if it outlasts that.
 WATCH_SECONDS = 45.0
 SILENCE_MARGIN_SECONDS = 10.0
-_PAGE_SECONDS = 65.0  # kube-apiserver itself gives up after 60 s.
-_PAGE_ATTEMPTS = 6
-_WATCH_LIST_SECONDS = 3600  # A streamed list may take this long, if it is never silent for `_PAGE_SECONDS`.
-_PROBE_SECONDS = 10.0
 _WATCH_HEALTHY_SECONDS = 1.0  # A watch can be accepted and then end with an error.
-_PAGE_BYTES = 4 << 20
-_FIRST_PAGE_ITEMS = 25
-_MAX_PAGE_ITEMS = 500
-_FIRST_AUDIT_ITEMS = 1000
-_MAX_AUDIT_ITEMS = 10_000
-_YIELD_ITEMS = 1000
-
-METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
-METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
 _NOT_SERVED = "the API server does not serve it. Was its CRD deleted, or is this version no longer served?"
 _RNG = SystemRandom()
-
-
-class ListTarget(NamedTuple):
-    """The collection to list and watch. `name` is used in log lines."""
-
-    name: str
-    path: str
-    label_selector: str = ""
-    field_selector: str = ""
-    metadata_only: bool = False
-    probe_path: str = ""  # This is the collection in one namespace, where a probe can ask for a single name.
 
 
 class Reflector:
@@ -82,22 +60,18 @@ class Reflector:
         self.warning = RateLimitedWarning()
         self.lists = 0
         self.connected = False
-        self._transport = transport
-        self._set_target(target)
+        self._name = target.name
+        self.reader = CollectionReader(transport, target, store, placement, partial(self._back_off, "list"))
         self._rediscover = rediscover
         self._was_behind = False
-        self._audit_limit = _FIRST_AUDIT_ITEMS
         self._placement = placement
         self._wake = wake
         self._on_status = on_status
         self._timing = timing or WatchTiming(WATCH_SECONDS)
         self._reconnect_delay = ReconnectDelay(self._timing, _RNG)
         self._waiting_to_reconnect = False
-        selectors = {"labelSelector": target.label_selector, "fieldSelector": target.field_selector}
-        self._selectors: Params = {name: value for name, value in selectors.items() if value}
         self._failures: Counter[Operation] = Counter()
         self._warned_of: Operation | None = None
-        self._use_watch_list = True
         self._stopped = False
         # Each task is stored with the listing, probe or watch id that it serves.
         self._tasks: dict[Operation, tuple[object, asyncio.Task[None]]] = {}
@@ -145,55 +119,19 @@ class Reflector:
         self.stop()
         await asyncio.gather(*(task for _, task in self._tasks.values()), return_exceptions=True)
 
-    async def try_list(self, **selectors: str) -> Version:
-        """List one item with the informer's selectors, and return the version of that consistent read."""
-        return await self._read_version(self._target.path, {**self._selectors, **selectors})
-
-    def _set_target(self, target: ListTarget) -> None:
-        self._target = target
-        self._probe_path = "" if "metadata.name" in target.field_selector else target.probe_path
-
     def _note_outage(self) -> None:
         if self._rediscover is not None:  # Our own server refuses a watch from the future by itself.
             self.store.watch_interrupted()
             self._wake()
 
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        status, began = self.store.status, time.thread_time()
-        try:
-            yield
-        finally:
-            status.cpu_seconds += time.thread_time() - began
-
-    async def _current_version(self) -> Version:
-        """Ask for one name if possible: kube-apiserver looks that up, but scans all objects for `limit=1`."""
-        if self._probe_path:
-            fields = ",".join(filter(None, [self._target.field_selector, "metadata.name=vnodeslice-probe"]))
-            try:
-                return await self._read_version(
-                    self._probe_path, {**self._selectors, "fieldSelector": fields}
-                )
-            except ApiError as error:
-                if error.code not in (400, 403, 404, 422):
-                    raise
-                self._probe_path = ""
-        return await self.try_list()
-
-    async def _read_version(self, path: str, selectors: Params) -> Version:
-        body = await self._transport.request(
-            "GET", path, params={**selectors, "limit": 1}, accept=METADATA_LIST, timeout=_PROBE_SECONDS
-        )
-        return decode_page(body).version
-
     def _start(self, operation: Operation, serves: object, job: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(job, name=f"vnodeslice {operation} {self._target.name}")
+        task = asyncio.create_task(job, name=f"vnodeslice {operation} {self._name}")
         task.add_done_callback(lambda _: self._wake())
         self._tasks[operation] = serves, task
 
     async def _probe(self, probe: Probe) -> None:
         try:
-            self.store.finish_probe(probe, await self._current_version(), _clock.now())
+            self.store.finish_probe(probe, await self.reader.current_version(), _clock.now())
             self._succeeded("probe")
         except Exception as error:
             await self._back_off("probe", error)
@@ -203,93 +141,14 @@ class Reflector:
         self.lists += 1
         try:
             if self._rediscover is not None and listing.purpose is Purpose.RELIST and self.lists > 1:
-                self._set_target(await self._rediscover())
-            version = None if self.store.keeps_objects else await self._current_version()
-            if version is None and self._use_watch_list and listing.purpose is not Purpose.AUDIT:
-                version = await self._watch_list(listing)
-            if version is None:
-                version = await self._list_by_pages(listing)
-            self.store.finish_list(listing, version)
+                self.reader.set_target(await self._rediscover())
+            self.store.finish_list(listing, await self.reader.list(listing))
             self._succeeded("list")
         except Exception as error:
             await self._back_off("list", error)
             self.store.abandon_list(listing)
             if _is_not_served(error):
                 self.store.gap()
-
-    async def _watch_list(self, listing: Listing) -> Version | None:
-        """List by streaming the initial events. Return None if the server does not support that."""
-        placement = self._placement()
-        params = {
-            "sendInitialEvents": "true",
-            "resourceVersionMatch": "NotOlderThan",
-            "timeoutSeconds": str(_WATCH_LIST_SECONDS),
-            **self._shards(listing),
-        }
-        try:
-            async with self._stream(params, _PAGE_SECONDS) as lines:
-                while batch := await lines.batch():
-                    self.store.status.active_at = _clock.now()
-                    with self._decoding():
-                        for event in map(_decode, batch):
-                            if event.type == "ADDED":
-                                self.store.listed(listing, placement.entry(event.object))
-                            elif event.type != "BOOKMARK":
-                                raise ApiError(400, message="a change came before the initial events ended")
-                            elif (bookmark := decode_page(event.object)).ends_initial_events:
-                                return bookmark.version
-                    await asyncio.sleep(0)
-        except ApiError as error:
-            # kube-apiserver answers 422 without the feature, and 500 or 504 if its etcd is too old for it.
-            if error.code not in (400, 422, 500, 504):
-                raise
-            log.debug("Listing %s by pages: %s", self._target.name, error)
-        self._use_watch_list = False
-        listing.items.clear()
-        listing.moved.clear()
-        return None
-
-    async def _list_by_pages(self, listing: Listing) -> Version:
-        placement = self._placement()
-        audit = listing.purpose is Purpose.AUDIT
-        accept = METADATA_LIST if audit or self._target.metadata_only else JSON
-        limit = self._audit_limit if audit else _FIRST_PAGE_ITEMS
-        params: dict[str, str | int] = {**self._selectors, **self._shards(listing)}
-        while True:
-            body = await self._read_page({**params, "limit": limit}, accept)
-            with self._decoding():
-                page = decode_page(body)
-            items = page.items or []
-            for start in range(0, len(items), _YIELD_ITEMS):
-                self.store.status.active_at = _clock.now()
-                with self._decoding():
-                    for item in items[start : start + _YIELD_ITEMS]:
-                        self.store.listed(listing, placement.entry(item))
-                if len(items) > _YIELD_ITEMS:
-                    await asyncio.sleep(0)
-            if not page.metadata.next:
-                return page.version
-            params["continue"] = page.metadata.next
-            if page.items:  # Pages are sized in bytes, because 500 large objects might not fit in memory.
-                most = _MAX_AUDIT_ITEMS if audit else _MAX_PAGE_ITEMS
-                limit = max(1, min(most, _PAGE_BYTES * len(page.items) // len(body)))
-                if audit:
-                    self._audit_limit = limit
-
-    async def _read_page(self, params: Params, accept: str) -> bytes:
-        """A later page is asked for again after a passing failure, so that the earlier ones are not lost."""
-        attempts = _PAGE_ATTEMPTS if "continue" in params else 1
-        while True:
-            try:
-                return await self._transport.request(
-                    "GET", self._target.path, params=params, accept=accept, timeout=_PAGE_SECONDS
-                )
-            except (ApiError, Unreachable) as error:
-                attempts -= 1
-                if not attempts or (isinstance(error, ApiError) and error.code < 500 and error.code != 429):
-                    raise
-                await self._back_off("list", error)
-                self.store.status.succeeded("list")
 
     async def _watch(self) -> None:
         while True:
@@ -323,17 +182,17 @@ class Reflector:
 
     async def _watch_once(self, seconds: float) -> None:
         store, placement = self.store, self._placement()
-        params = {"resourceVersion": str(store.position)}
+        params = {"resourceVersion": str(store.position), "timeoutSeconds": str(max(1, int(seconds)))}
         if store.watched_ranges:
             params["shardSelector"] = shard_selector(store.watched_ranges.ranges)
-        async with self._stream(params, seconds) as lines:
+        async with self.reader.stream(params, read_timeout=seconds + SILENCE_MARGIN_SECONDS) as lines:
             self._set_connected(True)
             self._reconnect_delay.opened(_clock.now())
             healthy = asyncio.get_running_loop().call_later(_WATCH_HEALTHY_SECONDS, self._watch_recovered)
             try:
                 while batch := await lines.batch():
                     progress = store.progress
-                    with self._decoding():
+                    with self.reader.decoding():
                         self._apply(batch, placement)
                     if store.progress != progress:
                         self._wake()
@@ -346,7 +205,7 @@ class Reflector:
         store = self.store
         if store.waits_for_watch:
             store.status.active_at = _clock.now()
-        for event in map(_decode, lines):
+        for event in map(decode_line, lines):
             if event.type == "BOOKMARK":
                 store.bookmark(decode_page(event.object).version)
             else:
@@ -356,25 +215,7 @@ class Reflector:
     def _watch_recovered(self) -> None:
         self.store.status.succeeded("watch")
         if self._warned_of == "watch":
-            self.warning.clear(f"Watching {self._target.name} again")
-
-    def _shards(self, listing: Listing) -> dict[str, str]:
-        if not self.store.watched_ranges:
-            return {}
-        return {"shardSelector": shard_selector(cover(segment.range for segment in listing.grants))}
-
-    def _stream(self, params: Params, seconds: float) -> AbstractAsyncContextManager[LineStream]:
-        common: Params = {
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "timeoutSeconds": max(1, int(seconds)),
-        }
-        return self._transport.stream(
-            self._target.path,
-            params={**self._selectors, **common, **params},
-            accept=METADATA if self._target.metadata_only else JSON,
-            read_timeout=seconds + SILENCE_MARGIN_SECONDS,
-        )
+            self.warning.clear(f"Watching {self._name} again")
 
     def _set_connected(self, connected: bool) -> None:
         self.connected = connected
@@ -386,10 +227,10 @@ class Reflector:
         if operation == "list" and self.store.listing is None and self.store.position is not None:
             self.store.status.forget_refusals()
         if self._warned_of == operation:
-            self.warning.clear(f"Reading {self._target.name} again")
+            self.warning.clear(f"Reading {self._name} again")
 
     async def _back_off(self, operation: Operation, error: Exception) -> None:
-        name = self._target.name
+        name = self._name
         self._failures[operation] += 1
         self._set_connected(False)
         message = _NOT_SERVED if getattr(error, "code", 0) == 404 else printable(str(error))
@@ -433,13 +274,6 @@ class CollectionWatch(Reflector):
 
     def start(self) -> None:
         self.sync(_clock.now())
-
-
-def _decode(line: bytes) -> WatchEvent:
-    event = decode_event(line)
-    if event.type == "ERROR":
-        raise parse_error(bytes(event.object))
-    return event
 
 
 def _is_not_served(error: Exception) -> bool:

@@ -13,7 +13,8 @@ from vnodeslice._api.labels import LabelSelector
 from vnodeslice._arguments import object_key
 from vnodeslice._informer.cache import Entry
 from vnodeslice._informer.codec import FinalizerView, Parent, Placement, decode_selection
-from vnodeslice._informer.reflector import ListTarget, Reflector
+from vnodeslice._informer.collection_reader import ListTarget
+from vnodeslice._informer.reflector import Reflector
 from vnodeslice._informer.resource import Object, Resource
 from vnodeslice._informer.store import InformerStore
 from vnodeslice._kube.discovery import ApiResource, Discovery, Permission, missing_permissions
@@ -162,7 +163,9 @@ class SharedInformer:
             discovery.transport, target, self.store, self._placement, wake, rediscover=rediscover
         )
         try:
-            await reflector.try_list(**({"labelSelector": resource.label_selector} if self.view else {}))
+            await reflector.reader.try_list(
+                **({"labelSelector": resource.label_selector} if self.view else {})
+            )
         except ApiError as error:
             if error.code in (400, 422):
                 raise ConfigurationError(f"a selector for {name} is refused: {error}") from None

@@ -16,60 +16,17 @@ with all kept ranges. The list is no older than `position`, so no event falls be
 """
 
 import math
-from dataclasses import dataclass, field
-from enum import Enum
 
 from vnodeslice._api.ranges import EVERYTHING, Range
-from vnodeslice._informer.cache import Cache, Entry, Segment, Version
+from vnodeslice._informer.cache import Cache, Entry, Segment, Version, number_of
+from vnodeslice._informer.debounce import Debounce
+from vnodeslice._informer.listing import Listing, Purpose
+from vnodeslice._informer.probes import AnsweredProbes, Probe
 from vnodeslice._informer.shard_selector import WatchedRanges
 from vnodeslice._informer.status import InformerStatus
 
 _WATCH_GRACE_SECONDS = 0.05  # The watch has this long to pass a probe, before an audit races it.
 _RESTART_LIST_SECONDS = 0.5
-
-
-class Purpose(Enum):
-    RELIST = "relist"
-    FILL = "fill"
-    AUDIT = "audit"
-
-
-@dataclass(eq=False)
-class Probe:
-    # The read covers these segments. Each value is the segment's grant number when the read began.
-    grants: dict[Segment, int]
-    newest: int = -1  # The store had seen this version when the read began.
-    version: int = -1
-    answered_at: float = math.inf
-
-
-@dataclass(eq=False)
-class Listing:
-    purpose: Purpose
-    grants: dict[Segment, int]
-    newest: int = -1  # The store had seen this version when the list began, or when the watch was lost.
-    began: float = -math.inf
-    received: int = 0  # This counts the items so far, other members' included.
-    items: dict[str, Entry] = field(default_factory=dict)
-    # These are the tombstones: the latest version of each key that the watch has shown during the list.
-    watched: dict[str, int] = field(default_factory=dict)
-    moved: dict[str, None] = field(default_factory=dict)  # These cached keys were listed with another hash.
-
-
-class _Debounce:
-    """Waits for a pause in a burst of slice events, so that one list serves a whole rebalancing plan."""
-
-    def __init__(self, quiet: float, most: float) -> None:
-        self._quiet, self._most = quiet, most
-        self._first = self.ends_at = -math.inf
-
-    def note(self, now: float, *, first: bool) -> None:
-        if first:
-            self._first = now
-        self.ends_at = min(now + self._quiet, self._first + self._most)
-
-    def expect(self, now: float, *, more: bool) -> None:
-        self.ends_at = self._first + self._most if more else min(self.ends_at, now)
 
 
 class InformerStore:
@@ -104,11 +61,10 @@ class InformerStore:
         self._ordered = True
         self._cold: dict[Segment, None] = {}
         self._unproven: dict[Segment, None] = {}
-        self._probed: dict[Segment, int] = {}
-        self._probes: list[Probe] = []  # These probes have been answered, and wait for the watch to catch up.
+        self._probes = AnsweredProbes()
         self._probe_failed = False
-        self._new_ranges = _Debounce(quiet=0.15, most=2.0)
-        self._grants = _Debounce(quiet=0.04, most=0.25)
+        self._new_ranges = Debounce(quiet=0.15, most=2.0)
+        self._grants = Debounce(quiet=0.04, most=0.25)
         if not sharded:
             self._add(EVERYTHING)
 
@@ -126,13 +82,9 @@ class InformerStore:
     def audit_agrees(self, segment: Segment, listed: list[Entry], listing: Listing, version: int) -> bool:
         """A warm range is also fresh if the cache has all that an audit lists, and nothing older besides."""
         keys = {item.key for item in listed}
-        return all(self._has_seen(item, listing) for item in listed) and all(
-            key in keys or _number(entry.version) > version for key, entry in segment.entries.items()
+        return all(listing.is_known(self.cache, item) for item in listed) and all(
+            key in keys or number_of(entry.version) > version for key, entry in segment.entries.items()
         )
-
-    def watched_since(self, item: Entry, listing: Listing) -> bool:
-        """A list must not bring back an object that the watch has since deleted or replaced."""
-        return listing.watched.get(item.key, -1) >= _number(item.version)
 
     def listed_since(self, segment: Segment, version: int) -> bool:
         """A lagging watch must not bring back an object that a list has since shown to be gone."""
@@ -242,7 +194,7 @@ class InformerStore:
 
     @property
     def waits_for_watch(self) -> bool:
-        return bool(self._probes)
+        return bool(self._probes.waiting)
 
     # The reflector passes in the watch's events through these methods.
 
@@ -258,7 +210,7 @@ class InformerStore:
             if self.listing is not None:
                 self.listing.watched[entry.key] = version
             # Some servers give a deletion the version that the object last had.
-            if old is not None and _number(old.version) >= version + deleted:
+            if old is not None and number_of(old.version) >= version + deleted:
                 self._move_to(version)
                 return
             superseded = segment is not None and self.listed_since(segment, version)
@@ -296,8 +248,7 @@ class InformerStore:
         self._may_be_restored = False
         self.watch_id += 1
         self.progress += 1
-        self._probes.clear()
-        self._probed.clear()
+        self._probes = AnsweredProbes()
         for segment in self.cache.segments:
             segment.warm = False
             self._cold[segment] = None
@@ -314,7 +265,7 @@ class InformerStore:
         if not self._ordered or self._probe_failed or self.proofs_need_lists:
             return self._grants.ends_at
         # An audit is expensive, and starting it early would slow down the probe that may make it needless.
-        answered_at = self._probes[0].answered_at if self._probes else math.inf
+        answered_at = self._probes.waiting[0].answered_at if self._probes.waiting else math.inf
         return max(self._grants.ends_at, answered_at + _WATCH_GRACE_SECONDS)
 
     def begin_list(self, now: float) -> Listing | None:
@@ -339,7 +290,6 @@ class InformerStore:
         return self.listing
 
     def listed(self, listing: Listing, item: Entry) -> None:
-        """Collect an item aside, so that nobody sees half a list. Other members' items are dropped."""
         if not isinstance(item.version, int):
             self._lose_order()
         if listing is not self.listing:
@@ -348,42 +298,30 @@ class InformerStore:
         if listing.received > self._furthest_list:
             self._furthest_list = listing.received
             self.list_progress += 1
-        old = self.cache.entries.get(item.key)
-        if old is not None and old.point != item.point and old.uid == item.uid:
-            listing.moved[item.key] = None
-        if self.cache.segments.at(item.point) not in listing.grants:
-            return
-        if old is not None and (old.version, old.uid, old.point) == (item.version, item.uid, item.point):
-            item = old
-        else:
-            item.json = b"" if listing.purpose is Purpose.AUDIT else bytes(item.json)
-        listing.items[item.key] = item
+        listing.collect(self.cache, item)
 
     def finish_list(self, listing: Listing, version: Version) -> None:
         if not isinstance(version, int):
             self._lose_order()
         if listing is not self.listing:
             return
-        if self._ordered and self.went_back(listing, _number(version)):
+        if self._ordered and self.went_back(listing, number_of(version)):
             self.gap()
             return
         self.listing = None
         self.progress += 1
         self._furthest_list = 0
-        self._newest = _number(version) if self.position is None else max(self._newest, _number(version))
-        listed: dict[Segment, list[Entry]] = {s: [] for s in listing.grants if self._segment(s.range) is s}
-        for item in listing.items.values():
-            if (segment := self.cache.segments.at(item.point)) in listed:
-                listed[segment].append(item)
+        self._newest = number_of(version) if self.position is None else max(self._newest, number_of(version))
+        listed = listing.by_segment(self.cache)
         for segment, items in listed.items():
             if listing.purpose is Purpose.AUDIT:
-                if not self.audit_agrees(segment, items, listing, _number(version)):
+                if not self.audit_agrees(segment, items, listing, number_of(version)):
                     if segment in self._unproven:
                         self._cold[segment] = None  # The watch lags or hangs, so list the range in full.
                     continue
             else:
-                self._merge(segment, items, listing, _number(version))
-            segment.listed_version = _number(version)
+                listing.merge(self.cache, segment, items, number_of(version))
+            segment.listed_version = number_of(version)
             was_warm, segment.warm = segment.warm, True
             self._cold.pop(segment, None)
             if self._prove(segment, listing.grants[segment]) and was_warm:
@@ -402,10 +340,10 @@ class InformerStore:
 
     def begin_probe(self) -> Probe | None:
         # While the watch is quiet, one waiting probe is enough to notice when events come again.
-        waiting = self.proofs_need_lists and self._probes and not self._may_be_restored
+        waiting = self.proofs_need_lists and self._probes.waiting and not self._may_be_restored
         if self.probe is not None or not self._ordered or waiting:
             return None
-        grants = {s: s.grant for s in self._unproven if s.warm and self._probed.get(s) != s.grant}
+        grants = {s: s.grant for s in self._unproven if s.warm and not self._probes.covers(s)}
         if grants or self._may_be_restored:
             self.probe, self._may_be_restored = Probe(grants, self._newest), False
         return self.probe
@@ -421,8 +359,7 @@ class InformerStore:
             probe.version, probe.answered_at = version, now
             probe.grants = {s: grant for s, grant in probe.grants.items() if s in self._unproven}
             if probe.grants:
-                self._probed.update(probe.grants)
-                self._probes.append(probe)
+                self._probes.add(probe)
                 self._check_probes()
 
     def abandon_probe(self, probe: Probe) -> None:
@@ -453,16 +390,14 @@ class InformerStore:
                 self.gap()
 
     def _move_to(self, version: Version) -> None:
-        if not self._ordered or _number(version) > _number(self.position):
+        if not self._ordered or number_of(version) > number_of(self.position):
             self.position = version
-            self._newest = max(self._newest, _number(version))
-        if self._probes:
+            self._newest = max(self._newest, number_of(version))
+        if self._probes.waiting:
             self._check_probes()
 
     def _check_probes(self) -> None:
-        passed = [probe for probe in self._probes if self.watch_has_passed(probe)]
-        self._probes = [probe for probe in self._probes if probe not in passed]
-        for probe in passed:
+        for probe in self._probes.take(self.watch_has_passed):
             for segment, grant in probe.grants.items():
                 if self._prove(segment, grant):
                     self.proofs_need_lists = False
@@ -477,34 +412,5 @@ class InformerStore:
         return True
 
     def _stop_proving(self, segment: Segment) -> None:
-        """The segment no longer needs a proof, so drop the probes that were waiting only for it."""
         self._unproven.pop(segment, None)
-        self._probed.pop(segment, None)
-        for probe in self._probes:
-            probe.grants.pop(segment, None)
-        self._probes = [probe for probe in self._probes if probe.grants]
-
-    def _has_seen(self, item: Entry, listing: Listing) -> bool:
-        cached = self.cache.entries.get(item.key)
-        if cached is not None and _number(cached.version) >= _number(item.version):
-            return True
-        return self.watched_since(item, listing)
-
-    def _merge(self, segment: Segment, items: list[Entry], listing: Listing, version: int) -> None:
-        # No watch runs during a relist, so a relist is right even if versions went back after a restore.
-        replace = listing.purpose is Purpose.RELIST
-        keys = {item.key for item in items}
-        for key, entry in list(segment.entries.items()):
-            if key not in keys and (replace or _number(entry.version) <= version):
-                self.cache.remove(entry, moved=key in listing.moved)
-        for item in items:
-            if item is not self.cache.entries.get(item.key) and (
-                replace or not self._has_seen(item, listing)
-            ):
-                self.cache.put(
-                    segment, item, low_priority=segment.listed_version < 0 and item.key not in segment.missed
-                )
-
-
-def _number(version: Version | None) -> int:
-    return version if isinstance(version, int) else -1
+        self._probes.forget(segment)

@@ -13,8 +13,9 @@ import msgspec
 from vnodeslice import _clock
 from vnodeslice._api import kinds
 from vnodeslice._informer.cache import Change
+from vnodeslice._informer.collection_reader import ListTarget
 from vnodeslice._informer.factory import InformerFactory
-from vnodeslice._informer.reflector import CollectionWatch, ListTarget
+from vnodeslice._informer.reflector import CollectionWatch
 from vnodeslice._kube.discovery import retry_once_ready
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, HeartbeatAction, Notification, State

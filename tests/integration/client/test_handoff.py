@@ -335,7 +335,8 @@ async def test_the_freshness_probe_returns_a_resource_version_as_new_as_any_writ
     for refuse in (False, True):
         rule = proxy.inject("configmaps", answer(400), lambda r: "fieldSelector" in r.query, times=refuse)
         env.create(name := f"after-{rule['times']}".lower())
-        assert await shared.reflector._current_version() >= int(env.read(name)["metadata"]["resourceVersion"])
+        version = await shared.reflector.reader.current_version()
+        assert version >= int(env.read(name)["metadata"]["resourceVersion"])
         assert rule["hits"] == refuse
 
 

@@ -14,7 +14,7 @@ async def swallow(request):
 
 async def test_a_member_joins_replaces_its_dead_watch_and_leaves_before_any_timeout(env, proxy, monkeypatch):
     monkeypatch.setattr("vnodeslice._membership.ring_client._TIMEOUT_SECONDS", HOUR)
-    monkeypatch.setattr("vnodeslice._informer.reflector._PAGE_SECONDS", HOUR)
+    monkeypatch.setattr("vnodeslice._informer.collection_reader._PAGE_SECONDS", HOUR)
     env.create_ring(drainTimeoutSeconds=2 * HOUR)  # This makes the slice watch's own timeout an hour.
     rules = [
         proxy.inject("rings", swallow, times=1),

@@ -22,7 +22,8 @@ from rich.live import Live
 
 from vnodeslice._api.kinds import API_VERSION, resource_path
 from vnodeslice._informer.cache import Change
-from vnodeslice._informer.reflector import CollectionWatch, ListTarget
+from vnodeslice._informer.collection_reader import ListTarget
+from vnodeslice._informer.reflector import CollectionWatch
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.errors import ApiError, Unreachable
 from vnodeslice_tools.errors import ToolError
@@ -86,7 +87,7 @@ class _RingWatcher:
     async def _watch(self, resource: str, path: str, selector: str) -> None:
         target = ListTarget(resource, path, field_selector=selector)
         watch = CollectionWatch(self._connection, target, partial(self._changed, resource.rpartition("/")[2]))
-        await watch.try_list()  # Fail early, because a started watch would retry a 403 for ever.
+        await watch.reader.try_list()  # Fail early, because a started watch would retry a 403 for ever.
         self._watches.append(watch)
         watch.start()
 

@@ -19,7 +19,8 @@ import uvloop
 
 from vnodeslice._api.kinds import Ring, resource_path
 from vnodeslice._informer.cache import Change
-from vnodeslice._informer.reflector import CollectionWatch, ListTarget
+from vnodeslice._informer.collection_reader import ListTarget
+from vnodeslice._informer.reflector import CollectionWatch
 from vnodeslice._informer.watch_timing import WatchTiming
 from vnodeslice._kube.connection import Connection
 from vnodeslice._kube.credentials import Credentials

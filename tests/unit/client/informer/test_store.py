@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.slices import RANGES, A, B, C, entry, run_list
 from vnodeslice._informer.codec import parse_version
-from vnodeslice._informer.store import InformerStore, Purpose
+from vnodeslice._informer.listing import Purpose
+from vnodeslice._informer.store import InformerStore
 
 
 def warm(*items, version=10):
