@@ -92,10 +92,7 @@ class Backend(Protocol):
         """On the event loop, return the coroutine. On a thread, run it on the loop and return its result."""
 
     def start_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
-        """Run it on a thread. The key stays held until it returns, even if nothing waits for it."""
-
-    def cancel_if_queued(self, thread: asyncio.Future[Any]) -> None:
-        """Cancel a call from `start_thread` that is still waiting for a free thread."""
+        """Run it on a thread. The key stays held until it returns, and a cancellation waits for that too."""
 
     async def send(self, write: Write) -> Object: ...
 

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import os
-import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from vnodeslice._controller.event_recorder import EventRecorder
 from vnodeslice._controller.forks import end_child
 from vnodeslice._controller.held import BlockingHeld, Held
 from vnodeslice._controller.reader import ApiReader
+from vnodeslice._controller.thread_call import ThreadCall
 from vnodeslice._controller.write_log import WriteLog, likely_cause
 from vnodeslice._controller.write_warnings import WriteWarnings, ignored_part, unwatched_child
 from vnodeslice._controller.writer import GatedWriter
@@ -93,8 +93,7 @@ class GatedBackend:
         self._pid = os.getpid()
         self._hold = hold
         self._executor = executor
-        # A thread and a cancellation race for each call's lock, and the winner decides whether it runs.
-        self._threads: dict[asyncio.Future[Any], threading.Lock] = {}
+        self._threads: set[ThreadCall[Any]] = set()
         self._finishing = False
         self._stopping: asyncio.Event | None = None  # The first sleep makes this.
 
@@ -154,8 +153,8 @@ class GatedBackend:
         if self._stopping is not None:
             self._stopping.set()
         if self._threads:
-            for thread in self._threads:
-                self.cancel_if_queued(thread)
+            for thread in list(self._threads):
+                thread.cancel()
             await wait_uninterrupted(self._threads)
 
     def check(self) -> None:
@@ -164,22 +163,11 @@ class GatedBackend:
             raise NotOwned("the work that held it has ended")
 
     def start_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
-        claim = threading.Lock()
-
         def run() -> T:
-            if not claim.acquire(blocking=False):
-                raise NotOwned("the call was cancelled before it began")
             with self.running(None, ends_children=True):
                 return call()
 
-        future = asyncio.get_running_loop().run_in_executor(self._executor, run)
-        self._threads[future] = claim
-        future.add_done_callback(self._threads.pop)
-        return future
-
-    def cancel_if_queued(self, thread: asyncio.Future[Any]) -> None:
-        if thread in self._threads and self._threads[thread].acquire(blocking=False):
-            thread.cancel()
+        return ThreadCall(run, self._executor, self._threads)
 
     def charge(self, cost: float) -> None:
         self._hold.usage.charge(cost)

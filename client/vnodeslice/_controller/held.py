@@ -1,12 +1,11 @@
 """The Held class, which gives running work its fencing token, the ownership check, reads and gated writes."""
 
-import asyncio
 import builtins
 import contextvars
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 
@@ -19,7 +18,6 @@ from vnodeslice._controller.calls import (
     UnawaitedCalls,
     async_or_blocking,
     gated_write,
-    wait_uninterrupted,
 )
 from vnodeslice._controller.objects import as_object, identify
 from vnodeslice._informer.models import Model, to_model
@@ -103,17 +101,7 @@ class Held:
             except StopIteration as error:  # A future cannot hold a StopIteration, and would never complete.
                 raise RuntimeError("the function raised StopIteration") from error
 
-        future = self._backend.start_thread(functools.partial(contextvars.copy_context().run, call))
-        try:
-            return await asyncio.shield(future)
-        except asyncio.CancelledError:
-            self._backend.cancel_if_queued(future)
-            with suppress(asyncio.CancelledError):
-                await wait_uninterrupted([future])
-            if not future.cancelled():
-                # Mark any exception as retrieved, since the cancellation is raised instead.
-                future.exception()
-            raise
+        return await self._backend.start_thread(functools.partial(contextvars.copy_context().run, call))
 
     # fmt: off
     @overload

@@ -17,6 +17,7 @@ from vnodeslice._controller.backend import ObjectId, Read, RecordedEvent, Write
 from vnodeslice._controller.gated_backend import ONLY_A_RECONCILE_WATCHES
 from vnodeslice._controller.held import Held
 from vnodeslice._controller.objects import as_object, key_of
+from vnodeslice._controller.thread_call import ThreadCall
 from vnodeslice._controller.write_warnings import WriteWarnings, ignored_part
 from vnodeslice._fake.cache import FakeCache, Setup
 from vnodeslice._fake.cluster import Address
@@ -65,10 +66,7 @@ class FakeBackend:
 
     def start_thread(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
         self.check()
-        return asyncio.get_running_loop().run_in_executor(None, call)
-
-    def cancel_if_queued(self, thread: asyncio.Future[Any]) -> None:
-        """The fake has no deadline, so it lets a queued call run."""
+        return ThreadCall(call, None, set())
 
     def run_on_loop(self, call: Coroutine[Any, Any, Any]) -> Any:
         if _is_on_loop():

@@ -16,6 +16,7 @@ from functools import cache
 from vnodeslice._membership.kernel_timer import KernelTimer
 
 _SIGNAL_BELOW_RTMAX = 3
+_MAX_SPARE_TIMERS = 64
 _APART_SECONDS = 0.002  # The threads take turns, so that their lines do not mix.
 
 
@@ -34,17 +35,24 @@ class StackTimers:
     def __init__(self) -> None:
         self._signal = signal.SIGRTMAX - _SIGNAL_BELOW_RTMAX
         self._timers: dict[int, KernelTimer] = {}
+        self._spare: dict[threading.Thread, KernelTimer] = {}  # Making a timer costs more than setting one.
         self._at = math.inf
         faulthandler.register(self._signal, file=_stderr(), all_threads=False)
 
     def add_this_thread(self) -> None:
         with suppress(OSError):  # The stacks are only a help, so work goes on if no timer is left.
-            timer = self._timers[threading.get_ident()] = KernelTimer.signalling_this_thread(self._signal)
+            timer = self._spare.pop(threading.current_thread(), None)
+            timer = self._timers[threading.get_ident()] = timer or KernelTimer.signalling_this_thread(
+                self._signal
+            )
             timer.set(self._at + _APART_SECONDS * (len(self._timers) - 1))
 
     def remove_this_thread(self) -> None:
         if (timer := self._timers.pop(threading.get_ident(), None)) is not None:
-            timer.delete()
+            timer.set(math.inf)
+            self._spare[threading.current_thread()] = timer
+            if len(self._spare) > _MAX_SPARE_TIMERS:
+                self._spare.pop(next(iter(self._spare))).delete()
 
     def set(self, at: float) -> None:
         """Infinity disarms the timers."""
@@ -53,5 +61,6 @@ class StackTimers:
             timer.set(at + _APART_SECONDS * index)
 
     def close(self) -> None:
-        while self._timers:
-            self._timers.popitem()[1].delete()
+        for timer in (*self._timers.values(), *self._spare.values()):
+            timer.delete()
+        self._timers, self._spare = {}, {}
