@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 
 from vnodeslice._api.meta import ObjectMeta
+from vnodeslice._api.names import label_value_problems, qualified_name_problems
 from vnodeslice_server.machinery.errors import MAX_CAUSES, FieldError, escaped
-from vnodeslice_server.machinery.names import label_value_problems, qualified_name_problems
 
 MAX_ANNOTATION_BYTES = 256 * 1024
 MAX_MANAGER_BYTES = 128

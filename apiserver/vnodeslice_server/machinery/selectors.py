@@ -4,10 +4,17 @@ import re
 from collections.abc import Sized
 from dataclasses import dataclass
 
-from vnodeslice._api.labels import LabelSelector, Requirement, UnexpectedToken, int64, parse_requirements
-from vnodeslice_server.machinery.errors import StatusError, bad_request, escaped, quoted
+from vnodeslice._api.labels import (
+    InvalidRequirement,
+    LabelSelector,
+    Requirement,
+    UnexpectedToken,
+    check_requirement,
+    int64,
+    parse_requirements,
+)
+from vnodeslice_server.machinery.errors import bad_request, escaped, quoted
 from vnodeslice_server.machinery.limits import MAX_SELECTOR_LENGTH, MAX_SELECTOR_TERMS
-from vnodeslice_server.machinery.names import label_value_problems, qualified_name_problems
 
 _FIELD_TERM = re.compile(r"(?:[^\\,]|\\.?)+", re.DOTALL)
 _FIELD_OPERATOR = re.compile("!=|==|=")
@@ -25,27 +32,22 @@ def parse_labels(text: str) -> LabelSelector:
     requirements = set()
     try:
         for requirement in parse_requirements(_check_length(text)):
-            requirements.add(_validated(requirement))
+            check_requirement(requirement)
+            requirements.add(_canonical(requirement))
             _check_term_count(requirements)
     except UnexpectedToken as error:
         problem = f"found '{escaped(error.found)}', expected: {error.expected}"
         raise bad_request(f"unable to parse requirement: {problem}") from None
+    except InvalidRequirement as error:
+        problem = f"{error.field}: Invalid value: {quoted(error.text)}: {error.why}"
+        raise bad_request(f"unable to parse requirement: {problem}") from None
     return LabelSelector(frozenset(requirements))
 
 
-def _validated(requirement: Requirement) -> Requirement:
-    key = requirement.key
-    if problems := qualified_name_problems(key):
-        raise _invalid("key", key, problems)
-    for value in sorted(requirement.values):
-        if problems := label_value_problems(value):
-            raise _invalid(f"values[{key}]", value, problems)
+def _canonical(requirement: Requirement) -> Requirement:
     if requirement.operator not in (">", "<"):
         return requirement
-    (value,) = requirement.values
-    if (number := int64(value)) is None:
-        raise _invalid("values[0]", value, ["for 'Gt', 'Lt' operators, the value must be an integer"])
-    return Requirement(key, requirement.operator, frozenset({str(number)}))
+    return Requirement(requirement.key, requirement.operator, frozenset({str(int64(*requirement.values))}))
 
 
 def _check_length(text: str) -> str:
@@ -57,11 +59,6 @@ def _check_length(text: str) -> str:
 def _check_term_count(terms: Sized) -> None:
     if len(terms) > MAX_SELECTOR_TERMS:
         raise bad_request(f"a selector may have {MAX_SELECTOR_TERMS} terms")
-
-
-def _invalid(what: str, value: str, problems: list[str]) -> StatusError:
-    why = "; ".join(problems)
-    return bad_request(f"unable to parse requirement: {what}: Invalid value: {quoted(value)}: {why}")
 
 
 def parse_fields(text: str) -> tuple[FieldTerm, ...]:

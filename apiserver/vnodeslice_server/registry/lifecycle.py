@@ -7,10 +7,10 @@ import msgspec
 from msgspec.structs import fields, replace
 
 from vnodeslice._api.meta import Object
+from vnodeslice._api.names import dns_label_problems
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import FieldError, escaped, quoted
 from vnodeslice_server.machinery.metadata import validate_metadata
-from vnodeslice_server.machinery.names import dns_label_problems
 from vnodeslice_server.registry.strategy import HANDOVER_FINALIZER, Strategy, marked_deleted
 from vnodeslice_server.storage.records import ObjectT, with_metadata
 

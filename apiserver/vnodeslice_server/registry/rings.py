@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from vnodeslice._api.kinds import MAX_RING_NAME_LENGTH, Ring, RingStatus
-from vnodeslice_server.machinery.names import dns_label_problems
+from vnodeslice._api.names import dns_label_problems
 from vnodeslice_server.registry.strategy import Admitted, Caller, Column, Strategy, describe
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind

@@ -8,8 +8,8 @@ import msgspec
 
 from vnodeslice._api.kinds import GROUP, RING_LABEL, VERSION
 from vnodeslice._api.meta import Object
+from vnodeslice._api.names import dns_subdomain_problems
 from vnodeslice_server.machinery.errors import FieldError, ResourceOrKind
-from vnodeslice_server.machinery.names import dns_subdomain_problems
 from vnodeslice_server.machinery.resources import ResourceInfo
 from vnodeslice_server.storage.cache import CacheView
 from vnodeslice_server.storage.entries import StoredKind

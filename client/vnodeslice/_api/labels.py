@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from vnodeslice._api.names import label_value_problems, qualified_name_problems
+
 Operator = Literal["exists", "absent", "in", "notin", ">", "<"]
 
 _TOKEN = re.compile(r"!=|==|[=!(),<>]|[^=!(),<> \t\r\n]+")
@@ -20,9 +22,6 @@ _OPERATORS: dict[str, Operator] = {
     ">": ">",
     "<": "<",
 }
-_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-QUALIFIED_NAME = re.compile(rf"([a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?/)?{_NAME}")
-_VALUE_RULE = "that has up to 63 letters and digits, with dashes, dots and underscores between them"
 _WORD = re.compile(r"[-\w./]*", re.ASCII)
 _SELECTOR_FIELDS = frozenset({"matchLabels", "matchExpressions"})
 _EXPRESSIONS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
@@ -33,6 +32,14 @@ class UnexpectedToken(ValueError):
         super().__init__(f"cannot parse the label selector: found {found!r}, expected: {expected}")
         self.found = found
         self.expected = expected
+
+
+class InvalidRequirement(ValueError):
+    def __init__(self, field: str, text: str, problems: list[str]) -> None:
+        self.field, self.text, self.why = field, text, "; ".join(problems)
+        super().__init__(
+            f"{text!r} cannot be the {'key' if field == 'key' else 'value'} of a label: {self.why}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +83,7 @@ class LabelSelector:
 
 
 def parse_requirements(text: str) -> Iterator[Requirement]:
-    """This checks only the syntax. Whether the keys and values are valid is for an API server to say."""
+    """This checks only the syntax. `check_requirement` checks the keys and values."""
     tokens = deque([*_TOKEN.findall(text), _END])
     following = _END if tokens[0] == _END else ","
     while following == ",":
@@ -86,14 +93,24 @@ def parse_requirements(text: str) -> Iterator[Requirement]:
         raise UnexpectedToken(following, "',' or 'end of string'")
 
 
+def check_requirement(requirement: Requirement) -> None:
+    """Raise InvalidRequirement if an API server would refuse its key or one of its values."""
+    key = requirement.key
+    if problems := qualified_name_problems(key):
+        raise InvalidRequirement("key", key, problems)
+    for value in sorted(requirement.values):
+        if problems := label_value_problems(value):
+            raise InvalidRequirement(f"values[{key}]", value, problems)
+        if requirement.operator in (">", "<") and int64(value) is None:
+            raise InvalidRequirement(
+                "values[0]", value, ["for 'Gt', 'Lt' operators, the value must be an integer"]
+            )
+
+
 def check_selector(text: str) -> None:
     """Raise ValueError for a selector that an API server would refuse."""
     for requirement in parse_requirements(text):
-        if not QUALIFIED_NAME.fullmatch(requirement.key):
-            raise ValueError(f"{requirement.key!r} cannot be the key of a label")
-        for value in sorted(requirement.values):
-            if value and not re.fullmatch(_NAME, value):
-                raise ValueError(f"{value!r} cannot be the value of a label: {_VALUE_RULE}")
+        check_requirement(requirement)
 
 
 def selector_text(selector: Mapping[str, Any]) -> str:

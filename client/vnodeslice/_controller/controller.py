@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, TypedDict, TypeVar, Unpack
 
-from vnodeslice._api.labels import QUALIFIED_NAME
+from vnodeslice._api.names import qualified_name_problems
 from vnodeslice._arguments import (
     check_backoff,
     check_function,
@@ -99,7 +99,7 @@ class Controller:
             check_text("name", name, 253)
         if finalizer is not None:
             check_text("finalizer", finalizer, _MAX_FINALIZER_LENGTH)
-            if not QUALIFIED_NAME.fullmatch(finalizer):
+            if qualified_name_problems(finalizer):
                 raise ValueError(
                     f"finalizer must be a name such as example.com/cleanup, unlike {finalizer!r}"
                 )

@@ -61,7 +61,7 @@ def run(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-    from vnodeslice_server.machinery.names import dns_label_problems
+    from vnodeslice._api.names import dns_label_problems
     from vnodeslice_tools.load import scenario_parser, scenario_runner, targets
     from vnodeslice_tools.load.profiles import find_profiler
     from vnodeslice_tools.load.results import PhaseResult

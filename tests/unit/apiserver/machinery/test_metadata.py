@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
+from vnodeslice._api import names
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice_server.machinery import names
 from vnodeslice_server.machinery.metadata import validate_metadata
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from vnodeslice._api.labels import selector_text
+from vnodeslice._api.labels import check_selector, selector_text
 
 
 def expression(operator, *values):
@@ -40,3 +40,10 @@ def test_a_selector_from_an_object_is_written_as_text(selector, text):
 def test_a_malformed_selector_is_refused_instead_of_matching_something_else(selector):
     with pytest.raises(ValueError, match="label"):
         selector_text(selector)
+
+
+@pytest.mark.parametrize("text", ["a..b/c", "a.-b/c=d", "-a", "a=b-", "a>b"])
+def test_a_selector_that_an_api_server_would_refuse_is_refused(text):
+    check_selector("a.b/c=d,e>1,!f")
+    with pytest.raises(ValueError, match=r"cannot be the (key|value) of a label"):
+        check_selector(text)
