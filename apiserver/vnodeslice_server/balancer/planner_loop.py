@@ -6,25 +6,38 @@ import logging
 import math
 import time
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from weakref import WeakValueDictionary
 
 from vnodeslice_server.balancer.actions import Action, CommitWrites
 from vnodeslice_server.balancer.driver import drive
 from vnodeslice_server.balancer.plan.phases import AsOf
 from vnodeslice_server.balancer.plan.ring_views import RingKey, RingViews
 from vnodeslice_server.balancer.plan.round import plan_round
-from vnodeslice_server.balancer.plan.view import RingView
 from vnodeslice_server.registry.strategy import timestamp
 from vnodeslice_server.storage.errors import OutOfSpace, StorageError
-from vnodeslice_server.storage.records import Guard
+from vnodeslice_server.storage.records import Guard, GuardedWrite
 from vnodeslice_server.storage.store import Store
+from vnodeslice_server.storage.tasks import for_each
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _MIN_PAUSE_SECONDS = 0.01
 _PAUSE_PER_PLANNING_SECOND = 4
-"""This pause limits planning to a fifth of the event loop's time, however fast events arrive."""
+"""This pause limits a namespace's planning to a quarter of the event loop's time."""
+_CONCURRENT_COMMITS = 16
+"""More would lengthen each iteration of the event loop, and with it every other namespace's joins."""
+
+
+@dataclass
+class _NamespaceShare:
+    """The rings of a namespace take turns at this, so that many of them get no more than one would."""
+
+    planning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    next_plan_at: float = -math.inf
+    commits: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, _CONCURRENT_COMMITS))
 
 
 class PlannerLoop:
@@ -33,6 +46,7 @@ class PlannerLoop:
         self._still_elected = still_elected
         self._views = RingViews(store.cache, self._changed)
         self._wakeups: dict[RingKey, asyncio.Event] = {}
+        self._shares: WeakValueDictionary[str, _NamespaceShare] = WeakValueDictionary()
         self._new_rings: asyncio.Queue[RingKey] = asyncio.Queue()
         """The rings that have no task yet. Each ring is in the queue at most once."""
 
@@ -56,15 +70,15 @@ class PlannerLoop:
 
     async def _run_ring(self, key: RingKey) -> None:
         wakeup, last_error = self._wakeups[key], ""
-        while view := self._views.rings.get(key):
-            wakeup.clear()
+        share = self._shares.setdefault(key[0], _NamespaceShare())
+        while key in self._views.rings:
             try:
-                replan_at = await self._round(view)
+                replan_at = await self._round(key, share)
                 last_error = ""
             except StorageError as error:
                 if last_error != (last_error := str(error)):
                     log.warning("could not commit the plan of ring %s/%s: %s", *key, error)
-                if isinstance(error, OutOfSpace):
+                if isinstance(error, OutOfSpace) and (view := self._views.rings.get(key)):
                     view.restart_move_timeouts(time.monotonic())
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
@@ -77,17 +91,26 @@ class PlannerLoop:
                     await wakeup.wait()
         del self._wakeups[key]
 
-    async def _round(self, view: RingView) -> float:
-        now, as_of = time.monotonic(), AsOf(self._store.cache.revision, timestamp())
-        steps = plan_round(view, now, as_of, lambda: str(uuid.uuid4()), self._store.doubt_until)
-        pause = max(_MIN_PAUSE_SECONDS, _PAUSE_PER_PLANNING_SECOND * (time.monotonic() - now))
-        replan_at = await drive(steps, self._perform)
-        await asyncio.sleep(max(0, now + pause - time.monotonic()))
+    async def _round(self, key: RingKey, share: _NamespaceShare) -> float:
+        async with share.planning:
+            if (pause := share.next_plan_at - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            if (view := self._views.rings.get(key)) is None:
+                return time.monotonic()
+            self._wakeups[key].clear()
+            now, as_of = time.monotonic(), AsOf(self._store.cache.revision, timestamp())
+            steps = plan_round(view, now, as_of, lambda: str(uuid.uuid4()), self._store.doubt_until)
+            share.next_plan_at = now + _PAUSE_PER_PLANNING_SECOND * (time.monotonic() - now)
+        replan_at = await drive(steps, partial(self._perform, share))
+        await asyncio.sleep(max(0, now + _MIN_PAUSE_SECONDS - time.monotonic()))
         return replan_at
 
-    async def _perform(self, action: Action) -> None:
+    async def _commit(self, share: _NamespaceShare, write: GuardedWrite) -> None:
+        async with share.commits:
+            await self._store.commit(replace(write, guards=(*write.guards, self._still_elected)))
+
+    async def _perform(self, share: _NamespaceShare, action: Action) -> None:
         if isinstance(action, CommitWrites):
-            guarded = [replace(write, guards=(*write.guards, self._still_elected)) for write in action.writes]
-            await self._store.commit_all(guarded)
+            await for_each(action.writes, partial(self._commit, share), concurrency=_CONCURRENT_COMMITS)
         else:  # The only other action of a round is SyncCache.
             await self._store.sync()
