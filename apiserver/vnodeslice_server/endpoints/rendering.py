@@ -18,7 +18,7 @@ from vnodeslice_server.machinery import yaml_dialect
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.strategy import Strategy
 from vnodeslice_server.storage.cache import CacheView
-from vnodeslice_server.storage.entries import CacheEntry, CacheEvent
+from vnodeslice_server.storage.entries import MAX_ENCODINGS, CacheEntry, CacheEvent
 from vnodeslice_server.storage.records import ObjectT
 
 INITIAL_EVENTS_END = "k8s.io/initial-events-end"
@@ -72,7 +72,9 @@ class Renderer(Generic[ObjectT]):
             return _line(change, self._single(event.shown(change)))
         cache_key = (change, self.format)
         if (line := event.encodings.get(cache_key)) is None:
-            line = event.encodings[cache_key] = _line(change, self._single(event.shown(change)))
+            line = _line(change, self._single(event.shown(change)))
+            if len(event.encodings) < MAX_ENCODINGS:
+                event.encodings[cache_key] = line
         return line
 
     def bookmark(

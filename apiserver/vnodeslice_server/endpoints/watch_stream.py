@@ -29,6 +29,7 @@ _LAST_BOOKMARK_SECONDS = 2.0
 _GRACE_SECONDS = 2.0
 """How long a client that has stopped reading can keep a finished watch open."""
 _EVENTS_BETWEEN_YIELDS = 500
+_MAX_PART_BYTES = 64 << 10
 _TIMER_SLACK_SECONDS = 0.005
 """uvloop rounds its timers to whole milliseconds, so they can fire early."""
 _BATCH_FROM_WATCHERS = 20
@@ -117,10 +118,10 @@ class WatchResponse(Response, Generic[ObjectT]):
 
     async def _stream(self, subscription: Subscription[ObjectT]) -> None:
         watcher, renderer, bookmarks = subscription.watcher, self._renderer, self._options.bookmarks
+        sent_revision = subscription.past[-1].revision if subscription.past else subscription.revision
         if not await self._catch_up(subscription):
             return
         self._call.release_seats()
-        sent_revision = subscription.past[-1].revision if subscription.past else subscription.revision
         bookmark_at = self._next_bookmark()
         timer = self._loop.call_at(bookmark_at, self._wake)
         try:
@@ -180,7 +181,7 @@ class WatchResponse(Response, Generic[ObjectT]):
             )
             if self._has_ended(subscription) or not await self._buffer(lines, subscription):
                 return False
-        del subscription.past[:-1]  # Otherwise a long watch would keep all past events in memory.
+        subscription.past.clear()  # Otherwise a long watch would keep the past events in memory.
         return True
 
     def _has_ended(self, subscription: Subscription[ObjectT]) -> bool:
@@ -197,10 +198,11 @@ class WatchResponse(Response, Generic[ObjectT]):
     async def _buffer(self, lines: Iterable[bytes], subscription: Subscription[ObjectT]) -> bool:
         """Buffer lines, since a socket write costs more than a line. Return False if the watch ended."""
         for line in lines:
-            self._unsent.append(line)
-            self._unsent_bytes += len(line)
-            if self._unsent_bytes >= CHUNK_BYTES:
-                await self._flush()
+            if self._unsent_bytes + len(line) < CHUNK_BYTES:
+                self._unsent.append(line)
+                self._unsent_bytes += len(line)
+            else:
+                await self._send_in_parts(line)
                 await asyncio.sleep(0)
                 if self._has_ended(subscription):
                     return False
@@ -209,3 +211,9 @@ class WatchResponse(Response, Generic[ObjectT]):
     async def _flush(self, *, more: bool = True) -> None:
         body, self._unsent, self._unsent_bytes = b"".join(self._unsent), [], 0
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _send_in_parts(self, line: bytes) -> None:
+        """Watchers share a line. Sent whole, a large one would be copied for each client that has stalled."""
+        for at in range(0, len(line), _MAX_PART_BYTES):
+            self._unsent.append(line[at : at + _MAX_PART_BYTES])
+            await self._flush()

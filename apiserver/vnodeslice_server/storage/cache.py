@@ -62,6 +62,12 @@ class WatchCache:
             log.error("ignoring the etcd key %r, which holds no valid object: %s", record.key, error)
             return None
 
+    def decode_or_reuse(self, record: Record) -> CacheEntry[Any] | None:
+        """Prefer an equal cached entry, so that a relist does not hold every object twice."""
+        entry, collection = self.decode(record), self._collection_of(record.key)
+        cached = collection.items.get(record.key) if collection else None
+        return cached if cached == entry else entry
+
     def reset(
         self, entries: list[CacheEntry[Any]], control_keys: list[Record], revision: int, now: float
     ) -> None:

@@ -94,7 +94,7 @@ class Collection(CollectionView[ObjectT]):
             self._add_to_index(after)
         event = CacheEvent(revision, before, after, now)
         self._history.append(event)
-        self._history_bytes += event.size
+        self._history_bytes += event.footprint
         terms = event.index_terms(self.kind)
         self._last_changes.update(dict.fromkeys(terms, revision))
         self.trim(now)
@@ -109,13 +109,19 @@ class Collection(CollectionView[ObjectT]):
             or (len(history) > MIN_HISTORY_EVENTS and history[0].time < now - HISTORY_SECONDS)
         ):
             event = history.popleft()
-            self._history_bytes -= event.size
+            self._history_bytes -= event.footprint
             self.oldest_revision = event.revision
             for term in event.index_terms(self.kind):
                 if self._last_changes.get(term) == event.revision:
                     del self._last_changes[term]
         for revision in [kept for kept in self._snapshots if kept < self.oldest_revision]:
             del self._snapshots[revision]
+
+    def close_lagging_watchers(self) -> None:
+        """Close the watchers that still hold what has left the history, which therefore bounds them all."""
+        for watcher in self.watchers:
+            if watcher.unsent_after < self.oldest_revision:
+                watcher.close()
 
     def events_after(self, revision: int, term: tuple[str, str] | None = None) -> list[CacheEvent[ObjectT]]:
         """Return the events after `revision`, or skip the scan if none of them has the index term `term`.

@@ -9,7 +9,11 @@ import msgspec
 from vnodeslice._api.labels import LabelSelector
 from vnodeslice_server.machinery.selectors import FieldTerm
 from vnodeslice_server.machinery.shard_selector import ShardSelector
+from vnodeslice_server.storage.footprint import footprint
 from vnodeslice_server.storage.records import Guard, GuardedWrite, ObjectT, Record, Unchanged, with_metadata
+
+MAX_ENCODINGS = 2
+_EVENT_BYTES, _ENTRY_BYTES = 600, 1_000
 
 
 class CacheEntry(msgspec.Struct, Generic[ObjectT], frozen=True, gc=False):
@@ -112,13 +116,17 @@ class CacheEvent(Generic[ObjectT]):
     after: CacheEntry[ObjectT] | None
     time: float
     size: int = field(init=False)
+    footprint: int = field(init=False)
+    """The memory that the event keeps: the version that it replaced, and its encodings."""
     watcher_count: int = 0
     """How many watchers the event was dispatched to."""
     encodings: dict[Hashable, bytes] = field(default_factory=dict)
-    """The watch endpoint caches its encodings here, so that all watchers share them."""
+    """The watch endpoint caches up to MAX_ENCODINGS here, so that all watchers share them."""
 
     def __post_init__(self) -> None:
         self.size = max(len(entry.encoded) for entry in (self.before, self.after) if entry)
+        replaced = _ENTRY_BYTES + footprint(self.before) if self.before else 0
+        self.footprint = _EVENT_BYTES + replaced + MAX_ENCODINGS * self.size
 
     def shown(self, change: str) -> CacheEntry[ObjectT]:
         """Return the object to send to a watcher. DELETED carries the old object at the new revision."""

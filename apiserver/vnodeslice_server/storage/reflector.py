@@ -55,7 +55,7 @@ class EtcdReflector:
         while True:
             page = await self._etcd.range(start, None, revision=revision, limit=_LOAD_PAGE)
             revision = page.revision
-            entries += filter(None, map(self._cache.decode, page.records))
+            entries += filter(None, map(self._cache.decode_or_reuse, page.records))
             control_keys += filter(is_control_key, page.records)
             if not page.remaining:
                 break
@@ -169,6 +169,7 @@ class EtcdReflector:
             await asyncio.sleep(_PROBE_SECONDS)
             for collection in self._cache:
                 collection.trim(time.monotonic())
+                collection.close_lagging_watchers()
             if not self.in_sync:
                 self._cache.close_watchers()  # Their clients move to a replica that can still reach etcd.
 

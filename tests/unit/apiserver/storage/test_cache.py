@@ -204,3 +204,41 @@ def test_an_unreadable_value_is_logged_and_counts_as_absent(driver, caplog):
     assert take_events(watcher) == [("DELETED", "a", 12)]
     assert "widgets/ns/a" in caplog.text
     assert driver.cache.revision == 13
+
+
+def test_the_history_is_limited_by_memory_and_not_by_encoded_size(driver, monkeypatch):
+    monkeypatch.setattr(collection, "MAX_HISTORY_BYTES", 1_000_000)
+    for _ in range(20):
+        driver.put("w", **{f"k{number}": "" for number in range(1_000)})
+    assert len(driver.widgets.events_after(driver.widgets.oldest_revision)) == 4
+
+
+def test_a_watcher_is_closed_once_it_holds_what_has_left_the_history(driver, monkeypatch):
+    monkeypatch.setattr(collection, "MAX_HISTORY_EVENTS", 3)
+    starting, queued, sending, done, idle = watching = [driver.watch(10, labels="a") for _ in range(5)]
+    driver.widgets.watchers.remove(idle)
+    for watcher in (queued, sending, done, idle):
+        watcher.take_all()
+    driver.put("w", a="")
+    driver.widgets.watchers.add(idle)
+    for watcher in (sending, done, done):
+        watcher.take_all()
+    for closed in ([], [], [starting, queued, sending]):
+        driver.put("other")
+        driver.widgets.close_lagging_watchers()
+        assert [watcher for watcher in watching if watcher.closed] == closed
+
+
+def test_an_event_is_not_matched_against_the_watches_of_other_namespaces(driver, matches):
+    own, _ = (driver.watch(namespace=namespace, labels="a") for namespace in ("ns", "other"))
+    driver.put("w")
+    assert matches == [own.selection]
+
+
+def test_a_relist_shares_the_objects_that_have_not_changed(driver):
+    revision = driver.put("a", "red")
+    same, restored = (
+        Record("widgets/ns/a", msgspec.json.encode(widget("a", c)), revision) for c in ("red", "blue")
+    )
+    assert driver.cache.decode_or_reuse(same) is driver.widgets.get("ns", "a")
+    assert driver.cache.decode_or_reuse(restored).obj.colour == "blue"
