@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class HeartbeatHandler:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, has_spare_bytes: Callable[[str], bool] = lambda namespace: True) -> None:
         self._store = store
-        self._reports = MemberReports(store.cache)
+        self._reports = MemberReports(store.cache, has_spare_bytes)
         self._reports.restart(time.monotonic())
         store.add_observer(self._reports)
         self.departures = Departures()

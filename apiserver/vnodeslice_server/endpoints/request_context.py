@@ -55,6 +55,8 @@ class Call:
     timeout_seconds: float = MAX_SECONDS
     streams_seconds: float = 0.0
     """For a watch, how long its response is going to last."""
+    write_bytes: int = 0
+    """What a write is charged for: its body, and the object that it changes."""
     response_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     """These headers are added to the response, even if it is an error."""
     release_seats: Callable[[], None] = _nothing

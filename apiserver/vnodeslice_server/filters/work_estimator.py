@@ -21,7 +21,7 @@ class WorkEstimator:
     def estimate(self, call: Call, max_seats: int) -> WorkEstimate:
         info = call.info
         if info.resource not in self._collections:
-            return ONE_SEAT
+            return estimate_write(call.write_bytes, 0, max_seats)
         if info.verb in ("list", "watch", "deletecollection"):
             try:
                 return estimate_list(self._bytes_read(call), max_seats)
@@ -29,7 +29,8 @@ class WorkEstimator:
                 return ONE_SEAT  # The endpoint rejects the request after it has been authorized.
         if info.verb in WRITES:
             scopes = {(namespace, name) for namespace in ("", info.namespace) for name in ("", info.name)}
-            return estimate_write(sum(self._watches[info.resource, *each] for each in scopes), max_seats)
+            watchers = sum(self._watches[info.resource, *each] for each in scopes)
+            return estimate_write(call.write_bytes, watchers, max_seats)
         return ONE_SEAT
 
     @contextmanager

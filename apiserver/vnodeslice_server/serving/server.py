@@ -31,6 +31,7 @@ from vnodeslice_server.filters.instrumentation import Instrumentation
 from vnodeslice_server.filters.kube_api import KubeApiClient
 from vnodeslice_server.filters.load_shedding import LoadShedding
 from vnodeslice_server.filters.recovery import Recovery
+from vnodeslice_server.filters.request_bodies import RequestBodies
 from vnodeslice_server.filters.request_info import RequestInfoFilter
 from vnodeslice_server.filters.request_timeout import RequestTimeout
 from vnodeslice_server.filters.shutdown import ShutdownGate
@@ -164,7 +165,11 @@ class Server:
             for each in STRATEGIES
         ]
         app: ASGIApp = router(
-            registries, HeartbeatHandler(store), authorize, watches, [*health, *self._monitoring.routes]
+            registries,
+            HeartbeatHandler(store, objects.has_spare_bytes),
+            authorize,
+            watches,
+            [*health, *self._monitoring.routes],
         )
         resources = [HEARTBEATS.plural, *(strategy.info.plural for strategy in STRATEGIES)]
         in_request_order: list[Callable[[ASGIApp], ASGIApp]] = [
@@ -182,11 +187,10 @@ class Server:
         return app
 
     def _with_flow_control(self, app: ASGIApp) -> ASGIApp:
-        return (
-            FlowControl(app, self._config_controller, WorkEstimator(self._store.cache))
-            if self._config_controller
-            else app
-        )
+        if self._config_controller is None:
+            return app
+        cache = self._store.cache
+        return RequestBodies(FlowControl(app, self._config_controller, WorkEstimator(cache)), cache)
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

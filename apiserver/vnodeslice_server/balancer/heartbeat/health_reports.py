@@ -62,6 +62,17 @@ def stored_health(report: MemberHealth, member: MemberEntry, cache: CacheView) -
     return None if health == ALL_IS_WELL else health
 
 
+def shortened(health: MemberHealth) -> MemberHealth:
+    """Keep the counts and the first item of each list, so that every kind of problem still shows."""
+    return replace(
+        health,
+        unopened=health.unopened[:1],
+        failing_watches=health.failing_watches[:1],
+        failing=health.failing[:1],
+        watches=health.watches and replace(health.watches, items=health.watches.items[:1]),
+    )
+
+
 def _changed_watches(current: Watches | None, registered: Watches | None) -> Watches | None:
     if current is None or (registered and registered.fingerprint == current.fingerprint):
         return None

@@ -1,12 +1,13 @@
 """Decides when a member's load and health reports are stored in its status, for any planner to read."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import HeartbeatSpec, Member
-from vnodeslice_server.balancer.heartbeat.health_reports import ALL_IS_WELL, stored_health
+from vnodeslice._api.kinds import HeartbeatSpec, Member, MemberHealth
+from vnodeslice_server.balancer.heartbeat.health_reports import ALL_IS_WELL, shortened, stored_health
 from vnodeslice_server.balancer.heartbeat.load_reports import problem_with, stored_load
 from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, is_active
 from vnodeslice_server.registry.rings import RINGS
@@ -15,6 +16,7 @@ from vnodeslice_server.storage.entries import CacheEvent
 from vnodeslice_server.storage.records import GuardedWrite
 
 INTERVAL_SECONDS = 15
+_SHORT_LOAD_SLICES = 32
 _WAIT_FOR_LOAD_SECONDS = 3
 """A member sends its load about a second after it is due, so a health report waits to share that write."""
 
@@ -32,8 +34,12 @@ class MemberReports:
     replicas. One write stores both reports of a heartbeat. Reports that come separately take turns.
     """
 
-    def __init__(self, cache: CacheView) -> None:
+    def __init__(
+        self, cache: CacheView, has_spare_bytes: Callable[[str], bool] = lambda namespace: True
+    ) -> None:
         self._cache = cache
+        self._has_spare_bytes = has_spare_bytes
+        """Past a budget for object bytes, reports are stored without their long lists."""
         self._last_writes: dict[str, _LastWrite] = {}
         """By the Member's key."""
         self._health_waits: set[str] = set()
@@ -77,7 +83,7 @@ class MemberReports:
             return spec.health is not None or not is_health_s_turn or overdue >= INTERVAL_SECONDS
         if spec.health is None or (overdue < _WAIT_FOR_LOAD_SECONDS and self._load_is_wanted(member)):
             return False
-        return stored_health(spec.health, member, self._cache) != status.health
+        return self._stored_health(spec.health, member) != status.health
 
     def writes_for(
         self, spec: HeartbeatSpec, member: MemberEntry, now: float, as_of: AsOf
@@ -87,10 +93,20 @@ class MemberReports:
         status = member.obj.status
         if self._changes_load(spec, member):
             report = spec.load if self._load_is_wanted(member) else None
-            status = replace(status, load=stored_load(report, member, self._cache, as_of) if report else None)
+            load = stored_load(report, member, self._cache, as_of) if report else None
+            if load and len(load.slices) > _SHORT_LOAD_SLICES and not self._has_room(member):
+                load = replace(load, slices=load.slices[:_SHORT_LOAD_SLICES], truncated=True)
+            status = replace(status, load=load)
         if spec.health is not None:
-            status = replace(status, health=stored_health(spec.health, member, self._cache))
+            status = replace(status, health=self._stored_health(spec.health, member))
         return [member.replaced_by(replace(member.obj, status=status))]
+
+    def _stored_health(self, report: MemberHealth, member: MemberEntry) -> MemberHealth | None:
+        health = stored_health(report, member, self._cache)
+        return shortened(health) if health and not self._has_room(member) else health
+
+    def _has_room(self, member: MemberEntry) -> bool:
+        return self._has_spare_bytes(member.obj.metadata.namespace)
 
     def _last_write(self, member: MemberEntry) -> _LastWrite:
         status = member.obj.status

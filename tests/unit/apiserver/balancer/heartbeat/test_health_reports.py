@@ -10,6 +10,7 @@ from vnodeslice._api.kinds import (
     UnopenedSlice,
     Watches,
 )
+from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 
 
 def stored(model, name="a"):
@@ -91,3 +92,21 @@ def test_only_slices_that_the_member_owns_in_the_reported_epoch_are_stored():
     assert model.report_health("a", unopened_count=3, unopened=unopened[2:], queued=1) == []
     model.report_health("a", unopened_count=5, unopened=unopened)
     assert (stored(model).unopened_count, stored(model).unopened) == (1, unopened[:1])
+
+
+def test_past_the_budget_for_bytes_reports_keep_their_totals_and_lose_their_long_lists():
+    model = load_ring(1, 64)
+    full = MemberReports(model.cache, has_spare_bytes=lambda namespace: False)
+    health = MemberHealth(
+        failing=[FailingKey(key=f"k{number}") for number in range(9)],
+        failing_watches=[FailingWatch(resource=f"r{number}") for number in range(9)],
+    )
+    model.commit(*model.status_writes("m0", full, health=health, load=model.load_report("m0", [1.0] * 64)))
+    status = model.member("m0").obj.status
+    assert (status.health.failing_count, len(status.health.failing), len(status.health.failing_watches)) == (
+        9,
+        1,
+        1,
+    )
+    assert (status.load.cost, len(status.load.slices), status.load.truncated) == (64, 32, True)
+    assert (model.reasons["Ready"], model.reasons["Degraded"]) == ("WatchFailing", "KeysFailing")
