@@ -85,7 +85,9 @@ bench: install
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/watched_reads.py
 	$(BIN)/python -m benchmarks.lost_node
+	$(BIN)/python -m benchmarks.memory_costs
 	$(BIN)/python -m benchmarks.planner
+	$(BIN)/python -m benchmarks.tenants
 	$(BIN)/python benchmarks/kopf_adapter.py
 	$(BIN)/python benchmarks/takeover.py
 

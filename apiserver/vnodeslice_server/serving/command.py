@@ -66,9 +66,10 @@ def serve(
     max_namespace_slices: Annotated[int, _budget("Slices in each namespace.")] = 70_000,
     max_members: Annotated[int, _budget("Places for Members in all namespaces.")] = 4_000,
     max_namespace_members: Annotated[int, _budget("Places for Members in each namespace.")] = 3_000,
-    max_object_bytes: Annotated[int, _budget("The memory of unusually large objects in all namespaces.")] = 64
-    << 20,
-    max_namespace_object_bytes: Annotated[int, _budget("The same in each namespace.")] = 24 << 20,
+    max_object_bytes: Annotated[
+        int, _budget("The memory of unusually large objects in all namespaces.")
+    ] = 50_000_000,
+    max_namespace_object_bytes: Annotated[int, _budget("The same in each namespace.")] = 25_000_000,
     max_watches: Annotated[int, _budget("Watches on each replica, besides two for each Member.")] = 500,
     max_namespace_watches: Annotated[int, _budget("The same in each namespace.")] = 100,
     log_level: Annotated[

@@ -121,6 +121,22 @@ spec:
           annotations:
             summary: "{{ $labels.pod }} has dropped audit lines."
             description: Its standard output is not being read, so writes go unrecorded. Check the node's log collector and disk.
+        - alert: VnodesliceBudgetRefusing
+          expr: sum by (budget, scope) (increase(vnodeslice_budget_refusals_total[10m])) > 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: The {{ $labels.scope }} budget for {{ $labels.budget }} is refusing requests.
+            description: Run `vnodeslice doctor`, which names the namespace and the flag.
+        - alert: VnodesliceBudgetNearlyUsed
+          expr: |
+            max by (budget) (vnodeslice_budget_used{scope="server"})
+              / min by (budget) (vnodeslice_budget_limit{scope="server"}) > 0.9
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: The server has used {{ $value | humanizePercentage }} of its budget for {{ $labels.budget }}.
+            description: Every namespace will be refused. Raise --max-{{ $labels.budget }} and the memory limit.
         - alert: VnodesliceCertificateExpiring
           expr: min by (certificate) (vnodeslice_certificate_expiration_timestamp_seconds) - time() < 21 * 86400
           for: 10m

@@ -22,6 +22,9 @@ tests:
       - {series: 'vnodeslice_deadline_seconds', values: 7+0x40}
       - {series: 'vnodeslice_requests_total{resource="heartbeats", code="201"}', values: 0+100x40}
       - {series: 'vnodeslice_requests_total{resource="heartbeats", code="503"}', values: 0+1x40}
+      - {series: 'vnodeslice_budget_limit{budget="slices", scope="server"}', values: 100+0x40}
+      - {series: 'vnodeslice_budget_used{budget="slices", scope="server"}', values: 89+0x40}
+      - {series: 'vnodeslice_budget_refusals_total{budget="slices", scope="server"}', values: 3+0x40}
       - {series: 'vnodeslice_certificate_expiration_timestamp_seconds', values: 2592000+0x40}
       - {series: 'vnodeslice_audit_lines_dropped_total', values: 0+0x5 9+0x35}
       - {series: 'vnodeslice_etcd_db_size_bytes{member="m"}', values: 79+0x40}
@@ -52,6 +55,9 @@ tests:
       - {series: 'vnodeslice_deadline_seconds', values: 0+0x40}
       - {series: 'vnodeslice_requests_total{resource="heartbeats", code="201"}', values: 0+100x40}
       - {series: 'vnodeslice_requests_total{resource="heartbeats", code="429"}', values: 0+10x40}
+      - {series: 'vnodeslice_budget_limit{budget="slices", scope="server"}', values: 100+0x40}
+      - {series: 'vnodeslice_budget_used{budget="slices", scope="server"}', values: 91+0x40}
+      - {series: 'vnodeslice_budget_refusals_total{budget="slices", scope="server"}', values: 0+1x40}
       - {series: 'vnodeslice_certificate_expiration_timestamp_seconds', values: 86400+0x40}
       - {series: 'vnodeslice_audit_lines_dropped_total', values: 0+0x20 9+0x20}
       - {series: 'vnodeslice_etcd_db_size_bytes{member="m"}', values: 81+0x40}
@@ -79,6 +85,8 @@ tests:
           - {value: 1, labels: '{alertname="VnodesliceNoPlanner"}'}
           - {value: 1, labels: '{alertname="VnodesliceHeartbeatsFailing"}'}
           - {value: 1, labels: '{alertname="VnodesliceAuditLinesDropped"}'}
+          - {value: 1, labels: '{alertname="VnodesliceBudgetRefusing"}'}
+          - {value: 1, labels: '{alertname="VnodesliceBudgetNearlyUsed"}'}
           - {value: 1, labels: '{alertname="VnodesliceCertificateExpiring"}'}
           - {value: 1, labels: '{alertname="VnodesliceCertificateAboutToExpire"}'}
           - {value: 1, labels: '{alertname="VnodesliceEtcdSpaceLow"}'}

@@ -19,7 +19,7 @@ from vnodeslice_tools.doctor.facts import Unknown
 from vnodeslice_tools.installation.rendering import encoded
 
 HOST = f"{shipped.NAME}.{shipped.NAMESPACE}.svc"
-FROM_THE_SERVER = [check for check in CHECKS if check.startswith(("etcd-", "rings"))]
+FROM_THE_SERVER = [check for check in CHECKS if check.startswith(("etcd-", "budgets", "rings"))]
 
 
 @pytest.fixture(scope="module")

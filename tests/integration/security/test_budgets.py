@@ -1,11 +1,13 @@
 """Budgets on two real replicas, as a user meets them."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import API, Api, wait_for
+from tests.support.commands import run
 from tests.support.scrape import Scrape
 
 REPLICAS = ("server-0", "server-1")
@@ -77,7 +79,7 @@ def new_namespaces(api):
     return [f"{API}/namespaces/{each['metadata']['name']}" for each in made]
 
 
-def test_a_member_past_the_budget_is_told_to_wait_and_a_replacement_is_not(api, path):
+def test_a_member_past_the_budget_is_told_to_wait_and_a_replacement_is_not(sandbox, api, namespace, path):
     api.create(f"{path}/rings", ring("web"))
     first, *_ = (api.create(f"{path}/members", member(name)) for name in "abc")
     refused = api.post(f"{path}/members", json=member("d"))
@@ -86,6 +88,8 @@ def test_a_member_past_the_budget_is_told_to_wait_and_a_replacement_is_not(api, 
     assert api.post(f"{path}/members", json=member("a")).status_code == 409, (
         "a repeated create is no newcomer"
     )
+    report = run("doctor", "--kubeconfig", sandbox.kubeconfig, "--timeout=60").stdout
+    assert re.search(f"warning +budgets +the namespace {namespace} uses 3 of 3 members", report), report
     heartbeat(api, path, first, stopped=True)
     api.create(f"{path}/members", member("d"))
 
@@ -124,3 +128,23 @@ def test_large_objects_are_refused_past_the_budget(api, path):
     assert "--max-namespace-object-bytes" in refused.json()["message"]
     api.merge(f"{path}/rings/web", {"metadata": {"annotations": None}})
     api.merge(slice_path, {"metadata": large})
+
+
+def test_a_large_write_takes_many_seats_and_arrives_whole(sandbox, namespace, path):
+    def wide_requests():
+        scrape, name = Scrape.of(sandbox, REPLICAS[0]), "apiserver_flowcontrol_work_estimated_seats"
+        return scrape.sum(f"{name}_count") - scrape.sum(f"{name}_bucket", le="1.0")
+
+    binding = ["--clusterrole=vnodeslice-edit", f"--serviceaccount={namespace}:editor"]
+    sandbox.kubectl("create", "rolebinding", "editor", "-n", namespace, *binding)
+    sandbox.grant_member(namespace, "editor")
+    kubeconfig, annotations = sandbox.service_account_kubeconfig(namespace, "editor"), {"a": "x" * 140_000}
+    with Api(sandbox, REPLICAS[0], kubeconfig=kubeconfig) as editor, editor.watch(f"{path}/rings") as events:
+        before = wide_requests()
+        editor.create(f"{path}/rings?dryRun=All", ring("small"))
+        assert wide_requests() == before
+        editor.create(f"{path}/rings", ring("large", annotations=annotations))
+        assert wide_requests() == before + 1
+        metadata = (event["object"]["metadata"] for event in events)
+        assert next(each for each in metadata if each["name"] == "large")["annotations"] == annotations
+        assert editor.post(f"{path}/rings", data=b" " * (4 << 20)).status_code == 413

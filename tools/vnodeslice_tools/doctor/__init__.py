@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from vnodeslice_tools.doctor import access, api, certificates, etcd, rings
+from vnodeslice_tools.doctor import access, api, budgets, certificates, etcd, rings
 from vnodeslice_tools.doctor.check_results import CheckResult, CheckStatus
 from vnodeslice_tools.doctor.facts import Facts, Unknown
 
@@ -19,6 +19,7 @@ CHECKS: dict[str, Callable[[Facts], Iterator[CheckResult]]] = {
     "etcd-alarms": etcd.alarms,
     "etcd-space": etcd.space,
     "etcd-fsync": etcd.fsync,
+    "budgets": budgets.usage,
     "rings": rings.stuck,
 }
 
