@@ -7,9 +7,9 @@ from vnodeslice_tools import shipped
 BYTES = {
     "an idle replica": 110_000_000,
     "a connection with a watch": 62_000,
-    "another connection": 45_000,
+    "another connection": 36_000,
     "a slice": 4_600,
-    "a Ring": 32_000,
+    "a Ring": 45_000,
     "a Member": 10_000,
     "a byte of --max-object-bytes": 2.5,
 }

@@ -8,7 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from vnodeslice._api.kinds import Member, Ring, RingSpec, VirtualNodeSlice
+from vnodeslice._api.kinds import (
+    MAX_LISTED_PROBLEMS,
+    MAX_TEXT_LENGTH,
+    Member,
+    Ring,
+    RingSpec,
+    VirtualNodeSlice,
+)
 from vnodeslice_server.machinery.errors import ResourceOrKind
 from vnodeslice_server.registry.budgets import Budget, Budgets
 from vnodeslice_server.registry.rings import RINGS
@@ -23,6 +30,8 @@ VACANCY_SECONDS = 600.0
 """How long a Ring keeps the place of a Member that has gone. It outlasts a pod's longest restart delay."""
 INCLUDED_BYTES: dict[type, int] = {Ring: 16 << 10, Member: 16 << 10, VirtualNodeSlice: 4 << 10}
 """The footprint that an object's count pays for. An ordinary object is smaller, and uses no object bytes."""
+_REPLACEMENT_BYTES = 2 * MAX_LISTED_PROBLEMS * MAX_TEXT_LENGTH
+"""A Member that takes a place of its Ring is not refused for the size of its `spec.watches`."""
 _MEMBER_RETRY_SECONDS = 5
 """A Member is refused with a 429, since members of version 0.1.0 exit on a 403 when they start."""
 
@@ -129,6 +138,8 @@ class ObjectBudgets:
             places = self._places.get(reservation.joins, _Places())
             wanted = places.count(newcomers=1) - places.count()
             budgets.members.require(meta.namespace, wanted, resource, meta.name, retry_after=retry_after)
+            if not wanted and growth <= _REPLACEMENT_BYTES:
+                return reservation
         for budget, amount in reservation.amounts:
             budget.require(meta.namespace, amount, resource, meta.name, retry_after=retry_after)
         return reservation
@@ -178,7 +189,7 @@ class ObjectBudgets:
 
 
 def _object_bytes(entry: CacheEntry[Any] | None) -> int:
-    return max(0, footprint(entry) - INCLUDED_BYTES[type(entry.obj)]) if entry else 0
+    return max(0, footprint(entry) - INCLUDED_BYTES.get(type(entry.obj), 0)) if entry else 0
 
 
 def _only_steers(old: object, new: object) -> bool:

@@ -1,6 +1,7 @@
 """Budgets on two real replicas, as a user meets them."""
 
 import contextlib
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -148,3 +149,33 @@ def test_a_large_write_takes_many_seats_and_arrives_whole(sandbox, namespace, pa
         metadata = (event["object"]["metadata"] for event in events)
         assert next(each for each in metadata if each["name"] == "large")["annotations"] == annotations
         assert editor.post(f"{path}/rings", data=b" " * (4 << 20)).status_code == 413
+
+
+def test_what_is_stored_works_after_a_restart_with_budgets_of_nothing(sandbox, replica, path):
+    """This test comes last, because it leaves the sandbox with those budgets."""
+
+    def owner():
+        found = replica.get(f"{path}/virtualnodeslices/web-00000").json()
+        return found["status"]["owner"]["name"] if "owner" in found["status"] else None
+
+    replica.create(f"{path}/rings", ring("web", annotations={"a": "x" * 100_000}))
+    first = replica.create(f"{path}/members", member("a"))
+    wait_for(lambda: owner() == "a", "the first owner")
+    file = sandbox.directory / "launches.json"
+    launches = json.loads(file.read_text())
+    (launch,) = (each for each in launches if each["name"] == REPLICAS[0])
+    launch["command"] += [f"--max-{name}=0" for name in ("rings", *LIMITS)]
+    file.write_text(json.dumps(launches))
+    sandbox.stop(REPLICAS[1])
+    sandbox.restart(REPLICAS[0])
+
+    assert "--max-rings " in replica.post(f"{path}/rings", json=ring("new")).json()["message"]
+    heartbeat(replica, path, first)
+    replica.merge(f"{path}/rings/web", {"spec": {"maxSlicesPerMember": 5}})
+    second = replica.create(f"{path}/members", member("b"))
+    with replica.watch(f"{path}/virtualnodeslices", fieldSelector="member=b") as events:
+        heartbeat(replica, path, first, stopped=True)
+        assert any(event["object"]["status"]["owner"]["name"] == "b" for event in events)
+    heartbeat(replica, path, second, stopped=True)
+    assert replica.delete(f"{path}/rings/web").ok
+    wait_for(lambda: replica.get(f"{path}/rings/web").status_code == 404, "the Ring to be gone")

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.model_ring import ModelRing
-from vnodeslice._api.kinds import Member, MemberSpec, Ring, RingSpec
+from vnodeslice._api.kinds import Member, MemberSpec, Ring, RingSpec, Watches
 from vnodeslice._api.meta import ManagedFieldsEntry, ObjectMeta
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.budgets import Budgets, Limit, Limits
@@ -133,6 +133,16 @@ def test_large_metadata_is_charged_for_its_memory_and_ordinary_objects_are_not(m
     assert "--max-namespace-object-bytes" in replica.write(with_metadata(web.obj, **metadata), web)
     assert [replica.write(ring("a")), replica.write(member("a"))] == [None, None]
     assert replica.budgets.object_bytes.total == 0
+
+
+def test_a_member_that_watches_much_gets_a_place_of_its_ring_without_spare_bytes():
+    def large(name):
+        watches = Watches(fingerprint="f", items=["x" * 400] * 32)
+        return replace(member(name), spec=replace(member(name).spec, watches=watches))
+
+    replica = Replica(object_bytes=Limit(0, 0))
+    assert "object-bytes" in replica.write(with_metadata(member("a"), annotations={"a": "x" * 100_000}))
+    assert [replica.write(large(name)) is None for name in "abc"] == [True, True, False]
 
 
 def test_a_large_ring_above_the_budget_can_be_steered_and_shrunk():
