@@ -61,7 +61,15 @@ class Tenant:
 
     async def member(self, ring: str, name: str, weight: int) -> dict[str, str]:
         body = {"metadata": {"name": name}, "spec": {"ring": ring, "identity": name, "weight": weight}}
-        return {"name": name, "uid": (await self.call("POST", "members", body=body))["metadata"]["uid"]}
+        async with asyncio.timeout(600):
+            while True:
+                try:
+                    created = await self.call("POST", "members", body=body)
+                    return {"name": name, "uid": created["metadata"]["uid"]}
+                except ApiError as error:  # A server that is short of CPU tells new members to wait.
+                    if error.code != 429 or "exceeded quota" in error.message:
+                        raise
+                    await asyncio.sleep(error.retry_after or 1)
 
     async def heartbeat(self, member: dict[str, str], **spec: Any) -> None:
         await self.call("POST", "heartbeats", body={"spec": {"member": member, **spec}})
