@@ -32,6 +32,7 @@ _HEALTH_SECONDS = 8.0
 _REPEAT_RECOVERY_SECONDS = 30.0
 _BARE_HEDGE_FRACTION = 0.25  # With less of the lease left before work stops, a hedge carries no reports.
 _LEASES_BETWEEN_RECONNECTS = 2
+_PATIENT_SECONDS = 5.0  # A longer timeout would delay the return from an outage that has swallowed a request.
 HEALTHY = MemberHealth()
 
 
@@ -144,11 +145,10 @@ class HeartbeatScheduler:
         return now + _SUSPENDED_POLL_SECONDS if suspended else self.begin(now, hedge=now < due_at)
 
     def begin(self, now: float, *, hedge: bool = False) -> Attempt:
-        timeout = min(20.0, max(5.0 if self._stopped else 1.0, self.lease.duration / 3))
         call = self._call = self._call or self.hedging.new_call(now)
         call.sent(now, hedge=hedge)
         self._last_sent_at = now
-        self._unanswered.append(Attempt(self._spec(now, hedge=hedge), now, timeout, call, hedge))
+        self._unanswered.append(Attempt(self._spec(now, hedge=hedge), now, self._timeout(), call, hedge))
         return self._unanswered[-1]
 
     def finish(
@@ -199,6 +199,16 @@ class HeartbeatScheduler:
     def _awaits_answer(self) -> bool:
         return any(not attempt.is_hedge for attempt in self._unanswered)
 
+    def _timeout(self) -> float:
+        """A timeout closes the connection, and a new one costs an overloaded server more than the answer.
+
+        So an attempt may take a whole lease if the server is slow, and is not just losing some attempts.
+        """
+        duration = self.lease.duration
+        least = min(20.0, max(5.0 if self._stopped else 1.0, duration / 3))
+        is_slow = self.hedging.server_is_slow or self.failures > 1
+        return max(least, min(duration, _PATIENT_SECONDS)) if is_slow else least
+
     def _spec(self, now: float, *, hedge: bool) -> HeartbeatSpec:
         if self._stopped:
             return HeartbeatSpec(member=self.member, stopped=True)
@@ -234,6 +244,8 @@ class HeartbeatScheduler:
         affordable = self.lease.duration / 8  # A longer wait would put the lease at risk.
         if now < self.lease.stop_at and not _has_code(error, 429):  # The retry may need time for hedges.
             affordable = min(affordable, max(affordable, self.lease.stop_at - now) / 4)
+        elif now >= self.lease.deadline:  # Haste would no longer save the lease.
+            affordable = max(affordable, min(2.0, self.lease.duration / 4))
         delay = backoff(self.failures, self._rng, first=0.05, most=min(2.0, affordable))
         self._not_before = now + max(delay, retry_after(error, most=affordable))
         self.renew_at = now

@@ -21,8 +21,8 @@ _LEASES_TO_REMEMBER_A_LOSS = 6
 _REQUEST_FRACTION_IF_PROMPT = 1 / 40
 _REQUEST_FRACTION_IF_SLOW = 1 / 4
 _MIN_REQUEST_SECONDS = 0.25
-_MIN_JOIN_SECONDS = 0.6
-_JOIN_GAP_GROWTH = 1.5
+_MIN_JOIN_SECONDS = 1.0
+_JOIN_GAP_GROWTH = 2
 
 
 def prompt_seconds(lease_duration: float) -> float:
@@ -35,6 +35,7 @@ class HedgeBudget:
 
     def __init__(self) -> None:
         self.tokens = float(MAX_TOKENS)
+        self.last_answer_seconds = 0.0
 
     def add(self, tokens: float) -> None:
         self.tokens = min(MAX_TOKENS, max(0.0, self.tokens + tokens))
@@ -73,6 +74,7 @@ class HedgedCall:
 
     def answered(self, seconds: float) -> None:
         """The first answer has come, so many seconds after its own attempt was sent."""
+        self._budget.last_answer_seconds = seconds
         if self.is_prompt(seconds):
             self._refunded = True
             self._budget.add(self._hedges + _TOKENS_PER_PROMPT_ANSWER)
@@ -91,6 +93,16 @@ class HeartbeatHedging:
         self.server_limit = MAX_HEDGES
         self._lease = lease
         self._lost_at = -math.inf  # At this time a hedge was answered promptly, and no other attempt was.
+
+    @property
+    def server_is_slow(self) -> bool:
+        return self.budget.last_answer_seconds > prompt_seconds(self._lease.duration)
+
+    def registered(self, seconds: float) -> None:
+        """The registration took this long. Until the server has named its limit, that is all there is."""
+        self.budget.last_answer_seconds = seconds
+        if self.server_is_slow:
+            self.server_limit = 1
 
     def new_call(self, now: float) -> HedgedCall:
         return HedgedCall(self.budget, prompt_seconds(self._lease.duration), now)

@@ -388,6 +388,7 @@ class MemberStateMachine:
         self.slice_watch, self._watches = WatchMonitor(lease.duration), None
         self._enter(State.ACTIVE, now)
         scheduler = HeartbeatScheduler(self.member, lease, self._rng, self.report_health)
+        scheduler.hedging.registered(self._hedging.budget.last_answer_seconds)
         self._actions.append(actions.StartHeartbeats(scheduler))
         if self.leaving:
             self._enter(State.LEAVING, now)

@@ -119,12 +119,15 @@ class _MemberGenerator(_BaseGenerator):
         if not (account := self.setup.login.account):
             return
         path = f"/api/v1/namespaces/{self.setup.namespace}/serviceaccounts/{account}/token"
-        for _ in range(state.all_members + state.newcomers - self.state.all_members)[self.share]:
+        wanted = state.newcomers if self.setup.newcomers else state.all_members - self.state.all_members
+        for _ in range(wanted)[self.share]:
             answer = await self.create("tokens", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
             self._clients.append(self.client.with_token(msgspec.json.decode(answer)["status"]["token"]))
 
     async def ramp_up(self, state: DesiredState, start: float) -> None:
         old, self.state, self._context.with_informers = self.state, state, bool(state.objects)
+        if self.setup.newcomers:
+            return
         rings = [
             ring
             for number, ring in itertools.product(range(state.members), range(state.rings))
@@ -143,14 +146,16 @@ class _MemberGenerator(_BaseGenerator):
             await asyncio.sleep(0)
 
     def hold(self, start: float, seconds: float) -> None:
+        if self.setup.newcomers:
+            for number in range(self.state.newcomers)[self.share]:
+                self._join(ring_name(self.setup.label, number % self.state.rings), None)
+            return
         self.spawn(self._replace(start, seconds, self.state.churn, crash=False), awaited=True)
         self.spawn(self._replace(start, seconds, self.state.crashes, crash=True), awaited=True)
-        for number in range(self.state.newcomers)[self.share]:
-            self._join(ring_name(self.setup.label, number % self.state.rings), None)
 
     def end_hold(self) -> int:
         """End the newcomers that are still waiting, and return how many members are registered."""
-        for member in [each for each in self._replaceable if each.may_wait and not each.has_joined]:
+        for member in [each for each in self._replaceable if self.setup.newcomers and not each.has_joined]:
             self._replaceable.remove(member)
             member.leave(time.monotonic())
         return sum(member.active for member in self._members)
@@ -167,7 +172,6 @@ class _MemberGenerator(_BaseGenerator):
     def _join(self, ring: str, due: float | None) -> None:
         self._clients.rotate()  # This uses the newest tokens first.
         member = LoadMember(ring, self._context, self._clients[0] if self._clients else self.client)
-        member.may_wait = due is None
         self._members[member] = None
         self._replaceable.append(member)
 

@@ -18,6 +18,8 @@ class Setup(Struct, kw_only=True):
     """Makes the process worker `index` of `count`, among those that run members or those that do not."""
 
     members: bool
+    newcomers: bool
+    """Whether its members are a phase's newcomers."""
     index: int
     count: int
     login: Login

@@ -47,7 +47,6 @@ class MemberContext:
 class LoadMember:
     def __init__(self, ring: str, context: MemberContext, client: HttpClient) -> None:
         self.ring = ring
-        self.may_wait = False
         self._context, self._recorder = context, context.recorder
         spec = MemberSpec(ring=ring, identity=f"{ring}-{secrets.token_hex(5)}")
         self._machine = machine = MemberStateMachine(MemberConfig(spec), RNG)

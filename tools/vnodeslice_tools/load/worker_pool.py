@@ -32,18 +32,19 @@ class _Worker(NamedTuple):
 
 
 class WorkerPool:
-    """A context manager. Members run in separate processes, so that a slow list cannot delay a heartbeat."""
+    """A context manager. Members run in separate processes, so that other work cannot delay a heartbeat."""
 
     def __init__(self, states: Iterable[DesiredState]) -> None:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         connections = _CONNECTIONS_PER_PROCESS
         if files != resource.RLIM_INFINITY:
             connections = min(connections, max(100, files - _SPARE_FILES))
-        self._counts = {"members": 0, "traffic": 1}
+        self._counts = {"members": 0, "newcomers": 0, "traffic": 1}
         for state in states:
             per_process = _MEMBERS_WITH_INFORMERS_PER_PROCESS if state.objects else connections // 3
             needed = {
-                "members": (state.all_members + state.newcomers) / per_process,
+                "members": state.all_members / per_process,
+                "newcomers": state.newcomers / per_process,
                 "traffic": state.watchers / connections,
             }
             self._counts = {role: max(count, math.ceil(needed[role])) for role, count in self._counts.items()}
@@ -79,10 +80,11 @@ class WorkerPool:
         for name in self._workers:
             role, _, index = name.partition("-")
             setup = Setup(
-                members=role == "members",
+                members=role != "traffic",
+                newcomers=role == "newcomers",
                 index=int(index),
                 count=self._counts[role],
-                login=target.members if role == "members" else target.traffic,
+                login=target.traffic if role == "traffic" else target.members,
                 cluster=target.admin,
                 namespace=target.namespace,
                 label=target.label,

@@ -66,3 +66,32 @@ def test_a_load_report_is_sent_at_once_and_never_retried():
     scheduler.finish(attempt, Unreachable(), 1)
     scheduler.set_reports(Reports(load=load))
     assert scheduler.begin(2).spec.load is None
+
+
+def test_a_slow_server_gets_more_time_before_a_heartbeat_s_connection_is_closed():
+    scheduler = HeartbeatScheduler(ME, lease(3), Random(0))
+    status, timeouts = replace(RENEWED, lease_duration_seconds=3), []
+    for now, outcome, seconds in (
+        (0, status, 0.5),
+        (1, status, 0.01),
+        (2, Unreachable(), 1),
+        (3, Unreachable(), 1),
+        (4, status, 0.01),
+        (5, status, 0.01),
+    ):
+        attempt = scheduler.begin(now)
+        timeouts.append(attempt.timeout)
+        scheduler.finish(attempt, outcome, now + seconds)
+    assert timeouts == [1, 3, 1, 1, 3, 1]
+
+
+@pytest.mark.parametrize(("seconds", "hedges"), [(0.01, 16), (2, 1)])
+def test_the_first_heartbeat_after_a_slow_registration_is_hedged_only_once(seconds, hedges):
+    scheduler, now, sent = HeartbeatScheduler(ME, lease(10), Random(0)), 0, 0
+    scheduler.hedging.registered(seconds)
+    while now < 10:
+        if isinstance(step := scheduler.poll(now, suspended=False), float):
+            now = step
+        else:
+            sent += step.is_hedge
+    assert sent == hedges

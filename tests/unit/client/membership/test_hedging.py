@@ -236,10 +236,10 @@ def test_other_requests_are_hedged_soon_only_while_heartbeats_are_answered_promp
     def gap(now):
         return hedging.new_call(10, now).hedge_at() - now
 
-    assert gap(0) == 0.625
+    assert gap(0) == 1
     hedging.heartbeat_answered(1, 10, prompt=True)
     assert (gap(2), gap(6)) == (0.25, 2.5)
     hedging.heartbeat_answered(7, 10, prompt=False)
     assert gap(8) == 2.5
     hedging.registration_ended()
-    assert gap(9) == 0.625
+    assert gap(9) == 1
