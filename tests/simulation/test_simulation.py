@@ -45,26 +45,26 @@ def start_trial_in_the_old_epoch(vslice, tester, as_of):
 # For each safety rule: how to remove it, and a seed that then causes a violation. If a change to the
 # simulated code invalidates that seed, the test searches for another and prints it.
 REMOVALS = {
-    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_revision, 32),
-    "1: a move that is called off keeps its owner": (phases, "call_off", call_off_in_a_new_epoch, 82),
+    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_revision, 49),
+    "1: a move that is called off keeps its owner": (phases, "call_off", call_off_in_a_new_epoch, 31),
     "2: a trial has its own epoch": (phases, "start_trial", start_trial_in_the_old_epoch, 3),
     "2: epochs come from revisions": (
         phases,
         "next_epoch",
         lambda vslice, at: vslice.obj.status.epoch + 1,
-        28,
+        32,
     ),
-    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 713),
-    "3: a closed epoch stays closed": (Gate, "may_open", always(True), 287),
-    "3: a release waits for the work": (Gate, "work_has_ended", always(True), 16),
-    "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 163),
-    "4: work stops before the deadline": (Gate, "in_time", always(True), 429),
+    "2: a report names its epoch": (phases, "is_of_epoch", always(True), 2),
+    "3: a closed epoch stays closed": (Gate, "may_open", always(True), 133),
+    "3: a release waits for the work": (Gate, "work_has_ended", always(True), 1),
+    "3: a release waits for writes": (Gate, "writes_have_settled", always(True), 153),
+    "4: work stops before the deadline": (Gate, "in_time", always(True), 118),
     "4: overdue work ends the process": (Gate, "exit_at", math.inf, 99),
-    "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 182),
+    "5: a delete only marks a member": (type(MEMBERS), "hands_over", False, 27),
     "5: an evicted member's lease runs out": (phases, "evict", phases.remove_member, 99),
-    "6: the watch must pass the probe": (InformerStore, "watch_has_passed", always(True), 125),
-    "6: the audit must agree": (InformerStore, "audit_agrees", always(True), 125),
-    "7: an election casts doubt on expiries": (RaftTermTracker, "observe", always(None), 54),
+    "6: the watch must pass the probe": (InformerStore, "watch_has_passed", always(True), 41),
+    "6: the audit must agree": (InformerStore, "audit_agrees", always(True), 2),
+    "7: an election casts doubt on expiries": (RaftTermTracker, "observe", always(None), 365),
 }
 
 

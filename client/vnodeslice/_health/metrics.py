@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -51,9 +52,10 @@ class Metrics:
         """Return the function that records the result and the duration of each reconcile."""
         self._queues[name] = queue
         durations = self._durations.labels(name)
+        counter_of = cache(lambda result: self._reconciles.labels(name, result))
 
         def record(result: str, seconds: float) -> None:
-            self._reconciles.labels(name, result).inc()
+            counter_of(result).inc()
             durations.observe(seconds)
 
         return record

@@ -57,6 +57,7 @@ class InformerStore:
         self._may_be_restored = False
         self._unfilled: dict[Segment, None] = {}
         self.proofs_need_lists = False  # This says whether the latest proof for a warm range needed a list.
+        self._silent = True  # The watch has shown nothing since then, or since ranges last began to arrive.
         self._auditable = auditable  # An audit works only if metadata is enough to find an object's slice.
         self._ordered = True
         self._cold: dict[Segment, None] = {}
@@ -106,6 +107,7 @@ class InformerStore:
             for segment in self.cache.segments.overlapping(span):
                 self.drop(segment.range)
             self._new_ranges.note(now, first=not self._cold)
+            self._silent = self._silent or not (self._cold or self._unproven)
             self._add(span)
             # A busy member may see the rest of a burst of grants late. Starting again saves a second list.
             fill = self.listing if self.listing and self.listing.purpose is Purpose.FILL else None
@@ -266,7 +268,7 @@ class InformerStore:
             return self._grants.ends_at
         # An audit is expensive, and starting it early would slow down the probe that may make it needless.
         answered_at = self._probes.waiting[0].answered_at if self._probes.waiting else math.inf
-        return max(self._grants.ends_at, answered_at + _WATCH_GRACE_SECONDS)
+        return max(self._grants.ends_at, answered_at + (0.0 if self._silent else _WATCH_GRACE_SECONDS))
 
     def begin_list(self, now: float) -> Listing | None:
         if self.listing is not None and self.listing.purpose is Purpose.AUDIT:
@@ -325,7 +327,7 @@ class InformerStore:
             was_warm, segment.warm = segment.warm, True
             self._cold.pop(segment, None)
             if self._prove(segment, listing.grants[segment]) and was_warm:
-                self.proofs_need_lists = True
+                self.proofs_need_lists = self._silent = True
         if listing.purpose is Purpose.RELIST:
             self.position = version
         if not self.sharded:
@@ -339,9 +341,10 @@ class InformerStore:
     # These methods schedule probes and take their results.
 
     def begin_probe(self) -> Probe | None:
-        # While the watch is quiet, one waiting probe is enough to notice when events come again.
-        waiting = self.proofs_need_lists and self._probes.waiting and not self._may_be_restored
-        if self.probe is not None or not self._ordered or waiting:
+        # A silent watch would pass no probe, and one waiting probe is enough to notice that it is busy again.
+        # A probe also delays an audit, since kube-apiserver asks etcd for its progress only every 100 ms.
+        needless = self.proofs_need_lists and (self._silent or self._probes.waiting)
+        if self.probe is not None or not self._ordered or (needless and not self._may_be_restored):
             return None
         grants = {s: s.grant for s in self._unproven if s.warm and not self._probes.covers(s)}
         if grants or self._may_be_restored:
@@ -390,6 +393,7 @@ class InformerStore:
                 self.gap()
 
     def _move_to(self, version: Version) -> None:
+        self._silent = False
         if not self._ordered or number_of(version) > number_of(self.position):
             self.position = version
             self._newest = max(self._newest, number_of(version))

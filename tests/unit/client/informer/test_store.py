@@ -97,6 +97,7 @@ def test_one_event_may_pass_several_probes():
 )
 def test_a_metadata_list_proves_freshness_only_if_it_agrees_with_the_cache(listed, watched, agrees):
     store = warm(entry("x", 8))
+    store.bookmark(11)
     store.require_fresh(A, 2)
     probe = store.begin_probe()
     assert store.begin_list(3) is None
@@ -112,6 +113,20 @@ def test_a_metadata_list_proves_freshness_only_if_it_agrees_with_the_cache(liste
     if not agrees:
         assert run_list(store, 4, 30).purpose is Purpose.FILL
         assert store.is_fresh(A)
+
+
+def test_a_silent_watch_is_not_waited_for_and_gets_no_more_probes_until_it_shows_something():
+    store = warm()
+    store.require_fresh(A, 2)
+    store.finish_probe(store.begin_probe(), 20, 2.05)
+    assert run_list(store, 2.05, 20).purpose is Purpose.AUDIT
+    store.require_fresh(A, 3)
+    assert (store.begin_probe(), store.is_fresh(A)) == (None, False)
+    assert run_list(store, 3.05, 21).purpose is Purpose.AUDIT
+    store.require_fresh(A, 4)
+    store.bookmark(22)
+    store.finish_probe(store.begin_probe(), 22, 4)
+    assert (store.is_fresh(A), store.proofs_need_lists) == (True, False)
 
 
 def test_a_relist_reports_the_deletes_that_it_finds():
