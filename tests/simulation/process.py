@@ -432,7 +432,7 @@ class Process:
 def _as_released(answer):
     """Leave out what a server of version 0.1.0 does not say."""
     if isinstance(answer, HeartbeatStatus):
-        return replace(answer, slices_resource_version="")
+        return replace(answer, slices_resource_version="", warm_timeout_seconds=0, drain_timeout_seconds=0)
     return ApiError(answer.code, answer.reason) if isinstance(answer, ApiError) else answer
 
 

@@ -85,7 +85,7 @@ class SliceWatch:
             elif self._watches_member:
                 machine.member_changed(obj, process.now, deleted=change == "DELETED")
             elif change == "DELETED" or obj.status.phase != "Active":
-                self._monitor.member_changed(process.now)
+                self._monitor.want_heartbeat(process.now)
             process.perform_actions()
         self._version = max(self._version, *versions)
         if self._replica is not None:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 Reason = Literal["full", "overloaded", "concurrency"]
 
 FEW_MEMBERS = 100
-"""A server with fewer members refuses none. A namespace with fewer is refused only in an overload."""
+"""A server with fewer members only limits bursts. A namespace with fewer is refused only in an overload."""
 FULL_SECONDS = 0.05
 OVERLOADED_SECONDS = 0.25
 _STAYS_FULL_SECONDS = 5.0
@@ -88,8 +88,8 @@ class MemberAdmission:
 
     def _why_refused(self, applicant: Applicant, now: float) -> Reason | None:
         in_flight, own_in_flight = self.in_flight.total(), self.in_flight[applicant.namespace]
-        if applicant.members + in_flight < FEW_MEMBERS:
-            return None
+        if applicant.members < FEW_MEMBERS:
+            return "concurrency" if in_flight >= _IN_FLIGHT else None
         if self.is_full(now) and not applicant.returning and applicant.members_in_namespace >= FEW_MEMBERS:
             return "full"
         if self.delay(now) >= OVERLOADED_SECONDS:

@@ -486,6 +486,8 @@ class HeartbeatStatus(Model, frozen=True, kw_only=True):
             "the target of, or 0. A watch on them that stays before this version is behind."
         ),
     ] = ""
+    warm_timeout_seconds: Annotated[int, Meta(description="The Ring's spec.warmTimeoutSeconds.")] = 0
+    drain_timeout_seconds: Annotated[int, Meta(description="The Ring's spec.drainTimeoutSeconds.")] = 0
     max_hedges: Annotated[
         int,
         Meta(

@@ -38,7 +38,7 @@ class ReadRing:
 
 
 class RefreshRing:
-    """Get the Ring again, because its timeouts may have changed. The result is the Ring."""
+    """Get the Ring again, as a server of version 0.1.0 does not tell its timeouts. The result is the Ring."""
 
 
 @dataclass(frozen=True)

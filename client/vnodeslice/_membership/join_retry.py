@@ -4,6 +4,7 @@ from random import Random
 
 import msgspec
 
+from vnodeslice._api.kinds import HeartbeatStatus
 from vnodeslice._kube.backoff import backoff, retry_after
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 
@@ -30,6 +31,11 @@ def is_told_to_wait(error: Exception) -> bool:
 
 def waiting_message(error: Exception) -> str:
     return f"Waiting for {error}" if isinstance(error, NotYet) else f"Waiting for the API server: {error}"
+
+
+def rejoin_delay(last_answer: HeartbeatStatus, lease_duration: float, rng: Random) -> float:
+    """An outage costs all members their leases. The wanted interval tells how many they are."""
+    return rng.uniform(0, min(lease_duration, last_answer.interval_milliseconds / 1000))
 
 
 def retry_delay(error: Exception, failures: int, rng: Random) -> float:

@@ -51,7 +51,7 @@ class MonitoredTransport:
         batch = await lines.batch()
         # A slice that has the same text in it only causes one more heartbeat.
         if any(_MEMBER_CHANGED in line for line in batch):
-            self._monitor.member_changed(_clock.now())
+            self._monitor.want_heartbeat(_clock.now())
             self._wake()
         return batch
 

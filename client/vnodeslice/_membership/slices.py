@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
+from msgspec.structs import replace
+
 from vnodeslice._api.hashing import parse_bound
 from vnodeslice._api.kinds import LoadReport, Report, Ring, RingSpec, SlicePhase, VirtualNodeSlice
 from vnodeslice._api.ranges import Range
@@ -95,6 +97,11 @@ class SliceTracker:
         self.ring_uid = ring.metadata.uid
         self.spec = ring.spec
         self.gate.set_drain_timeout(ring.spec.drain_timeout_seconds)
+
+    def set_timeouts(self, *, warm: int, drain: int) -> None:
+        if (warm, drain) != (self.spec.warm_timeout_seconds, self.spec.drain_timeout_seconds):
+            self.spec = replace(self.spec, warm_timeout_seconds=warm, drain_timeout_seconds=drain)
+            self.gate.set_drain_timeout(drain)
 
     def register(self, uid: str, lease: Lease, now: float) -> None:
         if self.gate.owned:

@@ -32,6 +32,7 @@ from msgspec.structs import replace
 
 from vnodeslice._api.kinds import (
     API_VERSION,
+    HeartbeatStatus,
     Member,
     MemberHealth,
     MemberReference,
@@ -50,6 +51,7 @@ from vnodeslice._membership.join_retry import (
     NotYet,
     fatal_error,
     is_told_to_wait,
+    rejoin_delay,
     retry_delay,
     waiting_message,
 )
@@ -103,6 +105,7 @@ class MemberStateMachine:
         self._timeout_at = math.inf  # The current state stops waiting at this time.
         self._unconfirmed_name = ""  # A Member with this name may or may not have been created.
         self._ring_read_at = -math.inf
+        self._last_answer = HeartbeatStatus()
         self._ring_is_known = False  # It is not read again to register, since a create names the Ring's uid.
         self._joined_at = math.inf
         self._reports = Reports()
@@ -203,6 +206,8 @@ class MemberStateMachine:
             self._enter(State.RELEASING if self.state is State.EXPIRED else State.LEFT, now)
         if self.state is State.RELEASING and (gave_up or not self.gate.owned):
             self._enter(State.LEFT if self.leaving else State.READING_RING, now)
+            if not self.leaving:
+                self._send_at += rejoin_delay(self._last_answer, self.gate.lease.duration, self._rng)
         if now >= self._send_at:
             self._send_state_request(now)
         if self.registered:
@@ -248,7 +253,10 @@ class MemberStateMachine:
             self._registration_ended(answer, now)
             return
         self.gate.meter.schedule(answer.status.load_after_seconds, now)
-        self.members_differ = answer.status.members_differ
+        self.members_differ, self._last_answer = answer.status.members_differ, answer.status
+        if drain := answer.status.drain_timeout_seconds:
+            self.slices.set_timeouts(warm=answer.status.warm_timeout_seconds, drain=drain)
+            self._ring_read_at = now
         self.slice_watch.heartbeat_answered(answer, now)
         self._hedging.heartbeat_answered(answer.sent_at, self.gate.lease.duration, prompt=answer.prompt)
         if self._watches is None:
@@ -265,7 +273,10 @@ class MemberStateMachine:
         # The Ring's timeouts matter only while slices move. A watch would send its status to every member.
         if now - self._ring_read_at >= _RING_REFRESH_SECONDS:
             self._ring_read_at = now
-            self._actions.append(actions.RefreshRing())
+            if self._last_answer.drain_timeout_seconds:
+                self.slice_watch.want_heartbeat(now)
+            else:
+                self._actions.append(actions.RefreshRing())
 
     def slice_watch_changed(self, now: float, *, healthy: bool) -> None:
         """The watch on the member's slices has been established, or a request for it has failed."""

@@ -44,8 +44,8 @@ class WatchMonitor:
         self._period = self._next_period
         return self._period
 
-    def member_changed(self, now: float) -> None:
-        """A bookmark says that the Member has changed. A heartbeat's answer will say how."""
+    def want_heartbeat(self, now: float) -> None:
+        """The watch has delivered something that the answer to a heartbeat will say more about."""
         self.heartbeat_wanted_at = now
 
     def progressed(self, position: int, now: float) -> None:

@@ -1,5 +1,7 @@
 """Tests the membership protocol with plain HTTP requests to a real server, with real leases."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from tests.integration.balancer.ring_client import RingClient, reports
@@ -21,7 +23,12 @@ def test_a_slice_moves_through_the_barrier_and_each_member_sees_only_its_own(rin
         assert status.pop("maxHedges") > 0
         assert status.pop("intervalMilliseconds") > 0
         assert status.pop("slicesResourceVersion").isdecimal()
-        assert status == {"phase": "Active", "leaseDurationSeconds": 120}
+        assert status == {
+            "phase": "Active",
+            "leaseDurationSeconds": 120,
+            "warmTimeoutSeconds": ANY,
+            "drainTimeoutSeconds": ANY,
+        }
         ring.wait_for(2, "status.phase=Draining,status.owner.name=a")
         assert ring.heartbeat(a, released=reports(moving)).status_code == 201
         seen = [next(events) for _ in range(6)]

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import itertools
 import logging
+import math
 import os
 import sys
 import time
@@ -147,8 +148,7 @@ class _MemberGenerator(_BaseGenerator):
 
     def hold(self, start: float, seconds: float) -> None:
         if self.setup.newcomers:
-            for number in range(self.state.newcomers)[self.share]:
-                self._join(ring_name(self.setup.label, number % self.state.rings), None)
+            self.spawn(self._offer_newcomers(start, seconds), awaited=True)
             return
         self.spawn(self._replace(start, seconds, self.state.churn, crash=False), awaited=True)
         self.spawn(self._replace(start, seconds, self.state.crashes, crash=True), awaited=True)
@@ -186,6 +186,12 @@ class _MemberGenerator(_BaseGenerator):
                 self._join(ring, time.monotonic())
 
         self.spawn(run())
+
+    async def _offer_newcomers(self, start: float, seconds: float) -> None:
+        state = self.state
+        count = min(state.newcomers, int(state.join_rate * seconds)) if state.join_rate else state.newcomers
+        async for number, _ in schedule(start, state.join_rate or math.inf, count, self.share):
+            self._join(ring_name(self.setup.label, number % state.rings), None)
 
     async def _replace(self, start: float, seconds: float, rate: float, *, crash: bool) -> None:
         async for _, due in schedule(start, rate, round(rate * seconds), self.share):

@@ -36,7 +36,7 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
     churn: float = 0
     crashes: float = 0
     newcomers: int = 0
-    """So many more members all try to join when the hold begins, and may be told to wait."""
+    """So many more members try to join during the hold, at `join_rate` or at once. They may have to wait."""
     watchers: int = 1
     gets: float = 5
     writes: float = 2

@@ -17,7 +17,7 @@ from vnodeslice_server.balancer.heartbeat import handoff_reports
 from vnodeslice_server.balancer.heartbeat.departures import Departures, why_deleted
 from vnodeslice_server.balancer.heartbeat.member_reports import MemberReports
 from vnodeslice_server.balancer.plan.health_conditions import MEMBERS_DIFFER
-from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry
+from vnodeslice_server.balancer.plan.phases import AsOf, MemberEntry, RingEntry
 from vnodeslice_server.machinery import errors
 from vnodeslice_server.machinery.errors import ResourceOrKind, StatusError, quoted
 from vnodeslice_server.machinery.resources import ResourceInfo
@@ -78,13 +78,15 @@ def heartbeat_steps(
             # The member repeats its reports, so neither their failure nor their delay fails the renewal.
             steps = _commit_until_done(cache, heartbeat, writes)
             _, now = yield ApplyReports(member, steps, seconds * _REPORT_SHARE_OF_LEASE)
-    members = cache[MEMBERS.stored].count
+    members, ring = cache[MEMBERS.stored].count, cache[RINGS.stored].get(namespace, member.obj.spec.ring)
     status = HeartbeatStatus(
         phase=member.obj.status.phase,
         lease_duration_seconds=seconds,
         load_after_seconds=reports.load_wanted_after(member, now),
         reason=member.obj.status.reason,
-        members_differ=_members_differ(cache, member),
+        members_differ=_members_differ(ring) if ring else "",
+        warm_timeout_seconds=ring.obj.spec.warm_timeout_seconds if ring else 0,
+        drain_timeout_seconds=ring.obj.spec.drain_timeout_seconds if ring else 0,
         slices_resource_version=str(cache[SLICES.stored].last_change(MEMBER_FIELD, spec.member.name)),
         max_hedges=max_hedges(members, seconds),
         interval_milliseconds=1000 * members // _WANTED_HEARTBEATS_PER_SECOND,
@@ -101,9 +103,8 @@ def _cached(cache: CacheView, namespace: str, reference: MemberReference) -> Mem
     return member if member and member.obj.metadata.uid == reference.uid else None
 
 
-def _members_differ(cache: CacheView, member: MemberEntry) -> str:
-    ring = cache[RINGS.stored].get(member.obj.metadata.namespace, member.obj.spec.ring)
-    for condition in ring.obj.status.conditions if ring else ():
+def _members_differ(ring: RingEntry) -> str:
+    for condition in ring.obj.status.conditions:
         if condition.status == "True" and condition.type == MEMBERS_DIFFER:
             return condition.message
     return ""

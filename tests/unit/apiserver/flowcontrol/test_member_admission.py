@@ -51,10 +51,10 @@ def test_a_probe_without_an_answer_shows_an_overload_before_it_times_out():
     assert reasons(admission, 1.3) == ["overloaded"] * 3
 
 
-def test_a_server_with_few_members_refuses_none_until_enough_are_on_their_way():
+def test_a_server_with_few_members_only_limits_a_burst():
     admission = probed(0.002, 0.4, 0.4, 0.4)
     first = Applicant("ns", 0, 0, returning=True)
-    assert sum(admission.admit(first, 0) is None for _ in range(500)) == 100
+    assert sum(admission.admit(first, 0) is None for _ in range(500)) == 32
 
 
 def test_a_burst_of_one_namespace_leaves_room_for_another():

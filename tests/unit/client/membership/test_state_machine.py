@@ -106,7 +106,7 @@ def test_a_member_that_was_found_after_a_lost_answer_lists_its_slices():
 
 def test_a_bookmark_about_the_member_causes_a_heartbeat_at_once():
     machine, _ = active()
-    machine.slice_watch.member_changed(1)
+    machine.slice_watch.want_heartbeat(1)
     assert only(actions.SetReports, step(machine, 1)).reports.wanted_at == 1
 
 
@@ -280,6 +280,22 @@ def test_heartbeats_are_suspended_while_the_slice_watch_keeps_failing():
     assert "watch on this member's slices" in machine.why_suspend_heartbeats(18)
     machine.slice_watch_changed(18, healthy=True)
     assert not machine.why_suspend_heartbeats(18)
+
+
+def test_the_ring_s_timeouts_come_with_a_heartbeat_which_a_moving_slice_hastens():
+    machine, _ = active(replace(CURRENT, warm_timeout_seconds=8, drain_timeout_seconds=9))
+    assert (machine.slices.spec.warm_timeout_seconds, machine.slices.spec.drain_timeout_seconds) == (8, 9)
+    machine.slice_changed(vslice(1), 5, deleted=False)
+    taken = step(machine, 5)
+    assert only(actions.SetReports, taken).reports.wanted_at == 5
+    assert not of(actions.RefreshRing, taken)
+
+
+def test_the_members_of_a_large_server_spread_their_return_over_a_lease():
+    machine, _ = active(replace(CURRENT, interval_milliseconds=100_000))
+    machine.heartbeat_answered(Gone("me"), 1)
+    assert not of(actions.CreateMember, step(machine, 1))
+    assert of(actions.CreateMember, step(machine, 11))
 
 
 def test_moving_slices_refresh_the_ring_but_never_replace_it_by_another():
