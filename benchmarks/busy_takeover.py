@@ -1,7 +1,7 @@
 """Kills one of two members, and times how long a busy survivor takes to open its slices, beside an idle one.
 
 The time runs from the expiry of the victim's Member until the survivor has opened every slice. A busy
-survivor has an endless backlog, and each of its handlers uses 50 ms of CPU.
+survivor has an endless backlog, and each of its handlers uses 50 ms of CPU, or 0.3 ms if it is cheap.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.fleet.replicas import Fleet
 from vnodeslice_tools.sandbox import Sandbox
 
-HANDLERS = ("idle", "async", "plain")
+HANDLERS = ("idle", "async", "plain", "cheap")
 
 
 def trial(sandbox: Sandbox, cluster: Cluster, name: str, handler: str, workers: int) -> float:

@@ -25,8 +25,8 @@ class OpenedSlices(logging.Handler):
                 os.write(1, f"{event} {time.monotonic()}\n".encode())
 
 
-def compute(request: Request) -> Requeue:
-    end = time.thread_time() + 0.05
+def compute(request: Request, seconds: float = 0.05) -> Requeue:
+    end = time.thread_time() + seconds
     while time.thread_time() < end:
         sum(range(1000))
     return Requeue()
@@ -34,6 +34,10 @@ def compute(request: Request) -> Requeue:
 
 async def compute_on_the_loop(request: Request) -> Requeue:
     return compute(request)
+
+
+async def compute_briefly(request: Request) -> Requeue:
+    return compute(request, 0.0003)
 
 
 async def idle(request: Request) -> None:
@@ -51,7 +55,7 @@ logger.addHandler(OpenedSlices())
 if role == "victim":
     asyncio.run(victim())
 else:
-    reconcile = {"idle": idle, "async": compute_on_the_loop, "plain": compute}[role]
+    reconcile = {"idle": idle, "async": compute_on_the_loop, "plain": compute, "cheap": compute_briefly}[role]
     Controller(
         ring=ring,
         namespace="default",

@@ -122,7 +122,7 @@ class Dispatcher:
         """Return when to try again."""
         queue, yielding = self.queue, self._informers.catching_up(now)
         while (running := queue.running) < self._workers:
-            if self._start_limit.turn_is_full(one_at_a_time=yielding):
+            if self._start_limit.turn_is_full(self._priority.starts_per_turn if yielding else math.inf):
                 return math.inf  # The end of the turn starts more.
             if self._start_limit.gil_is_contended(running, now):
                 if not self._start_limit.starting:

@@ -2,7 +2,7 @@
 
 Handlers and lists share one interpreter. Unchecked, busy handlers leave a list one buffer for each turn of
 the event loop, and a dead member's keys wait for minutes. So while a list or a barrier is making progress,
-reconciles start one at a time and get only a small share of the CPU. Cheap ones are not charged.
+costly reconciles start one at a time and get only a small share of the CPU. Cheap ones are not charged.
 """
 
 import math
@@ -13,6 +13,7 @@ _BURST_CPU_SECONDS = 0.02
 _FORGET_SECONDS = 1.0
 # A reconcile that costs no more than this takes less from a list than the buffer that it waits for.
 _FREE_CPU_SECONDS = 0.0005
+_CHEAP_STARTS_PER_TURN = 8
 
 
 class ListPriority:
@@ -22,6 +23,11 @@ class ListPriority:
         self._measured_at = -math.inf
         self._started_at = -math.inf
         self._working = False
+
+    @property
+    def starts_per_turn(self) -> int:
+        """One at a time, even cheap reconciles would spend most of their time on turns of the event loop."""
+        return _CHEAP_STARTS_PER_TURN if self._debt <= -_BURST_CPU_SECONDS / 2 else 1
 
     def next_start(self, now: float, cpu_seconds: float, *, working: bool) -> float:
         """Return when the next reconcile may start.

@@ -22,8 +22,8 @@ class StartLimit:
         self._gil_wait = 0.0
         self._started_at = -math.inf
 
-    def turn_is_full(self, *, one_at_a_time: bool) -> bool:
-        return self.starting >= (1 if one_at_a_time else self._limit)
+    def turn_is_full(self, most: float = math.inf) -> bool:
+        return self.starting >= min(most, self._limit)
 
     def gil_is_contended(self, running: int, now: float) -> bool:
         overdue = now - self._started_at >= _CONTENDED_START_SECONDS

@@ -27,6 +27,16 @@ def test_cheap_handlers_are_not_delayed_while_a_list_waits_for_the_server():
     assert starts_in_a_minute(2**-11, 2**-11) == 60 * 2**11
 
 
+@pytest.mark.parametrize(("cpu_each", "together"), [(0.0002, 8), (0.002, 1), (0.05, 1)])
+def test_only_cheap_handlers_start_together(cpu_each, together):
+    priority, now = ListPriority(), 0.0
+    for count in range(100):
+        now = max(now, priority.next_start(now, count * cpu_each, working=False))
+        priority.started(now)
+        now += cpu_each
+    assert priority.starts_per_turn == together
+
+
 def test_cpu_that_is_used_while_no_handler_runs_is_not_charged():
     assert starts_in_a_minute(0.001, 0.001, other_cpu=0.5) > 3000
 

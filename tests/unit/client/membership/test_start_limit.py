@@ -7,7 +7,7 @@ from vnodeslice._membership.start_limit import StartLimit
 def test_cheap_handlers_start_together_and_costly_ones_in_turn(seconds_each, most):
     limit, per_turn = StartLimit(100), []
     for _ in range(50):
-        while not limit.turn_is_full(one_at_a_time=False):
+        while not limit.turn_is_full():
             limit.started(0)
         per_turn.append(limit.starting)
         seconds = limit.starting * seconds_each
