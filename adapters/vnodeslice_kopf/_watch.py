@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from vnodeslice_kopf._backlog import EventType, Object, RawEvent
 from vnodeslice_kopf._placement import ring_key
 from vnodeslice_kopf._worker import Processor, Shared, Worker
 
+log = logging.getLogger("vnodeslice.kopf")
+
+MAX_UNSEEN_OBJECTS = 1000
 _SWEEP_SECONDS = 5.0
 _RESUMED_AT_ONCE = 16  # So many objects of an arriving slice start in one turn of the event loop.
 _NOMINAL_WORKERS = 100  # Without a limit, the ring's utilization is measured against this.
@@ -38,6 +42,7 @@ class ShardedWatch:
         self._member = member
         self._kind = kind
         self._workers: dict[str, Worker] = {}
+        self._unseen: dict[Worker, None] = {}
         self._slots = asyncio.Semaphore(kind.worker_limit) if kind.worker_limit else nullcontext()
         self._resuming = asyncio.Semaphore(_RESUMED_AT_ONCE)
         resource = Resource(
@@ -84,6 +89,17 @@ class ShardedWatch:
             worker = Worker(self._shared, event.key, uid, self._hold_key(event.object), worker)
             self._workers[uid or event.key] = worker
         worker.add(type, event.object)
+        if worker.came_and_went and not self._member.owns(worker.hold_key):
+            self._limit_unseen(worker)
+
+    def _limit_unseen(self, worker: Worker) -> None:
+        """A pause can last for ever, while objects go on being created and deleted."""
+        self._unseen[worker] = None
+        if len(self._unseen) > MAX_UNSEEN_OBJECTS:
+            del self._unseen[oldest := next(iter(self._unseen))]
+            if oldest.came_and_went:
+                log.debug("Dropping the events of %r, which came and went during a pause", oldest.key)
+                oldest.retire("RESOURCE_DELETED")
 
     def _hold_key(self, body: Mapping[str, Any]) -> str:
         return ring_key(body, by_uid=self._member.shard_by == "UID", with_owner=self._kind.events_only)
@@ -98,6 +114,7 @@ class ShardedWatch:
             yield
 
     def _forget(self, worker: Worker) -> None:
+        self._unseen.pop(worker, None)
         if self._workers.get(worker.uid or worker.key) is worker:
             del self._workers[worker.uid or worker.key]
 

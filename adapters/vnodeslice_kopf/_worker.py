@@ -60,6 +60,12 @@ class Worker:
         self._due: asyncio.TimerHandle | None = None
         self._holding = False
 
+    @property
+    def came_and_went(self) -> bool:
+        """Whether the object's creation and its deletion both wait, so that kopf has never seen it."""
+        backlog = self._backlog
+        return self._daemons is None and backlog.ends_in_deletion and backlog.first.type == "ADDED"
+
     def add(self, type: EventType, body: Object) -> None:
         self.final = type == "DELETED"
         self._backlog.add(type, body)

@@ -261,6 +261,37 @@ async def test_all_work_stops_while_the_lease_is_in_doubt_and_returns_without_an
     assert has_finalizer(env, "quiet")
 
 
+async def test_a_paused_replica_keeps_only_the_latest_objects_that_came_and_went(
+    env, fleet, proxy, monkeypatch, caplog
+):
+    def define(replica):
+        @replica.on(kopf.on.event)
+        async def event(name, type, **_):
+            replica.note(str(type), name)
+
+    async def lose_the_answer(request):
+        await proxy.forward(request)
+        return await answer(503)(request)
+
+    caplog.set_level("DEBUG", "vnodeslice.kopf")
+    monkeypatch.setattr("vnodeslice_kopf._watch.MAX_UNSEEN_OBJECTS", 2)
+    env.create_ring(leaseDurationSeconds=4, slices=1)
+    env.create("old")
+    replica = await fleet.join(define, kubeconfig=proxy.kubeconfig)
+    await fleet.until("None", ["old"])
+    outage = proxy.inject("heartbeats", lose_the_answer)
+    await wait_for_async(lambda: not replica.member.owns(f"{env.namespace}/old"), "the lease to be in doubt")
+    env.create("a", "b", "c", "d")
+    for name in ("old", "a", "b", "c", "d"):
+        env.api.delete(f"{env.config_maps}/{name}")
+    env.create("last")
+    await wait_for_async(lambda: caplog.text.count("Dropping the events") == 2, "two objects to be dropped")
+    outage["times"] = 0
+    await fleet.until("ADDED", ["c", "d", "last"])
+    await fleet.until("DELETED", ["c", "d", "old"])
+    assert (fleet.names("ADDED"), fleet.names("DELETED")) == (["c", "d", "last"], ["c", "d", "old"])
+
+
 async def test_a_patch_of_unknown_outcome_keeps_the_slice_until_it_can_no_longer_land(env, fleet, proxy):
     def define(replica):
         replica.settings.networking.error_backoffs = ()
