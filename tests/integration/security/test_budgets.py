@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,20 +65,22 @@ def test_kubectl_shows_the_budget_its_usage_and_its_flag(sandbox, api, namespace
     wait_for(lambda: used(sandbox, "slices", namespace) == 10, "the usage in the metrics")
 
 
-def test_concurrent_creates_on_two_replicas_do_not_overshoot(new_namespaces, sandbox):
-    def create(number, path):
-        with Api(sandbox, REPLICAS[number % 2]) as api:
-            return api.post(f"{path}/rings", json=ring(f"r{number}", 257)).status_code
+def test_concurrent_creates_on_two_replicas_do_not_overshoot(sandbox, api):
+    def create(name, path):
+        with Api(sandbox, name) as replica:
+            replica.create(f"{path}/rings?dryRun=All", ring(name))  # This opens the connection.
+            together.wait()
+            return replica.post(f"{path}/rings", json=ring(name, 257)).status_code
 
-    with ThreadPoolExecutor(8) as pool:
-        for path in new_namespaces:
-            assert sorted(pool.map(create, range(8), [path] * 8)) == [201] + [403] * 7
-
-
-@pytest.fixture
-def new_namespaces(api):
-    made = (api.create("/api/v1/namespaces", {"metadata": {"generateName": "t-"}}) for _ in range(3))
-    return [f"{API}/namespaces/{each['metadata']['name']}" for each in made]
+    together = threading.Barrier(len(REPLICAS), timeout=60)
+    with ThreadPoolExecutor() as pool:
+        for _ in range(15):
+            namespace = api.create("/api/v1/namespaces", {"metadata": {"generateName": "t-"}})["metadata"][
+                "name"
+            ]
+            path = f"{API}/namespaces/{namespace}"
+            assert sorted(pool.map(create, REPLICAS, [path, path])) == [201, 403]
+            assert api.delete(f"{path}/rings").ok
 
 
 def test_a_member_past_the_budget_is_told_to_wait_and_a_replacement_is_not(sandbox, api, namespace, path):
