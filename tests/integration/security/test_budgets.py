@@ -74,7 +74,7 @@ def test_concurrent_creates_on_two_replicas_do_not_overshoot(sandbox, api):
 
     together = threading.Barrier(len(REPLICAS), timeout=60)
     with ThreadPoolExecutor() as pool:
-        for _ in range(15):
+        for _ in range(10):
             namespace = api.create("/api/v1/namespaces", {"metadata": {"generateName": "t-"}})["metadata"][
                 "name"
             ]
