@@ -27,6 +27,7 @@ FROM python:3.13-slim-trixie AS build
 WORKDIR /source
 COPY pyproject.toml requirements.txt README.md ./
 COPY client client
+COPY adapters adapters
 COPY apiserver apiserver
 COPY certs certs
 COPY tools tools
