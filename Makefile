@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation test-chart test-upgrade test-corruption simulate model alerts chaos fuzz bench envelope pins clean
+.PHONY: install demo lint test test-unit test-kopf-oldest test-package test-rotation test-chart test-upgrade test-corruption test-cluster simulate model alerts chaos fuzz bench envelope pins clean
 
 install: .venv/.installed
 
@@ -54,6 +54,11 @@ test-upgrade: install
 # Damages an etcd member's database, and expects the CORRUPT alarm. VNODESLICE_BINARIES must have etcd 3.5.
 test-corruption: install
 	$(BIN)/pytest tests/integration/operations/etcd_corruption.py
+
+# Builds the image, and runs what an operator does on a real kubelet. Needs root on Debian.
+# Options go in CLUSTER, such as CLUSTER="--keep -k lost_node".
+test-cluster: install
+	$(BIN)/python -m tests.cluster $(CLUSTER)
 
 simulate: install
 	$(BIN)/python -m tests.simulation 0 100000
