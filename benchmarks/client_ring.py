@@ -31,6 +31,7 @@ SLICES = 256
 HOT_KEYS = 32
 CHANGES_PER_SECOND = 100
 MOVES = 8
+PARTS = ["pauses", "throughput", "memory"]
 MEMORY_SECONDS = 30
 STOCK_CLIENT = """
 import sys, time
@@ -224,19 +225,21 @@ async def until(replicas: list[Replica], condition: Callable[[Any], bool]) -> li
     return states
 
 
-async def run(sandbox: Sandbox, small: int, large: int, *, only_pauses: bool) -> None:
+async def run(sandbox: Sandbox, small: int, large: int, parts: list[str]) -> None:
     async with Connection(Credentials.load(sandbox.kubeconfig)) as connection:
         bench = Bench(sandbox, connection)
         await bench.create("/api/v1/namespaces", {"metadata": {"name": "bench"}})
         await bench.grow_to(small)
-        await bench.pause(quiet=False)
-        await bench.pause(quiet=True)
-        if not only_pauses:
+        if "pauses" in parts:
+            await bench.pause(quiet=False)
+            await bench.pause(quiet=True)
+        if "throughput" in parts:
             await bench.throughput()
         if large:
             await bench.grow_to(large)
-            await bench.pause(quiet=False)
-            if not only_pauses:
+            if "pauses" in parts:
+                await bench.pause(quiet=False)
+            if "memory" in parts:
                 await bench.memory()
 
 
@@ -244,12 +247,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", type=int, default=5000, help="objects in the first part")
     parser.add_argument("--large", type=int, default=50_000, help="objects in the second part; 0 skips it")
-    parser.add_argument("--only-pauses", action="store_true", help="skip throughput and memory")
+    parser.add_argument("--only", choices=PARTS, action="append")
     arguments = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # It would slow the stock client's cold start.
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder, Sandbox.up(folder, end_with_caller=True) as sandbox:
-        asyncio.run(run(sandbox, arguments.small, arguments.large, only_pauses=arguments.only_pauses))
+        asyncio.run(run(sandbox, arguments.small, arguments.large, arguments.only or PARTS))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class ReadsBench(Bench):
         size = len(await self.connection.request("GET", f"{SECRETS}/{self.read[0]}", timeout=60))
         print(f"{len(self.read) + len(self.unread)} Secrets of {size} bytes, {len(self.read)} of them read")
 
-    async def memory_of_members(self, mode: str, measure: str) -> list[int]:
+    async def memory_of_members(self, mode: str) -> list[int]:
         """Replicas start with weight 0, so that none ever holds more than its share."""
         ring = f"ring-{next(self.rings)}"
         spec = {"slices": SLICES, "leaseDurationSeconds": 60}
@@ -60,7 +60,7 @@ class ReadsBench(Bench):
         with Fleet(self.sandbox.directory / ring, self.sandbox.kubeconfig) as fleet:
             replicas = []
             for number in range(MEMBERS):
-                replicas.append(fleet.launch(f"replica-{number}", PROGRAM, ring, mode, measure))
+                replicas.append(fleet.launch(f"replica-{number}", PROGRAM, ring, mode))
                 await ask(replicas[-1])  # On two cores, informers that list together take too long.
             await asyncio.gather(*(self.set_weight(replica, 100) for replica in replicas))
             await until(
@@ -88,12 +88,11 @@ class ReadsBench(Bench):
         woken = sum(state["done"] for state in states) - before
         assert woken == CHANGES, f"{CHANGES} read Secrets changed, and {woken} reconciles followed"
 
-    async def compare(self, measure: str) -> None:
-        """tracemalloc has its own processes, because its records would count as resident memory."""
-        base = statistics.median(await self.memory_of_members("nothing", measure))
-        reads = [size - base for size in await self.memory_of_members("reads", measure)]
-        informer = [size - base for size in await self.memory_of_members("informer", measure)]
-        print(f"{measure.capitalize()} memory above the {base / 1e6:.1f} MB of a member that reads nothing")
+    async def compare(self) -> None:
+        base = statistics.median(await self.memory_of_members("nothing"))
+        reads = [size - base for size in await self.memory_of_members("reads")]
+        informer = [size - base for size in await self.memory_of_members("informer")]
+        print(f"Resident memory above the {base / 1e6:.1f} MB of a member that reads nothing")
         for title, sizes in (("an unsharded informer", informer), ("get with watch=True", reads)):
             print(f"  {title:22}{', '.join(f'{size / 1e6:.2f}' for size in sorted(sizes))} MB")
         print(f"  the largest with get is {max(reads) / min(informer):.3f} of the smallest with the informer")
@@ -103,8 +102,7 @@ async def run(sandbox: Sandbox, secrets: int, keys: int) -> None:
     async with Connection(Credentials.load(sandbox.kubeconfig)) as connection:
         bench = ReadsBench(sandbox, connection, secrets, keys)
         await bench.fill()
-        await bench.compare("resident")
-        await bench.compare("traced")
+        await bench.compare()
         print(f"Each time, {CHANGES} changes to read Secrets woke as many keys, and changes to others none")
 
 

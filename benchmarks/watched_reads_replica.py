@@ -5,7 +5,6 @@ import gc
 import json
 import os
 import sys
-import tracemalloc
 from pathlib import Path
 
 from member_metrics import HOST, free_port
@@ -15,9 +14,7 @@ from vnodeslice import Controller, Event, Request
 SECRETS = "v1/secrets"
 
 
-async def main(ring: str, mode: str, measure: str) -> None:
-    if measure == "traced":
-        tracemalloc.start()
+async def main(ring: str, mode: str) -> None:
     progress = {"done": 0, "changed": 0}
 
     async def reconcile(request: Request) -> None:
@@ -56,7 +53,7 @@ async def main(ring: str, mode: str, measure: str) -> None:
             if command == "memory":
                 gc.collect()
                 resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-                answer["bytes"] = tracemalloc.get_traced_memory()[0] if measure == "traced" else resident
+                answer["bytes"] = resident
             print(json.dumps(answer), flush=True)
 
 
