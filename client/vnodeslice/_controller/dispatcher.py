@@ -121,6 +121,8 @@ class Dispatcher:
     def _begin_ready_keys(self, now: float) -> float:
         """Return when to try again."""
         queue, yielding = self.queue, self._informers.catching_up(now)
+        if not yielding:
+            self._priority.caught_up()
         while (running := queue.running) < self._workers:
             if self._start_limit.turn_is_full(self._priority.starts_per_turn if yielding else math.inf):
                 return math.inf  # The end of the turn starts more.

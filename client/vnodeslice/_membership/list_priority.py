@@ -23,6 +23,7 @@ class ListPriority:
         self._measured_at = -math.inf
         self._started_at = -math.inf
         self._working = False
+        self._caught_up = False
 
     @property
     def starts_per_turn(self) -> int:
@@ -39,11 +40,17 @@ class ListPriority:
         if elapsed > _MAX_WAIT_SECONDS + _FORGET_SECONDS:
             self._debt, self._started_at = -_BURST_CPU_SECONDS, now
         else:
-            used = cpu_seconds - self._cpu_seconds if self._working or working else 0.0
+            charged = (self._working or working) and not self._caught_up
+            used = cpu_seconds - self._cpu_seconds if charged else 0.0
             debt = self._debt + used - CPU_SHARE * elapsed
             self._debt = min(max(debt, -_BURST_CPU_SECONDS), CPU_SHARE * _MAX_WAIT_SECONDS)
         self._cpu_seconds, self._measured_at, self._working = cpu_seconds, now, working
+        self._caught_up = False
         return min(now + self._debt / CPU_SHARE, self._started_at + _MAX_WAIT_SECONDS)
+
+    def caught_up(self) -> None:
+        """No informer is behind, so the CPU that is used until the next one is costs nothing."""
+        self._caught_up = True
 
     def started(self, now: float) -> None:
         self._started_at, self._working = now, True

@@ -37,6 +37,16 @@ def test_only_cheap_handlers_start_together(cpu_each, together):
     assert priority.starts_per_turn == together
 
 
+@pytest.mark.parametrize("caught_up", [True, False])
+def test_work_between_two_lists_is_not_charged_to_the_second(caught_up):
+    priority = ListPriority()
+    priority.next_start(0, 0, working=True)
+    if caught_up:
+        priority.caught_up()
+    assert (priority.next_start(0.2, 0.2, working=True) <= 0.2) == caught_up
+    assert priority.next_start(0.4, 0.4, working=True) > 1
+
+
 def test_cpu_that_is_used_while_no_handler_runs_is_not_charged():
     assert starts_in_a_minute(0.001, 0.001, other_cpu=0.5) > 3000
 
