@@ -21,7 +21,7 @@ from vnodeslice_server.storage.cache import CacheView
 log = logging.getLogger(__name__)
 
 _PROBE_GAP_SECONDS = 0.2
-_PROBE_TIMEOUT_SECONDS = 2.0
+_PROBE_TIMEOUT_SECONDS = 5.0
 _MESSAGES: dict[Reason, str] = {
     "full": "the server or kube-apiserver has no CPU to spare for another member",
     "overloaded": "the server or kube-apiserver is overloaded, and takes no new members until that ends",
@@ -59,7 +59,7 @@ class LoadShedding:
                 await self._kube_apiserver.request(
                     "GET", "/livez", params={"exclude": "etcd"}, timeout=_PROBE_TIMEOUT_SECONDS
                 )
-            admission.probe_ended(time.monotonic())
+            admission.probe_ended(self._members.count, time.monotonic())
             if was_full != (was_full := admission.is_full(time.monotonic())):
                 news = "has no room for more" if was_full else "has room for more"
                 log.log(

@@ -25,6 +25,7 @@ from vnodeslice_server.endpoints.request_context import Call
 from vnodeslice_server.transport.connection_age import ConnectionAge
 from vnodeslice_server.transport.connection_limits import ConnectionLimits
 from vnodeslice_server.transport.exchange import Exchange
+from vnodeslice_server.transport.proxy_pools import ProxyPools
 from vnodeslice_server.transport.request_admission import RequestAdmission
 from vnodeslice_server.transport.tls_socket import TlsSocket
 
@@ -45,6 +46,7 @@ class HttpServer:
         self.app, self.ready, self.limits = app, ready, limits
         self.stopped = False
         self.admission = RequestAdmission(lambda: len(limits.open))
+        self.proxy_pools = ProxyPools()
         self.context = WorkerContext(max_requests=None)
         self.config = Config()
         self.config.h11_max_incomplete_size = MAX_HEADER_BYTES
@@ -55,8 +57,10 @@ class HttpServer:
 class HttpConnection:
     """Passes bytes between one socket and Hypercorn, and passes Hypercorn's requests to the app."""
 
-    def __init__(self, server: HttpServer, socket: TlsSocket, state: Any) -> None:
+    def __init__(self, server: HttpServer, socket: TlsSocket, state: Any, pool: str) -> None:
+        """`pool` is the address of the kube-apiserver that opened the connection, or "" for other clients."""
         self._server, self._socket = server, socket
+        self._pool, self._in_pool = pool, False
         self._loop = asyncio.get_running_loop()
         self._app_tasks = TaskGroup(self._loop)
         app: Any = self._call_app
@@ -76,16 +80,20 @@ class HttpConnection:
         self._reading_task = asyncio.current_task()
         self._socket.closed.add_done_callback(self._on_closed)
         self._check_idle()
+        self._set_in_pool(True)
         try:
             async with self._app_tasks:
                 with contextlib.suppress(H2CProtocolRequiredError, H2ProtocolAssumedError):
                     while data := await self._read():
                         await self._protocol.handle(RawData(data))
                 self._reading_task = None
+                if self._idle_since is not None:
+                    self._server.proxy_pools.closed_by_client(self._pool, self._idle_since, self._loop.time())
                 await self._protocol.handle(Closed())
             await self._close()
         finally:
             self._reading_task = None
+            self._set_in_pool(False)
             self._idle_timer.cancel()
             if self._discard_task:
                 self._discard_task.cancel()
@@ -123,6 +131,7 @@ class HttpConnection:
         elif isinstance(event, Updated):
             self._idle_since, self._header_bytes = self._loop.time() if event.idle else None, 0
             self._server.limits.cancel_timeout(self._socket, "slow-headers")
+            self._set_in_pool(not self._socket.closing)
             if self._server.stopped:
                 self.close_if_idle()
         else:
@@ -141,7 +150,14 @@ class HttpConnection:
         if self._reading_task:
             self._reading_task.cancel()
 
+    def _set_in_pool(self, in_pool: bool) -> None:
+        if self._pool and in_pool != self._in_pool:
+            self._in_pool, pools = in_pool, self._server.proxy_pools
+            (pools.add if in_pool else pools.remove)(self._pool)
+
     def _stays_open(self, call: Call) -> bool:
+        if call.streams_seconds:
+            self._set_in_pool(False)
         return self._server.ready() and not self._age.is_last(self._loop.time() + call.streams_seconds)
 
     async def _call_app(self, scope: Any, receive: Any, send: Any, *_: object) -> None:

@@ -19,12 +19,16 @@ from vnodeslice_server.transport.connection_limits import (
 )
 from vnodeslice_server.transport.http import HttpConnection, HttpServer
 from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
+from vnodeslice_server.transport.proxy_pools import PACE_SECONDS
 from vnodeslice_server.transport.tls import peer_of
 from vnodeslice_server.transport.tls_socket import TlsSocket
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4_096
+_SERVICE_SUFFIX = b".svc"
+"""kube-apiserver asks for the Service's name in its ClientHello. The kubelet's probes name no server."""
+_POLL_SECONDS = 0.02
 _ACCEPTS_PER_ITERATION = _CLOSES_PER_ITERATION = 64
 _NEW_HANDSHAKES_PER_ITERATION, _HANDSHAKE_STEPS_PER_ITERATION = 12, 24
 """Handshakes are expensive, so they are rate-limited to leave time for heartbeats. Handshakes in progress
@@ -41,11 +45,15 @@ class Listener:
         self._http = HttpServer(app, ready, self._limits)
         self._new_handshakes = LoopRateLimiter(_NEW_HANDSHAKES_PER_ITERATION)
         self._handshake_steps = LoopRateLimiter(_HANDSHAKE_STEPS_PER_ITERATION)
+        self._paced_turn, self._next_paced_at = asyncio.Lock(), 0.0
         self._tasks: dict[TlsSocket, asyncio.Task[None]] = {}
         self._established: dict[TlsSocket, HttpConnection] = {}
         self._socket: socket.socket | None = None
         Gauge("vnodeslice_connections", "Open connections.", registry=registry).set_function(
             lambda: self.connections
+        )
+        self._accepted = Counter(
+            "vnodeslice_connections_accepted", "Connections accepted.", registry=registry
         )
         dropped = Counter(
             "vnodeslice_connections_dropped", "Connections dropped by a limit.", ["reason"], registry=registry
@@ -116,6 +124,7 @@ class Listener:
             self._start(client)
 
     def _start(self, client: TlsSocket) -> None:
+        self._accepted.inc()
         task = self._tasks[client] = asyncio.create_task(self._serve(client))
         task.add_done_callback(lambda _: self._tasks.pop(client))
         self._limits.add(client)
@@ -128,13 +137,16 @@ class Listener:
 
     async def _serve(self, client: TlsSocket) -> None:
         try:
-            if peer := peer_of(await self._handshake(client)):
+            self._limits.start_timeout(client, "slow-handshake")
+            names_service = _SERVICE_SUFFIX in await client.wait_for_client_hello()
+            pool = client.socket.getpeername()[0] if names_service else ""
+            if peer := peer_of(await self._handshake(client, pool)):
                 # kube-apiserver may leave a new connection unused, so only the idle timeout applies to it.
                 self._limits.authenticated(client)
             else:
                 self._limits.start_timeout(client, "slow-headers")
             state = {PEER_STATE_KEY: peer, DISCONNECTED_STATE_KEY: client.closed}
-            self._established[client] = HttpConnection(self._http, client, state)
+            self._established[client] = HttpConnection(self._http, client, state, pool if peer else "")
             await self._established[client].run()
         except Exception as error:
             log.debug("a connection failed: %r", error)
@@ -143,11 +155,18 @@ class Listener:
             self._limits.remove(client)
             client.abort()
 
-    async def _handshake(self, client: TlsSocket) -> ssl.SSLSocket:
+    async def _pace(self, pool: str) -> None:
+        pools, now = self._http.proxy_pools, asyncio.get_running_loop().time
+        if pools.is_paced(pool, now()):
+            async with self._paced_turn:
+                while pools.is_paced(pool, now()) and now() < self._next_paced_at:
+                    await asyncio.sleep(_POLL_SECONDS)
+                self._next_paced_at = now() + PACE_SECONDS
+
+    async def _handshake(self, client: TlsSocket, pool: str) -> ssl.SSLSocket:
         limits = self._limits
-        limits.start_timeout(client, "slow-handshake")
-        await client.wait_for_client_hello()
         limits.start_timeout(client, "busy")
+        await self._pace(pool)
         await self._new_handshakes.acquire()
         limits.cancel_timeout(client, "busy")
         limits.handshake_started(client)

@@ -34,8 +34,10 @@ class TlsSocket:
         self._waiters: list[asyncio.Future[None]] = []
         self._close_timer: asyncio.TimerHandle | None = None
 
-    async def wait_for_client_hello(self) -> None:
+    async def wait_for_client_hello(self) -> bytes:
+        """Return its first bytes, which stay unread."""
         await self._wait_until_ready(writing=False)
+        return self.socket.recv(_RECORD_BYTES, socket.MSG_PEEK)
 
     async def handshake(self, context: ssl.SSLContext, limiter: LoopRateLimiter) -> ssl.SSLSocket:
         """Each step after the first waits at the limiter. Raises OSError if the handshake fails."""

@@ -32,7 +32,8 @@ _HEALTH_SECONDS = 8.0
 _REPEAT_RECOVERY_SECONDS = 30.0
 _BARE_HEDGE_FRACTION = 0.25  # With less of the lease left before work stops, a hedge carries no reports.
 _LEASES_BETWEEN_RECONNECTS = 2
-_PATIENT_SECONDS = 5.0  # A longer timeout would delay the return from an outage that has swallowed a request.
+_INTERVALS_OF_PATIENCE = 5
+_MAX_TIMEOUT_SECONDS = 50.0  # kube-apiserver ends any request after a minute.
 HEALTHY = MemberHealth()
 
 
@@ -101,6 +102,7 @@ class HeartbeatScheduler:
         self._load: LoadReport | None = None
         self._load_sent: LoadReport | None = None
         self._not_before = -math.inf
+        self._wanted_interval = 1.0  # This is longer the more members the server has.
         self._without_reports = False
         self._health = health
         self._health_sent_at = self._unhealthy_at = -math.inf
@@ -178,7 +180,8 @@ class HeartbeatScheduler:
         self.hedging.server_limit = outcome.max_hedges or MAX_HEDGES
         # An answer says nothing about the hedges that were sent after its own attempt.
         lease.renewed(attempt.sent_at, outcome.lease_duration_seconds or lease.duration)
-        interval = renewal_interval(lease.duration, outcome.interval_milliseconds / 1000)
+        self._wanted_interval = outcome.interval_milliseconds / 1000
+        interval = renewal_interval(lease.duration, self._wanted_interval)
         self.renew_at = attempt.sent_at + interval * self._rng.uniform(0.9, 1.0)
         # Whatever killed one connection may have killed those of the watches, even if a hedge got through.
         if (
@@ -202,12 +205,11 @@ class HeartbeatScheduler:
     def _timeout(self) -> float:
         """A timeout closes the connection, and a new one costs an overloaded server more than the answer.
 
-        So an attempt may take a whole lease if the server is slow, and is not just losing some attempts.
+        So the members of an overloaded server wait for so long that they all reconnect only at a low rate.
         """
-        duration = self.lease.duration
-        least = min(20.0, max(5.0 if self._stopped else 1.0, duration / 3))
-        is_slow = self.hedging.server_is_slow or self.failures > 1
-        return max(least, min(duration, _PATIENT_SECONDS)) if is_slow else least
+        usual = min(20.0, max(5.0 if self._stopped else 1.0, self.lease.duration / 3))
+        patient = min(_MAX_TIMEOUT_SECONDS, _INTERVALS_OF_PATIENCE * self._wanted_interval)
+        return max(usual, patient) if self.hedging.overloaded else usual
 
     def _spec(self, now: float, *, hedge: bool) -> HeartbeatSpec:
         if self._stopped:
@@ -237,6 +239,8 @@ class HeartbeatScheduler:
         if _has_code(error, 429):
             attempt.call.refused()
         if not attempt.is_hedge:
+            if now - attempt.sent_at >= 0.9 * attempt.timeout:
+                self.hedging.timed_out()
             self._schedule_retry(attempt, error, now)
 
     def _schedule_retry(self, attempt: Attempt, error: Exception, now: float) -> None:

@@ -18,6 +18,7 @@ _GAPS_IN_TIME_LEFT = 4
 _LONGEST_GAP_FRACTION = 1 / 8
 _LAST_ANSWER_FRACTION = 0.03  # The last hedge leaves this much time for its answer.
 _LEASES_TO_REMEMBER_A_LOSS = 6
+_SLOW_CALLS_IN_OVERLOAD = 2
 _REQUEST_FRACTION_IF_PROMPT = 1 / 40
 _REQUEST_FRACTION_IF_SLOW = 1 / 4
 _MIN_REQUEST_SECONDS = 0.25
@@ -66,7 +67,7 @@ class HedgedCall:
             self._budget.add(-1)
 
     def refused(self) -> None:
-        """The server has said that it is overloaded."""
+        """The server has said or shown that it is overloaded."""
         self._refused = True
 
     def is_prompt(self, seconds: float) -> bool:
@@ -92,29 +93,34 @@ class HeartbeatHedging:
         self.budget = HedgeBudget()
         self.server_limit = MAX_HEDGES
         self._lease = lease
+        self._slow_calls = 0  # So many in a row were answered late, or timed out.
         self._lost_at = -math.inf  # At this time a hedge was answered promptly, and no other attempt was.
 
     @property
-    def server_is_slow(self) -> bool:
-        return self.budget.last_answer_seconds > prompt_seconds(self._lease.duration)
+    def overloaded(self) -> bool:
+        """An etcd election delays one call. A server with few members can afford their hedges in any case."""
+        return self._slow_calls >= _SLOW_CALLS_IN_OVERLOAD and self.server_limit < MAX_HEDGES
 
     def registered(self, seconds: float) -> None:
         """The registration took this long. Until the server has named its limit, that is all there is."""
-        self.budget.last_answer_seconds = seconds
-        if self.server_is_slow:
-            self.server_limit = 1
+        if seconds > prompt_seconds(self._lease.duration):
+            self.server_limit, self._slow_calls = 1, 1
+
+    def timed_out(self) -> None:
+        self._slow_calls += 1
 
     def new_call(self, now: float) -> HedgedCall:
         return HedgedCall(self.budget, prompt_seconds(self._lease.duration), now)
 
     def hedge_at(self, call: HedgedCall) -> float:
         duration, stop_at, last = self._lease.duration, self._lease.stop_at, call.last_sent_at
-        if not call.may_hedge(self.limit(last)):
+        if self.overloaded or not call.may_hedge(self.limit(last)):
             return math.inf
         time_left = stop_at - duration * _LAST_ANSWER_FRACTION - last
         if time_left <= 0:
             return call.hedge_at()
-        return last + min(time_left / _GAPS_IN_TIME_LEFT, duration * _LONGEST_GAP_FRACTION)
+        gaps = min(_GAPS_IN_TIME_LEFT, self.limit(last) + 1)
+        return last + min(time_left / gaps, duration * _LONGEST_GAP_FRACTION)
 
     def limit(self, now: float) -> int:
         """A server with many members allows few hedges, until a member has seen that attempts get lost."""
@@ -123,7 +129,8 @@ class HeartbeatHedging:
 
     def answered(self, call: HedgedCall, sent_at: float, now: float, *, by_hedge: bool) -> None:
         call.answered(now - sent_at)
-        if not call.is_prompt(now - sent_at):
+        self._slow_calls = 0 if call.is_prompt(now - sent_at) else self._slow_calls + 1
+        if self._slow_calls:
             self._lost_at = -math.inf
         elif by_hedge:
             self._lost_at = now
@@ -146,12 +153,19 @@ class RequestHedging:
     def heartbeat_answered(self, sent_at: float, lease_duration: float, *, prompt: bool) -> None:
         self._prompt_until = sent_at + lease_duration / 2 if prompt else -math.inf
 
+    def timed_out(self) -> None:
+        """Every attempt of a request went unanswered, which a lost replica seldom causes."""
+        self.budget.last_answer_seconds = math.inf
+
     def registration_ended(self) -> None:
         self._prompt_until = None
 
     def new_call(self, lease_duration: float, now: float) -> HedgedCall:
         if self._prompt_until is None:  # After an outage, every member registers at the same moment.
             gap = max(_MIN_JOIN_SECONDS, prompt_seconds(lease_duration))
-            return HedgedCall(self.budget, gap, now, growth=_JOIN_GAP_GROWTH)
+            call = HedgedCall(self.budget, gap, now, growth=_JOIN_GAP_GROWTH)
+            if self.budget.last_answer_seconds > gap:
+                call.refused()
+            return call
         fraction = _REQUEST_FRACTION_IF_PROMPT if now < self._prompt_until else _REQUEST_FRACTION_IF_SLOW
         return HedgedCall(self.budget, max(_MIN_REQUEST_SECONDS, lease_duration * fraction), now)

@@ -38,8 +38,10 @@ def rejoin_delay(last_answer: HeartbeatStatus, lease_duration: float, rng: Rando
     return rng.uniform(0, min(lease_duration, last_answer.interval_milliseconds / 1000))
 
 
-def retry_delay(error: Exception, failures: int, rng: Random) -> float:
-    """A server that names a time has spread out those who wait, but only to the second."""
+def retry_delay(error: Exception, failures: int, rng: Random, *, timed_out: bool = False) -> float:
+    if timed_out:  # The server may be overloaded, and the next attempt costs it a TLS handshake.
+        return backoff(failures, rng, first=4.0, most=16.0)
+    # A server that names a time has spread out those who wait, but only to the second.
     if is_told_to_wait(error) and (seconds := retry_after(error, most=30.0)):
         return seconds * rng.uniform(1, 1.25) + rng.uniform(0, 0.5)
     return retry_after(error, most=30.0) + backoff(failures, rng, first=0.2, most=3.0)

@@ -42,7 +42,7 @@ from vnodeslice._api.kinds import (
     Watches,
 )
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice._kube.errors import ApiError, ConfigurationError
+from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, State
 from vnodeslice._membership.heartbeats import HEALTHY, Gone, HeartbeatScheduler, Renewed, Reports
@@ -64,6 +64,7 @@ LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
 _RING_REFRESH_SECONDS = 5.0
 _FIRST_SLICES_SECONDS = 5.0
+_SLOW_FAILURE_SECONDS = 5.0
 _DELETE_RETRY_SECONDS = 0.5
 _CREATE_ANSWER_SECONDS = 0.5
 _MEMBER_WATCH_ANSWER_SECONDS = 1.0
@@ -101,6 +102,7 @@ class MemberStateMachine:
         self._actions: list[Action] = []
         self._request: ApiRequest | None = None  # The current state is waiting for the answer to this.
         self._failures = 0
+        self._sent_at = math.inf
         self._send_at = math.inf  # The current state sends its request at this time.
         self._timeout_at = math.inf  # The current state stops waiting at this time.
         self._unconfirmed_name = ""  # A Member with this name may or may not have been created.
@@ -209,6 +211,7 @@ class MemberStateMachine:
             if not self.leaving:
                 self._send_at += rejoin_delay(self._last_answer, self.gate.lease.duration, self._rng)
         if now >= self._send_at:
+            self._sent_at = now
             self._send_state_request(now)
         if self.registered:
             if self.slice_watch.advance(now):
@@ -413,7 +416,10 @@ class MemberStateMachine:
         if self.state is State.REGISTERING:
             self._enter(State.READING_RING, now)
         self._failures += 1
-        self._request, self._send_at = None, now + retry_delay(error, self._failures, self._rng)
+        if timed_out := isinstance(error, Unreachable) and now - self._sent_at >= _SLOW_FAILURE_SECONDS:
+            self._hedging.timed_out()
+        self._request = None
+        self._send_at = now + retry_delay(error, self._failures, self._rng, timed_out=timed_out)
         self._actions.append(actions.Retrying(waiting_message(error)))
 
 

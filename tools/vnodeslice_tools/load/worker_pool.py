@@ -62,8 +62,9 @@ class WorkerPool:
             for index in range(count):
                 ours, theirs = multiprocessing.Pipe()
                 with theirs:
-                    # In its own process group, a worker does not get Ctrl-C. This process then stops it.
-                    process = subprocess.Popen(program, stdin=theirs.fileno(), process_group=0)
+                    # In its own session, a worker does not get Ctrl-C, and this process stops it instead.
+                    # Linux also shares out the CPU by session, so one busy worker cannot starve another.
+                    process = subprocess.Popen(program, stdin=theirs.fileno(), start_new_session=True)
                 self._workers[f"{role}-{index}"] = _Worker(process, ours)
         return self
 

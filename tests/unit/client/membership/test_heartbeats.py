@@ -1,5 +1,6 @@
 """When heartbeats are sent, and what they carry."""
 
+import math
 from random import Random
 
 import pytest
@@ -68,21 +69,18 @@ def test_a_load_report_is_sent_at_once_and_never_retried():
     assert scheduler.begin(2).spec.load is None
 
 
-def test_a_slow_server_gets_more_time_before_a_heartbeat_s_connection_is_closed():
-    scheduler = HeartbeatScheduler(ME, lease(3), Random(0))
-    status, timeouts = replace(RENEWED, lease_duration_seconds=3), []
-    for now, outcome, seconds in (
-        (0, status, 0.5),
-        (1, status, 0.01),
-        (2, Unreachable(), 1),
-        (3, Unreachable(), 1),
-        (4, status, 0.01),
-        (5, status, 0.01),
-    ):
+@pytest.mark.parametrize(("max_hedges", "in_overload"), [(2, (20, False)), (16, (1, True))])
+@pytest.mark.parametrize("late", [(RENEWED, 0.9), (Unreachable(), 1)], ids=["late answers", "timeouts"])
+def test_many_members_of_a_slow_server_neither_hedge_nor_close_their_connections(
+    late, max_hedges, in_overload
+):
+    scheduler, seen = HeartbeatScheduler(ME, lease(3), Random(0)), []
+    status = replace(RENEWED, lease_duration_seconds=3, interval_milliseconds=4000, max_hedges=max_hedges)
+    for now, (outcome, seconds) in enumerate([(RENEWED, 0), late, late, (RENEWED, 0), (RENEWED, 0)]):
         attempt = scheduler.begin(now)
-        timeouts.append(attempt.timeout)
-        scheduler.finish(attempt, outcome, now + seconds)
-    assert timeouts == [1, 3, 1, 1, 3, 1]
+        seen.append((attempt.timeout, scheduler.hedge_at() < math.inf))
+        scheduler.finish(attempt, status if outcome is RENEWED else outcome, now + seconds)
+    assert seen == [(1, True), (1, True), (1, True), in_overload, (1, True)]
 
 
 @pytest.mark.parametrize(("seconds", "hedges"), [(0.01, 16), (2, 1)])

@@ -133,6 +133,18 @@ def test_a_create_of_unknown_outcome_keeps_its_name_and_work_waits_for_a_heartbe
     assert (machine.state, machine.gate.in_time(2)) == (State.ACTIVE, False)
 
 
+def test_a_member_whose_registration_timed_out_waits_for_seconds_and_does_not_hedge_the_next():
+    machine = reading_ring()
+    assert machine.new_call(0).hedge_at() == 1
+    machine.request_failed(create_request(machine, 0), Unreachable("no answer"), 10)
+    assert not of(actions.ReadRing, step(machine, 11.9))
+    assert of(actions.ReadRing, step(machine, 14))
+    call = machine.new_call(14)
+    assert call.hedge_at() == math.inf
+    call.answered(0.01)
+    assert machine.new_call(15).hedge_at() == 16
+
+
 def test_a_late_answer_to_an_abandoned_request_is_ignored():
     machine = reading_ring()
     create = create_request(machine, 0)
