@@ -136,7 +136,7 @@ class Dispatcher:
                 return queue.wake_at() if self._gate.in_time(now) else math.inf
             self._begin(*taken, now)
             if yielding:
-                self._priority.started(now)
+                self._priority.started(now, full_list=self._informers.listing_in_full)
         return math.inf
 
     def _time_turn(self, *, begun: int) -> None:

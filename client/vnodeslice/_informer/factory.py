@@ -36,6 +36,10 @@ class InformerFactory:
         return any(each.store.behind and each.store.status.is_active(now) for each in self)
 
     @property
+    def listing_in_full(self) -> bool:
+        return any(each.store.has_cold_ranges for each in self)
+
+    @property
     def cpu_seconds(self) -> float:
         return sum(each.store.status.cpu_seconds for each in self)
 

@@ -186,6 +186,10 @@ class InformerStore:
         return bool(self._cold or self._unproven)
 
     @property
+    def has_cold_ranges(self) -> bool:
+        return bool(self._cold)
+
+    @property
     def has_listed(self) -> bool:
         return self._newest >= 0
 

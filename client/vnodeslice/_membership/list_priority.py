@@ -2,7 +2,8 @@
 
 Handlers and lists share one interpreter. Unchecked, busy handlers leave a list one buffer for each turn of
 the event loop, and a dead member's keys wait for minutes. So while a list or a barrier is making progress,
-costly reconciles start one at a time and get only a small share of the CPU. Cheap ones are not charged.
+reconciles start one at a time and get only a small share of the CPU. Cheap ones are charged only during a full
+list, since a probe or an audit spends most of its time waiting for the server.
 """
 
 import math
@@ -11,7 +12,6 @@ CPU_SHARE = 0.1
 _MAX_WAIT_SECONDS = 3.0  # However costly they are, reconciles do not stop altogether.
 _BURST_CPU_SECONDS = 0.02
 _FORGET_SECONDS = 1.0
-# A reconcile that costs no more than this takes less from a list than the buffer that it waits for.
 _FREE_CPU_SECONDS = 0.0005
 _CHEAP_STARTS_PER_TURN = 8
 
@@ -24,11 +24,12 @@ class ListPriority:
         self._started_at = -math.inf
         self._working = False
         self._caught_up = False
+        self._free = False
 
     @property
     def starts_per_turn(self) -> int:
         """One at a time, even cheap reconciles would spend most of their time on turns of the event loop."""
-        return _CHEAP_STARTS_PER_TURN if self._debt <= -_BURST_CPU_SECONDS / 2 else 1
+        return _CHEAP_STARTS_PER_TURN if self._free and self._debt <= -_BURST_CPU_SECONDS / 2 else 1
 
     def next_start(self, now: float, cpu_seconds: float, *, working: bool) -> float:
         """Return when the next reconcile may start.
@@ -38,7 +39,7 @@ class ListPriority:
         """
         elapsed = now - self._measured_at
         if elapsed > _MAX_WAIT_SECONDS + _FORGET_SECONDS:
-            self._debt, self._started_at = -_BURST_CPU_SECONDS, now
+            self._debt, self._started_at = 0.0, now
         else:
             charged = (self._working or working) and not self._caught_up
             used = cpu_seconds - self._cpu_seconds if charged else 0.0
@@ -52,6 +53,7 @@ class ListPriority:
         """No informer is behind, so the CPU that is used until the next one is costs nothing."""
         self._caught_up = True
 
-    def started(self, now: float) -> None:
+    def started(self, now: float, *, full_list: bool = True) -> None:
         self._started_at, self._working = now, True
-        self._debt -= _FREE_CPU_SECONDS
+        self._free = not full_list
+        self._debt -= _FREE_CPU_SECONDS if self._free else 0.0
