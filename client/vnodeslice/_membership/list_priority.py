@@ -2,8 +2,8 @@
 
 Handlers and lists share one interpreter. Unchecked, busy handlers leave a list one buffer for each turn of
 the event loop, and a dead member's keys wait for minutes. So while a list or a barrier is making progress,
-reconciles start one at a time and get only a small share of the CPU. Cheap ones are charged only during a full
-list, since a probe or an audit spends most of its time waiting for the server.
+reconciles start one at a time and get only a small share of the CPU. Cheap ones are charged only during a
+full list, since a probe or an audit spends most of its time waiting for the server.
 """
 
 import math
