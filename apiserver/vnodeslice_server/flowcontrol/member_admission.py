@@ -19,7 +19,7 @@ OVERLOADED_SECONDS = 0.25
 _STAYS_FULL_SECONDS = 5.0
 _FIRST_GAP_SECONDS, _MAX_GAP_SECONDS, _GAP_GROWTH, _GAP_HALF_LIFE_SECONDS = 0.1, 25.0, 4, 30.0
 _RECENT_SAMPLES, _SAMPLES_FOR_MINIMUM = 3, 600
-_IN_FLIGHT_PER_NAMESPACE, _IN_FLIGHT = 8, 32
+_IN_FLIGHT_PER_NAMESPACE, _IN_FLIGHT = 4, 32
 _RETRIES_PER_SECOND: dict[Reason, int] = {"full": 2, "overloaded": 25, "concurrency": 100}
 _MAX_RETRY_SECONDS = 30
 
@@ -118,9 +118,10 @@ class MemberAdmission:
         in_flight, own_in_flight = self.in_flight.total(), self.in_flight[applicant.namespace]
         if applicant.members < FEW_MEMBERS:
             return "concurrency" if in_flight >= _IN_FLIGHT else None
+        large = applicant.members_in_namespace >= FEW_MEMBERS
         full = self.is_full(now) or self._growth.is_too_fast(applicant.members, now)
-        if full and not applicant.returning and applicant.members_in_namespace >= FEW_MEMBERS:
+        if full and large and not applicant.returning:
             return "full"
-        if self.delay(now) >= OVERLOADED_SECONDS:
+        if self.delay(now) >= (FULL_SECONDS if large else OVERLOADED_SECONDS):
             return "overloaded"
         return "concurrency" if own_in_flight >= _IN_FLIGHT_PER_NAMESPACE or in_flight >= _IN_FLIGHT else None

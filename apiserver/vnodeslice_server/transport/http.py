@@ -26,7 +26,7 @@ from vnodeslice_server.transport.connection_age import ConnectionAge
 from vnodeslice_server.transport.connection_limits import ConnectionLimits
 from vnodeslice_server.transport.exchange import Exchange
 from vnodeslice_server.transport.proxy_pools import ProxyPools
-from vnodeslice_server.transport.request_admission import RequestAdmission
+from vnodeslice_server.transport.request_admission import RequestAdmission, is_heartbeat
 from vnodeslice_server.transport.tls_socket import TlsSocket
 
 log = logging.getLogger(__name__)
@@ -116,6 +116,8 @@ class HttpConnection:
         # h11 refuses long headers only while they are incomplete, so never read far past the limit.
         data = await self._socket.read(max(1, min(_READ_BYTES, MAX_HEADER_BYTES + 1 - self._header_bytes)))
         if data and self._idle_since is not None:
+            if not self._header_bytes:
+                self._set_in_pool(is_heartbeat(data))
             self._header_bytes += len(data)
             await self._server.admission.admit(data)
             self._server.limits.start_timeout(self._socket, "slow-headers")
@@ -131,7 +133,7 @@ class HttpConnection:
         elif isinstance(event, Updated):
             self._idle_since, self._header_bytes = self._loop.time() if event.idle else None, 0
             self._server.limits.cancel_timeout(self._socket, "slow-headers")
-            self._set_in_pool(not self._socket.closing)
+            self._set_in_pool((event.idle or self._in_pool) and not self._socket.closing)
             if self._server.stopped:
                 self.close_if_idle()
         else:
@@ -156,8 +158,6 @@ class HttpConnection:
             (pools.add if in_pool else pools.remove)(self._pool)
 
     def _stays_open(self, call: Call) -> bool:
-        if call.streams_seconds:
-            self._set_in_pool(False)
         return self._server.ready() and not self._age.is_last(self._loop.time() + call.streams_seconds)
 
     async def _call_app(self, scope: Any, receive: Any, send: Any, *_: object) -> None:

@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from starlette.types import ASGIApp
@@ -19,16 +20,13 @@ from vnodeslice_server.transport.connection_limits import (
 )
 from vnodeslice_server.transport.http import HttpConnection, HttpServer
 from vnodeslice_server.transport.loop_rate_limiter import LoopRateLimiter
-from vnodeslice_server.transport.proxy_pools import PACE_SECONDS
+from vnodeslice_server.transport.proxy_handshakes import SERVICE_SUFFIX, ProxyHandshakes
 from vnodeslice_server.transport.tls import peer_of
 from vnodeslice_server.transport.tls_socket import TlsSocket
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4_096
-_SERVICE_SUFFIX = b".svc"
-"""kube-apiserver asks for the Service's name in its ClientHello. The kubelet's probes name no server."""
-_POLL_SECONDS = 0.02
 _ACCEPTS_PER_ITERATION = _CLOSES_PER_ITERATION = 64
 _NEW_HANDSHAKES_PER_ITERATION, _HANDSHAKE_STEPS_PER_ITERATION = 12, 24
 """Handshakes are expensive, so they are rate-limited to leave time for heartbeats. Handshakes in progress
@@ -45,7 +43,7 @@ class Listener:
         self._http = HttpServer(app, ready, self._limits)
         self._new_handshakes = LoopRateLimiter(_NEW_HANDSHAKES_PER_ITERATION)
         self._handshake_steps = LoopRateLimiter(_HANDSHAKE_STEPS_PER_ITERATION)
-        self._paced_turn, self._next_paced_at = asyncio.Lock(), 0.0
+        self._proxy_handshakes = ProxyHandshakes(self._http.proxy_pools)
         self._tasks: dict[TlsSocket, asyncio.Task[None]] = {}
         self._established: dict[TlsSocket, HttpConnection] = {}
         self._socket: socket.socket | None = None
@@ -138,7 +136,7 @@ class Listener:
     async def _serve(self, client: TlsSocket) -> None:
         try:
             self._limits.start_timeout(client, "slow-handshake")
-            names_service = _SERVICE_SUFFIX in await client.wait_for_client_hello()
+            names_service = SERVICE_SUFFIX in await client.wait_for_client_hello()
             pool = client.socket.getpeername()[0] if names_service else ""
             if peer := peer_of(await self._handshake(client, pool)):
                 # kube-apiserver may leave a new connection unused, so only the idle timeout applies to it.
@@ -155,21 +153,13 @@ class Listener:
             self._limits.remove(client)
             client.abort()
 
-    async def _pace(self, pool: str) -> None:
-        pools, now = self._http.proxy_pools, asyncio.get_running_loop().time
-        if pools.is_paced(pool, now()):
-            async with self._paced_turn:
-                while pools.is_paced(pool, now()) and now() < self._next_paced_at:
-                    await asyncio.sleep(_POLL_SECONDS)
-                self._next_paced_at = now() + PACE_SECONDS
-
     async def _handshake(self, client: TlsSocket, pool: str) -> ssl.SSLSocket:
         limits = self._limits
         limits.start_timeout(client, "busy")
-        await self._pace(pool)
-        await self._new_handshakes.acquire()
-        limits.cancel_timeout(client, "busy")
-        limits.handshake_started(client)
-        ssl_object = await client.handshake(self._tls, self._handshake_steps)
+        async with self._proxy_handshakes.turn(pool) if pool else nullcontext():
+            await self._new_handshakes.acquire()
+            limits.cancel_timeout(client, "busy")
+            limits.handshake_started(client)
+            ssl_object = await client.handshake(self._tls, self._handshake_steps)
         limits.cancel_timeout(client, "slow-handshake")
         return ssl_object

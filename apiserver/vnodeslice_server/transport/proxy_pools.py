@@ -8,8 +8,6 @@ takes whichever connection is free first. So its own handshake can wait, as long
 import math
 from dataclasses import dataclass
 
-PACE_SECONDS = 0.2
-"""While a pool is paced, its handshakes are this far apart."""
 _PACED_SECONDS = 5.0
 _DISCARDS_TO_PACE = 10
 _ENOUGH_CONNECTIONS = 8
@@ -24,7 +22,7 @@ class _Pool:
 
 
 class ProxyPools:
-    """A pool is the connections from one address that can take a request soon, so it excludes watches."""
+    """A pool is the connections from one address that are idle or carry a heartbeat, and so are soon free."""
 
     def __init__(self) -> None:
         self._pools: dict[str, _Pool] = {}

@@ -14,6 +14,10 @@ _BATCH_SECONDS, _BATCH_FROM_CONNECTIONS = 0.025, 1_000
 """A heartbeat that is served alone finds the CPU's caches cold, and costs more both here and in etcd."""
 
 
+def is_heartbeat(first_bytes: bytes) -> bool:
+    return bool(_HEARTBEAT.match(first_bytes))
+
+
 class Batcher:
     """Holds callers for up to `seconds`, and then releases them all together."""
 
@@ -39,7 +43,7 @@ class RequestAdmission:
         self._others = LoopRateLimiter(_OTHERS_PER_ITERATION, yields_to=self._heartbeats)
 
     async def admit(self, first_bytes: bytes) -> None:
-        if not _HEARTBEAT.match(first_bytes):
+        if not is_heartbeat(first_bytes):
             await (self._probes if _PROBE.match(first_bytes) else self._others).acquire()
             return
         if self._count_connections() >= _BATCH_FROM_CONNECTIONS:

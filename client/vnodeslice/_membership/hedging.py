@@ -149,8 +149,14 @@ class RequestHedging:
     def __init__(self) -> None:
         self.budget = HedgeBudget()
         self._prompt_until: float | None = None
+        self._prompt_fraction = _REQUEST_FRACTION_IF_PROMPT
 
-    def heartbeat_answered(self, sent_at: float, lease_duration: float, *, prompt: bool) -> None:
+    def heartbeat_answered(
+        self, sent_at: float, lease_duration: float, *, prompt: bool, limit: int = 0
+    ) -> None:
+        """The fewer hedges the server allows a heartbeat, the later other requests are hedged."""
+        slowdown = max(1.0, MAX_HEDGES / (limit or MAX_HEDGES))
+        self._prompt_fraction = min(_REQUEST_FRACTION_IF_SLOW, _REQUEST_FRACTION_IF_PROMPT * slowdown)
         self._prompt_until = sent_at + lease_duration / 2 if prompt else -math.inf
 
     def timed_out(self) -> None:
@@ -167,5 +173,5 @@ class RequestHedging:
             if self.budget.last_answer_seconds > gap:
                 call.refused()
             return call
-        fraction = _REQUEST_FRACTION_IF_PROMPT if now < self._prompt_until else _REQUEST_FRACTION_IF_SLOW
+        fraction = self._prompt_fraction if now < self._prompt_until else _REQUEST_FRACTION_IF_SLOW
         return HedgedCall(self.budget, max(_MIN_REQUEST_SECONDS, lease_duration * fraction), now)

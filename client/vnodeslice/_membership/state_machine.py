@@ -261,7 +261,9 @@ class MemberStateMachine:
             self.slices.set_timeouts(warm=answer.status.warm_timeout_seconds, drain=drain)
             self._ring_read_at = now
         self.slice_watch.heartbeat_answered(answer, now)
-        self._hedging.heartbeat_answered(answer.sent_at, self.gate.lease.duration, prompt=answer.prompt)
+        self._hedging.heartbeat_answered(
+            answer.sent_at, self.gate.lease.duration, prompt=answer.prompt, limit=answer.status.max_hedges
+        )
         if self._watches is None:
             self._start_watches(bookmarks=sends_bookmarks(answer.status))
         elif answer.after_outage:

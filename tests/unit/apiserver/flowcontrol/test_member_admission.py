@@ -30,7 +30,7 @@ def reasons(admission, now):
         ([0.002, 0.01, 0.01, 0.01], [None, None, None]),
         ([0.002, 0.002, 1.5, 0.002], [None, None, None]),  # One pause is no overload.
         ([0.4, 0.4, 0.41, 0.4], [None, None, None]),  # Nor is a distant kube-apiserver.
-        ([0.002, 0.1, 0.1, 0.1], ["full", None, None]),
+        ([0.002, 0.1, 0.1, 0.1], ["full", "overloaded", None]),
         ([0.002, 0.4, 0.4, 0.4], ["full", "overloaded", "overloaded"]),
     ],
 )
@@ -84,7 +84,7 @@ def test_a_server_with_few_members_only_limits_a_burst():
 
 def test_a_burst_of_one_namespace_leaves_room_for_another():
     admission = probed()
-    assert sum(admission.admit(NEWCOMER, 0) is None for _ in range(500)) == 8
+    assert sum(admission.admit(NEWCOMER, 0) is None for _ in range(500)) == 4
     assert admission.admit(OF_SMALL_NAMESPACE, 0) is None
     admission.finished("big")
     assert admission.admit(NEWCOMER, 0) is None

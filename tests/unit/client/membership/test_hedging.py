@@ -239,6 +239,8 @@ def test_other_requests_are_hedged_soon_only_while_heartbeats_are_answered_promp
     assert gap(0) == 1
     hedging.heartbeat_answered(1, 10, prompt=True)
     assert (gap(2), gap(6)) == (0.25, 2.5)
+    hedging.heartbeat_answered(1, 10, prompt=True, limit=4)
+    assert gap(2) == 1
     hedging.heartbeat_answered(7, 10, prompt=False)
     assert gap(8) == 2.5
     hedging.registration_ended()
