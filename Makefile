@@ -98,7 +98,7 @@ bench: install
 
 # The long load runs, each even if one before it missed an objective. It leaves load-results/report.html.
 envelope: install
-	@missed=0; for scenario in through-apiserver direct growth envelope; do \
+	@missed=0; for scenario in through-apiserver direct overload recovery growth envelope; do \
 		$(BIN)/vnodeslice load $$scenario || missed=1; \
 	done; $(BIN)/vnodeslice load report && exit $$missed
 

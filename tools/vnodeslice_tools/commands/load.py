@@ -32,7 +32,8 @@ def run(
     scenario: Annotated[
         str,
         typer.Argument(
-            help="A scenario file, or a built-in one: smoke, through-apiserver, direct, envelope, growth."
+            help="A scenario file, or a built-in one: smoke, through-apiserver, direct, overload, recovery, "
+            "envelope, growth."
         ),
     ],
     results: Annotated[Path, typer.Option(help="The folder for results, one subfolder per run.")] = Path(
@@ -41,6 +42,10 @@ def run(
     only: Annotated[
         list[str] | None, typer.Option(help="Run only the phase with this name. May be repeated.")
     ] = None,
+    scale: Annotated[
+        float,
+        typer.Option(min=0.001, max=100, help="Multiply the members and newcomers, for another machine."),
+    ] = 1,
     check: Annotated[
         bool, typer.Option("--check", help="Only validate the scenario, and print it with its defaults.")
     ] = False,
@@ -70,6 +75,7 @@ def run(
     plan, on_cluster = scenario_parser.read_scenario(scenario), kubeconfig is not None or context is not None
     if only:
         plan = scenario_parser.only(plan, only)
+    plan = scenario_parser.scaled(plan, scale)
     if check:
         print_json(plan)
         return

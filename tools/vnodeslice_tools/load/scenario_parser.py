@@ -1,6 +1,7 @@
 """Parses a scenario file. Every error names the line and the field."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -88,6 +89,20 @@ def only(scenario: Scenario, names: Collection[str]) -> Scenario:
     if unknown := [name for name in names if name not in known]:
         raise ToolError(f"--only: there is no phase {unknown[0]!r}; there are {', '.join(map(repr, known))}")
     return msgspec.structs.replace(scenario, phases=[each for each in scenario.phases if each.name in names])
+
+
+def scaled(scenario: Scenario, factor: float) -> Scenario:
+    """Multiply the members and the newcomers of every phase, and round up."""
+    if not factor > 0:
+        raise ToolError("--scale must be a number")
+    phases = []
+    for phase in scenario.phases:
+        counts = {name: math.ceil(phase.state.value_of(name) * factor) for name in ("members", "newcomers")}
+        state = msgspec.structs.replace(phase.state, **counts)
+        if conflict := _conflict(state):
+            raise ToolError(f"--scale: in the phase {phase.name!r}, {' '.join(conflict)}")
+        phases.append(msgspec.structs.replace(phase, state=state))
+    return msgspec.structs.replace(scenario, phases=phases)
 
 
 class _Decoder(yaml.reader.Reader):

@@ -9,7 +9,7 @@ import pytest
 from vnodeslice_tools.errors import ToolError
 from vnodeslice_tools.load import quantities
 from vnodeslice_tools.load.scenario import OBJECTIVES, DesiredState
-from vnodeslice_tools.load.scenario_parser import builtin_names, only, read_scenario
+from vnodeslice_tools.load.scenario_parser import builtin_names, only, read_scenario, scaled
 from vnodeslice_tools.load.scenario_runner import group_phases
 from vnodeslice_tools.load.worker_pool import WorkerPool
 
@@ -119,6 +119,18 @@ def test_phases_inherit_the_state_but_not_a_raised_value_or_objectives(read):
 )
 def test_a_state_that_does_not_add_to_the_last_starts_a_new_group(read, phases, sizes):
     assert [len(group) for group in group_phases(read(f"phases: [{phases}]").phases)] == sizes
+
+
+def test_a_scale_multiplies_members_and_newcomers_within_the_limits():
+    scenario = read_scenario("overload")
+    before, after = (each.phases[-1].state for each in (scenario, scaled(scenario, 2)))
+    assert (after.members, after.newcomers, after.slices) == (
+        2 * before.members,
+        2 * before.newcomers,
+        before.slices,
+    )
+    with pytest.raises(ToolError, match="--scale: in the phase 'joining', members is per ring"):
+        scaled(read_scenario("direct"), 100)
 
 
 @pytest.mark.parametrize("name", builtin_names())

@@ -1,4 +1,4 @@
-# 2,000 members with their watches, through kube-apiserver.
+# 2,500 members with their watches, through kube-apiserver.
 # settle is 0. Otherwise the planner would delay a stream of joins by up to 5 s, the whole start-up objective.
 phases:
   - name: joining
@@ -7,10 +7,10 @@ phases:
     lease: 20s
     settle: 0
     hold: 5s
-  # Joins are rate-limited from here: unlimited joins use all spare CPU, and the members need most of two cores.
+  # Joins are rate-limited from here. Unlimited joins use all spare CPU, and the server then tells them to wait.
   - name: growing
-    members: 2,000
-    joinRate: 2/s
+    members: 2,500
+    joinRate: 8/s
     hold: 25s
   - name: churn
     churn: 1/s
