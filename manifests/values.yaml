@@ -33,7 +33,7 @@ etcd:
   members: 3
   # The default is the cluster's default StorageClass.
   storageClass: ""
-  # The defaults are in base/etcd.yaml.
+  # The defaults are in base/etcd.yaml. Give the data twice etcd's quota, which is 8Gi. Less than the quota is refused.
   dataSize: ""
   walSize: ""
   # These come after the shipped flags, and so override them.

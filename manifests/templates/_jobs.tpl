@@ -26,7 +26,12 @@
     {{ $_ = set (first $copy.template.spec.containers) "args" $job.args }}
     {{ with $job.hook }}
       {{ $_ = set $copy "backoffLimit" 2 }}
-      {{ $_ = set $metadata "annotations" (dict "helm.sh/hook" . "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded") }}
+      {{/* `helm uninstall` does not delete hooks, so Helm deletes a failed one at once, after printing its log. */}}
+      {{ $_ = set $metadata "annotations" (dict
+        "helm.sh/hook" .
+        "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed"
+        "helm.sh/hook-output-log-policy" "hook-failed"
+      ) }}
     {{ end }}
     {{ $_ = set $.objects (print "Job/" $name) (dict "apiVersion" "batch/v1" "kind" "Job" "metadata" $metadata "spec" $copy) }}
   {{ end }}

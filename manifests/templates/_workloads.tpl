@@ -64,6 +64,11 @@
   {{ end }}
   {{ if eq (int $values.members) 1 }}{{ include "vnodeslice.singleMember" . }}{{ end }}
   {{ $_ := set $container "args" (concat $container.args ($values.extraArgs | default list)) }}
+
+  {{ $quota := regexFindAll "--quota-backend-bytes=[0-9]+" (join " " $container.args) -1 | last | trimPrefix "--quota-backend-bytes=" }}
+  {{ if and $values.dataSize (lt (include "vnodeslice.bytes" $values.dataSize | int64) (int64 $quota)) }}
+    {{ fail (printf "etcd.dataSize, %s, is below etcd's quota of %s bytes, so the disk would fill first. Make it twice the quota, or lower --quota-backend-bytes in etcd.extraArgs." $values.dataSize $quota) }}
+  {{ end }}
 {{ end }}
 
 {{ define "vnodeslice.singleMember" }}

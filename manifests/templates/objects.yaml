@@ -25,6 +25,9 @@ The Namespace is left to Helm, and the APIService to a hook.
 {{- end }}
 
 {{- $repository := required "Set image.repository to the image that you built from the Dockerfile." .Values.image.repository }}
+{{- if not (regexMatch "^([\\w.-]+:[0-9]+/)?\\w[\\w./-]*$" $repository) }}
+  {{- fail (printf "image.repository must be a name without a tag or digest, not %s. Put those in image.tag." $repository) }}
+{{- end }}
 {{- $image := printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"") }}
 {{- $context := dict "objects" $objects "image" $image "Values" .Values "Files" .Files "namespace" .Release.Namespace }}
 {{- $_ := include "vnodeslice.server" $context }}

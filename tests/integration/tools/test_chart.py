@@ -100,6 +100,12 @@ def test_cert_manager_and_monitoring_add_what_their_overlays_hold(render, sandbo
     assert plain.keys() - chart == {("CronJob", "vnodeslice-renewal"), ("Job", "vnodeslice-certificates")}
 
 
+def test_a_failed_hook_is_deleted_because_uninstalling_would_leave_it(render):
+    objects = render()
+    for name in ("vnodeslice-register", "vnodeslice-unregister"):
+        assert "hook-failed" in objects["Job", name]["metadata"]["annotations"]["helm.sh/hook-delete-policy"]
+
+
 def test_the_servers_extra_flags_come_last(render):
     server = render(server={"extraArgs": ["--max-members=8000"]})["Deployment", "vnodeslice"]
     assert server["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--max-members=8000"
@@ -137,7 +143,13 @@ def test_values_reach_every_pod_that_they_concern(render):
     ("values", "message"),
     [
         ({"image": {}}, "Set image.repository"),
-        ({"image": {"repository": "vnodeslice:1"}}, "image.repository"),
+        ({"image": {"repository": "vnodeslice:1"}}, "Put those in image.tag"),
+        ({"image": {"repository": "a.test:5000/b@sha256:0"}}, "Put those in image.tag"),
+        ({"etcd": {"dataSize": "8G"}}, "etcd.dataSize, 8G, is below etcd's quota"),
+        (
+            {"etcd": {"dataSize": "9Gi", "extraArgs": ["--quota-backend-bytes=9999999999"]}},
+            "9999999999 bytes",
+        ),
         ({"server": {"replicaz": 3}}, "replicaz"),
         ({"server": {"port": 443}}, "server.port"),
         ({"etcd": {"members": 2}}, "etcd.members"),
