@@ -36,6 +36,11 @@ rules:
     resources: [services]
     resourceNames: [vnodeslice]
     verbs: [get]
+  # After a failed first installation, a Job replaces the outdated etcd pods that do not run.
+  - apiGroups: [""]
+    resources: [pods]
+    resourceNames: [vnodeslice-etcd-0, vnodeslice-etcd-1, vnodeslice-etcd-2]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

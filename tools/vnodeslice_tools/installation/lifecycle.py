@@ -26,7 +26,9 @@ def install(
     objects = rendering.render(settings, cert_sets)
     stale = []
     if not settings.external_etcd:
-        stale = preflight.plan_volumes(cluster, settings, shipped.pick(objects, "StatefulSet", shipped.ETCD))
+        stateful_set = shipped.pick(objects, "StatefulSet", shipped.ETCD)
+        preflight.check_etcd_replicas(cluster, namespace, stateful_set)
+        stale = preflight.plan_volumes(cluster, settings, stateful_set)
 
     existing = cluster.find(object_path(objects[0]))
     if existing and existing["metadata"].get("labels", {}).get(MANAGED_BY) != shipped.NAME:

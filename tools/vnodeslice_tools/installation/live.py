@@ -5,7 +5,7 @@ import base64
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, check_name, collection_path
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.installation import pod_problems
+from vnodeslice_tools.installation import pod_problems, rollouts
 from vnodeslice_tools.installation.rendering import base_in, etcd_servers, secret_name
 from vnodeslice_tools.shipped import Manifest
 
@@ -96,7 +96,16 @@ def why_not_ready(cluster: Cluster, namespace: str) -> list[str]:
         selector = f"involvedObject.uid={subject['metadata']['uid']}"
         events = cluster.get(f"/api/v1/namespaces/{namespace}/events", fieldSelector=selector)
         reasons += pod_problems.in_events(events["items"])
-    return list(dict.fromkeys(reasons))
+    if running := list(filter(rollouts.is_running, blocking_etcd_pods(cluster, namespace))):
+        reasons.append(rollouts.advice(running))
+    return pod_problems.without_repeats(reasons)
+
+
+def blocking_etcd_pods(cluster: Cluster, namespace: str) -> list[Manifest]:
+    existing = workload(cluster, namespace, "StatefulSet")
+    if existing is None or existing["status"].get("readyReplicas"):
+        return []
+    return rollouts.blocking_pods(existing, find_all(cluster, "v1", "Pod", namespace, _OURS))
 
 
 def unfinished_rollout(cluster: Cluster, namespace: str) -> str | None:

@@ -45,6 +45,16 @@ def settings_for(cluster: Cluster, settings: InstallSettings) -> InstallSettings
     return replace(settings, kept_etcd_image=image) if version == ours and has_run else settings
 
 
+def check_etcd_replicas(cluster: Cluster, namespace: str, stateful_set: Manifest) -> None:
+    """Scaling does not change etcd's membership, so it can cost the quorum. A stopped etcd may be started."""
+    existing, wanted = live.workload(cluster, namespace, "StatefulSet"), stateful_set["spec"]["replicas"]
+    if existing and (replicas := existing["spec"]["replicas"]) not in {0, wanted}:
+        raise ToolError(
+            f"etcd has {replicas} replicas, and this would scale it to {wanted}. Nothing was changed. "
+            'See "etcd has the wrong number of pods" in docs/operations/runbooks.md'
+        )
+
+
 def plan_volumes(cluster: Cluster, settings: InstallSettings, stateful_set: Manifest) -> list[Manifest]:
     """Check that etcd can get its volumes, and return the objects that must be deleted first.
 
@@ -62,8 +72,10 @@ def plan_volumes(cluster: Cluster, settings: InstallSettings, stateful_set: Mani
     has_data = bool(bound or (existing and existing["status"].get("readyReplicas")))
     changes_class = bool(wanted) and any(_class(each) != wanted for each in bound or templates)
     if has_data and changes_class:
+        _check_class(cluster, wanted)
+        current = _class((bound or templates)[0]) or "the default"
         raise ToolError(
-            "etcd's volumes already exist, and their storage class cannot be changed. "
+            f"etcd's volumes already exist, and their storage class ({current}) cannot be changed. "
             "`vnodeslice uninstall --delete-data` deletes them, and with them every Ring"
         )
     if existing and not changes_class:

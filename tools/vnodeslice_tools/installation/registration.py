@@ -7,7 +7,7 @@ from vnodeslice._api.kinds import API_VERSION
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster, ClusterError, TimedOut, object_path, wait_until
 from vnodeslice_tools.errors import ToolError
-from vnodeslice_tools.installation import live, rendering
+from vnodeslice_tools.installation import live, pod_problems, rendering, rollouts
 from vnodeslice_tools.shipped import Manifest
 
 Progress = Callable[[str], None]
@@ -17,9 +17,19 @@ _EXPLAIN_EVERY_SECONDS = 2.0
 
 def wait_for_pods(cluster: Cluster, namespace: str, timeout_seconds: float, progress: Progress) -> None:
     """Wait until every pod is up to date and available. Each new obstacle is reported when it appears."""
+    replaced: set[str] = set()
+
+    def problem() -> str | None:
+        for pod in live.blocking_etcd_pods(cluster, namespace):
+            name = pod["metadata"]["name"]
+            if name not in replaced and not rollouts.is_running(pod) and _delete_unchanged(cluster, pod):
+                replaced.add(name)
+                progress(f"Replacing the pod {name}, which is outdated and does not run")
+        return live.unfinished_rollout(cluster, namespace)
+
     try:
         _wait_and_explain(
-            lambda: live.unfinished_rollout(cluster, namespace),
+            problem,
             lambda: live.why_not_ready(cluster, namespace),
             "the pods",
             timeout_seconds,
@@ -27,7 +37,10 @@ def wait_for_pods(cluster: Cluster, namespace: str, timeout_seconds: float, prog
         )
     except TimedOut as error:
         state = "is unchanged" if cluster.find(shipped.API_SERVICE_PATH) else "is not registered"
-        advice = f"The APIService {state}. See `kubectl describe pods -n {namespace}`, and try again."
+        advice = (
+            f"The APIService {state}. Find the cause with `kubectl describe pods -n {namespace}`, "
+            "correct it, and run the installation again."
+        )
         raise ToolError("\n".join([str(error), *live.why_not_ready(cluster, namespace), advice])) from None
 
 
@@ -90,6 +103,18 @@ def register(
         raise
 
 
+def _delete_unchanged(cluster: Cluster, pod: Manifest) -> bool:
+    """Delete a pod unless it has changed since it was read, as it does when its container starts."""
+    preconditions = {key: pod["metadata"][key] for key in ("uid", "resourceVersion")}
+    try:
+        cluster.run(cluster.send("DELETE", object_path(pod), body={"preconditions": preconditions}))
+    except ClusterError as error:
+        if error.code not in {404, 409}:
+            raise
+        return False
+    return True
+
+
 def _wait_and_explain(
     problem: Callable[[], str | None],
     explain: Callable[[], list[str]],
@@ -104,8 +129,8 @@ def _wait_and_explain(
         nonlocal explain_at
         if (found := problem()) and time.monotonic() >= explain_at:
             for reason in explain():
-                if reason not in said:
-                    said.add(reason)
+                if (key := pod_problems.cause(reason)) not in said:
+                    said.add(key)
                     progress(f"  {reason}")
             explain_at = time.monotonic() + _EXPLAIN_EVERY_SECONDS
         return found
