@@ -89,10 +89,10 @@ def test_a_healthy_installation_passes(healthy, admin):
     result = run("doctor", "--kubeconfig", admin, "--timeout=60")
     assert result.returncode == 0, result.stdout
     found = {line.split()[1]: line.split()[0] for line in result.stdout.splitlines()[:-2] if line[0] != " "}
-    # These two checks depend on the machine, and a sandbox has no pods.
+    # These two checks depend on the machine, and a sandbox has no pods and no CronJob.
     assert {found.pop("etcd-version"), found.pop("etcd-fsync")} <= {"ok", "warning"}
     assert found.pop("pods") == "skipped"
-    assert list(found.values()) == ["ok"] * (len(CHECKS) - 3), result.stdout
+    assert list(found.values()) == ["ok"] * (len(CHECKS) - 4), result.stdout
 
 
 def test_skipped_checks_name_the_missing_permission(sandbox, namespace):
@@ -166,9 +166,11 @@ def test_pods_that_do_not_start_are_reported(api, admin):
             "failed",
             "0 of 2 server pods are ready; crashing is waiting: CrashLoopBackOff, after OOM",
         )
-        api.merge(f"{servers}/status", {"status": {"replicas": 2, "readyReplicas": 2}})
+        api.merge(f"{servers}/status", {"status": {"replicas": 2, "updatedReplicas": 2, "readyReplicas": 2}})
         for ready, status in ((1, "failed"), (2, "warning"), (3, "ok")):
-            api.merge(f"{stores}/status", {"status": {"replicas": 3, "readyReplicas": ready}})
+            api.merge(
+                f"{stores}/status", {"status": {"replicas": 3, "updatedReplicas": 3, "readyReplicas": ready}}
+            )
             wait_for_result(admin, "pods", status, f"{ready} of 3 etcd pods")
 
 

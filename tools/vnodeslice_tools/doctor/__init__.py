@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-from vnodeslice_tools.doctor import access, api, budgets, certificates, etcd, rings
+from vnodeslice_tools.doctor import access, api, budgets, certificates, etcd, rings, workloads
 from vnodeslice_tools.doctor.check_results import CheckResult, CheckStatus
 from vnodeslice_tools.doctor.facts import Facts, Unknown
 
 CHECKS: dict[str, Callable[[Facts], Iterator[CheckResult]]] = {
     "apiservice": api.registration,
     "request": api.real_request,
-    "pods": api.pods,
+    "pods": workloads.pods,
     "certificate-name": certificates.name,
     "certificate-expiry": certificates.expiry,
+    "renewal": workloads.renewal,
     "rbac": access.rbac,
     "flowschema": access.flow_schema,
     "etcd-members": etcd.members,

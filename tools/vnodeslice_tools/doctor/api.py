@@ -1,11 +1,10 @@
-"""Checks that the APIService is available, that requests reach the server, and that its pods are ready."""
+"""Checks that the APIService is available, and that requests reach the server."""
 
 from collections.abc import Iterator
 
 from vnodeslice_tools import shipped
-from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok, or_ok, warning
-from vnodeslice_tools.doctor.facts import Facts, Unknown, known
-from vnodeslice_tools.installation import pod_problems
+from vnodeslice_tools.doctor.check_results import CheckResult, failed, ok
+from vnodeslice_tools.doctor.facts import Facts, known
 from vnodeslice_tools.shipped import condition
 
 INSTALL = "Run `vnodeslice install` or `helm upgrade` again, or apply the manifests."
@@ -67,40 +66,6 @@ def real_request(facts: Facts) -> Iterator[CheckResult]:
     else:
         remedy = _unreachable_remedy(facts)
     yield failed(failure.reason, remedy)
-
-
-def pods(facts: Facts) -> Iterator[CheckResult]:
-    deployment, etcd = known(facts.deployment), known(facts.stateful_set)
-    if deployment is None:
-        missing = f"there is no Deployment {facts.namespace}/{shipped.NAME}"
-        if facts.request_failure is None:
-            raise Unknown(f"{missing}, so the server must be deployed in another way")
-        yield failed(missing, "Run `vnodeslice install`, or start the server if you deploy it yourself.")
-        return
-    needs = [(deployment, "server", 1, 2)]
-    if etcd:
-        members = [a for a in shipped.container(etcd).get("args", ()) if a.startswith("--initial-cluster=")]
-        size = members[-1].count(",") + 1 if members else etcd["spec"]["replicas"]
-        needs.append((etcd, "etcd", size // 2 + 1, size))
-    problems, counts = [], []
-    for workload, component, minimum, recommended in needs:
-        ready, wanted = workload.get("status", {}).get("readyReplicas", 0), workload["spec"]["replicas"]
-        counts.append(f"{ready} of {wanted} {component} pods are ready")
-        if ready >= max(wanted, recommended):
-            continue
-        selector = f"-n {facts.namespace} -l app.kubernetes.io/component={component}"
-        remedy = f"See `kubectl describe pods {selector}` and `kubectl logs --previous {selector}`."
-        if wanted < recommended:
-            remedy = f"Scale {workload['metadata']['name']} to {recommended} replicas."
-        message = "; ".join([counts[-1], *_pod_problems(facts, component)])
-        problems.append((failed if ready < minimum else warning)(message, remedy))
-    yield from or_ok(problems, "; ".join(counts))
-
-
-def _pod_problems(facts: Facts, component: str) -> Iterator[str]:
-    for pod in () if isinstance(facts.pods, Unknown) else facts.pods:
-        if pod["metadata"]["labels"].get("app.kubernetes.io/component") == component:
-            yield from pod_problems.in_status(pod)
 
 
 def _unreachable_remedy(facts: Facts) -> str:

@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 _API = f"/apis/{API_VERSION}"
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 _FLOW_CONTROL = "/apis/flowcontrol.apiserver.k8s.io/v1"
+_OUR_PODS = f"app.kubernetes.io/name in ({shipped.NAME}, {shipped.NAME}-setup)"
 _PAGE_ITEMS = 500
 
 
@@ -59,8 +60,9 @@ class _Collector:
         if isinstance(api_service, Unknown) and api_service.code in {0, 401}:
             raise ToolError(f"cannot run any check: {api_service.reason}")
         namespace = await self._server_namespace(api_service, requested)
-        core, apps = (
-            f"{root}/namespaces/{quote(namespace, safe='')}" for root in ("/api/v1", "/apis/apps/v1")
+        core, apps, batch = (
+            f"{root}/namespaces/{quote(namespace, safe='')}"
+            for root in ("/api/v1", "/apis/apps/v1", "/apis/batch/v1")
         )
         calls: dict[str, Awaitable[Any]] = {
             "request_failure": self._real_request(),
@@ -68,7 +70,9 @@ class _Collector:
             "rings": self._list(f"{_API}/rings"),
             "deployment": self._find(f"{apps}/deployments/{shipped.NAME}"),
             "stateful_set": self._find(f"{apps}/statefulsets/{shipped.ETCD}"),
-            "pods": self._list(f"{core}/pods", labelSelector=f"app.kubernetes.io/name={shipped.NAME}"),
+            "pods": self._list(f"{core}/pods", labelSelector=_OUR_PODS),
+            "cron_job": self._find(f"{batch}/cronjobs/{shipped.NAME}-renewal"),
+            "jobs": self._list(f"{batch}/jobs"),
             "serving_secret": self._find(f"{core}/secrets/{secret_name('serving')}"),
             "etcd_secret": self._find(f"{core}/secrets/{secret_name('etcd')}"),
             "etcd_client_secret": self._find(f"{core}/secrets/{secret_name('etcd-client')}"),

@@ -37,6 +37,8 @@ class Facts:
     deployment: Manifest | Unknown | None
     stateful_set: Manifest | Unknown | None
     pods: list[Manifest] | Unknown
+    cron_job: Manifest | Unknown | None
+    jobs: list[Manifest] | Unknown
     serving_secret: Manifest | Unknown | None
     etcd_secret: Manifest | Unknown | None
     etcd_client_secret: Manifest | Unknown | None
