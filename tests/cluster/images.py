@@ -16,6 +16,7 @@ RELEASE = RELEASES[-1]
 SERVER = "localhost/vnodeslice:current"
 # This is the same image, for upgrading to.
 NEXT_SERVER = "localhost/vnodeslice:next"
+MISSING = "localhost/vnodeslice:typo"
 RELEASED_SERVER = f"localhost/vnodeslice:{RELEASE.version}"
 ETCD = "localhost/etcd:current"
 CONTROLLER = "localhost/controller:current"

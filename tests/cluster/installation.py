@@ -55,9 +55,7 @@ class Installations:
 
     def need(self, install):
         if self._installed is not install:
-            self.forget()
-            _remove_everything()
-            volumes.provide()
+            self.clear()
             install()
             self.workload = Workload(self._cluster)
             self.workload.deploy(
@@ -65,6 +63,11 @@ class Installations:
             )
             self._installed = install
         return self.workload
+
+    def clear(self):
+        self.forget()
+        _remove_everything()
+        volumes.provide()
 
     def forget(self):
         self._installed = self.workload = None

@@ -58,13 +58,20 @@ def vnodeslice(*arguments, **variables):
 
 def helm(*arguments, **values):
     where = f"--namespace={shipped.NAMESPACE}"
-    return _helm(HOME, *arguments, where, "--timeout=10m", values=values, kubeconfig=machine.KUBECONFIG)
+    return _helm(
+        HOME,
+        arguments[0],
+        where,
+        "--timeout=10m",
+        *arguments[1:],
+        values=values,
+        kubeconfig=machine.KUBECONFIG,
+    )
 
 
 def with_runbook_functions(script, **variables):
     return run("bash", "-c", runbook.steps("Set up the shell") + script, **variables)
 
 
-def follow_runbook(heading, settings="", **variables):
-    """`settings` is a line of bash that changes the variables of "Set up the shell"."""
-    return with_runbook_functions(f"{settings}\n" + runbook.steps(heading), **variables)
+def follow_runbook(heading, **variables):
+    return with_runbook_functions(runbook.steps(heading), **variables)

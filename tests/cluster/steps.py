@@ -14,6 +14,7 @@ from tests.cluster import images, lost_node, pods, shell, volumes
 from tests.cluster.installation import await_doctor, by_command, by_helm, by_the_release, small_by_helm
 from tests.cluster.workload import DEPLOYMENT, NAMESPACE, RING
 from tests.support import wait_for
+from tests.support.helm import HelmError
 from vnodeslice_tools import shipped
 from vnodeslice_tools.fleet.records import now
 from vnodeslice_tools.history import check
@@ -149,13 +150,13 @@ def test_replacing_an_etcd_member(installations):
     assert not old & identity()
 
 
-def back_up_and_restore(workload, settings=""):
+def back_up_and_restore(workload):
     def label(value):
         shell.kubectl("label", "--overwrite", f"ring/{RING}", f"state={value}", namespace=NAMESPACE)
 
     label("backed-up")
     with workload.undisturbed():
-        shell.follow_runbook("Back up", settings)
+        shell.follow_runbook("Back up")
     label("lost")
     etcd_images, members, highest, began = (
         pods.images("etcd"),
@@ -163,7 +164,7 @@ def back_up_and_restore(workload, settings=""):
         max(workload.epochs()),
         now(),
     )
-    shell.follow_runbook("Restore", settings, LONGEST_LEASE=workload.ring()["spec"]["leaseDurationSeconds"])
+    shell.follow_runbook("Restore", LONGEST_LEASE=workload.ring()["spec"]["leaseDurationSeconds"])
     workload.settle()
     assert workload.ring()["metadata"]["labels"]["state"] == "backed-up"
     assert min(workload.epochs()) > highest
@@ -214,6 +215,31 @@ def test_upgrade_from_the_release(installations):
     assert not old & set(workload.pods())
 
 
+def test_correcting_a_bad_image_by_command(installations):
+    installations.clear()
+    with pytest.raises(AssertionError, match="cannot pull the image") as error:
+        shell.vnodeslice("install", f"--image={images.MISSING}", "--timeout=15")
+    print(error.value)
+    by_command()
+    assert pods.images("etcd") == {images.SERVER}
+
+    with pytest.raises(AssertionError, match="cannot pull the image"):
+        shell.vnodeslice("install", f"--image={images.MISSING}", "--timeout=5")
+    await_doctor(warnings={"pods", "renewal"})
+    by_command()
+    await_doctor()
+
+
+def test_correcting_a_bad_image_by_helm(installations):
+    installations.clear()
+    with pytest.raises(HelmError, match="post-install"):
+        by_helm("--timeout=15s", image=images.MISSING)
+    assert "vnodeslice-register" not in shell.kubectl("get", "jobs")
+    by_helm()
+    assert pods.images("etcd") == {images.SERVER}
+    await_doctor()
+
+
 def test_helm_install_and_upgrade(installations):
     workload = installations.need(by_helm)
     await_doctor()
@@ -256,7 +282,7 @@ def test_helm_small_profile(installations):
 
 
 def test_helm_small_profile_restore_and_upgrade(installations):
-    back_up_and_restore(installations.need(small_by_helm), f"MEMBERS=({shipped.ETCD}-0) SERVERS=1")
+    back_up_and_restore(installations.need(small_by_helm))
     small_by_helm(image=images.NEXT_SERVER)
     assert (len(pods.of("server")), pods.images("server")) == (1, {images.NEXT_SERVER})
     await_doctor(warnings={"pods"})

@@ -9,6 +9,7 @@ import pytest
 from tests.integration.operations import runbook
 from tests.support import Api, wait_for
 from tests.support.commands import COMMAND, call
+from tests.support.helm import HelmError, helm
 from tests.support.kubelet import add_storage_class, loopback
 from vnodeslice_tools import shipped
 from vnodeslice_tools.cluster import Cluster
@@ -39,6 +40,7 @@ class Installation:
             call("install", "--image", image, "--timeout=1", *self.flags, *args)
         if "for the pods" not in str(error.value):
             raise error.value
+        return str(error.value)
 
     def claims(self):
         return self.api.read(f"{self.core}/persistentvolumeclaims")["items"]
@@ -90,6 +92,8 @@ def test_the_storage_class_is_checked_and_can_be_corrected_until_a_volume_exists
     for _ in ("while installed", "after an uninstall"):
         with pytest.raises(ToolError, match="cannot be changed"):
             installation.apply("--storage-class=fast")
+        with pytest.raises(ToolError, match="one of: fast, slow"):
+            installation.apply("--storage-class=typo")
         call("uninstall", "-n", installation.namespace, *installation.access)
     installation.apply()
     assert api.read(claim)["metadata"]["uid"] == uid
@@ -190,3 +194,64 @@ def test_the_hooks_apiservice_follows_cert_manager_and_goes_with_its_owner(insta
     )
     sandbox.kubectl("delete", "clusterrolebinding", "vnodeslice-server")
     wait_for(lambda: api.get(shipped.API_SERVICE_PATH).status_code == 404, "the garbage collector")
+
+
+def test_a_corrected_installation_replaces_only_the_etcd_pods_that_do_not_run(installation, api):
+    def start(index):
+        status = {"containerStatuses": [{"name": "etcd", "state": {"running": {}}}]}
+        api.merge(f"{installation.core}/pods/{shipped.ETCD}-{index}/status", {"status": status})
+
+    def await_updated(count):
+        wait_for(lambda: api.read(installation.etcd)["status"].get("updatedReplicas") == count, "new pods")
+        wait_for(lambda: len(installation.members()) == 3, "etcd's pods")
+
+    installation.apply("--storage-class=fast", image="vnodeslice:typo")
+    await_updated(3)
+    old = installation.members()
+    installation.apply()
+    await_updated(1)
+    assert installation.members()[:2] == old[:2], "nothing shows yet that the new image works"
+    start(0)
+    start(2)
+    assert f"`kubectl delete pod -n {installation.namespace} {shipped.ETCD}-0`" in installation.apply()
+    await_updated(2)
+    assert [uid in old for uid in installation.members()] == [True, False, False]
+
+    api.merge(installation.etcd, {"spec": {"replicas": 5}})
+    with pytest.raises(ToolError, match="etcd has 5 replicas, and this would scale it to 3"):
+        installation.apply()
+
+
+def test_the_small_profile_keeps_its_counts_and_volumes(installation, sandbox, api, tmp_path):
+    namespace, chart = installation.namespace, shipped.directory()
+
+    def run_helm(*args, **values):
+        return helm(
+            tmp_path, *args, "--no-hooks", "-n", namespace, values=values, kubeconfig=sandbox.kubeconfig
+        )
+
+    def upgrade(**etcd):
+        values = {"image": {"repository": "vnodeslice"}, "etcd": {"storageClass": "fast"} | etcd}
+        run_helm("upgrade", "--install", "v", chart, f"--values={chart}/values-small.yaml", **values)
+
+    def counts(then=""):
+        kubectl = f'kubectl() {{ {sandbox.directory}/bin/kubectl --kubeconfig={sandbox.kubeconfig} "$@"; }}'
+        set_up = runbook.steps("Set up the shell").replace(shipped.NAMESPACE, namespace)
+        script = f'{kubectl}\n{set_up}\necho "${{MEMBERS[*]}} $SERVERS"\n{then}'
+        return subprocess.check_output(["bash", "-ec", script], text=True).splitlines()[0]
+
+    with pytest.raises(HelmError, match="one of: fast, slow"):
+        upgrade(storageClass="typo")
+    upgrade()
+    try:
+        upgrade(dataSize="1024Mi")
+        for name, value in (("dataSize", "30Gi"), ("walSize", "1G"), ("storageClass", "")):
+            with pytest.raises(HelmError, match=f"etcd.{name} cannot be changed"):
+                upgrade(**{name: value})
+        api.merge(installation.etcd, {"spec": {"replicas": 3}})
+        with pytest.raises(HelmError, match=r"etcd has 3 replicas, but etcd\.members is 1"):
+            upgrade()
+        stop = "stop_servers; stop_pods statefulset/vnodeslice-etcd etcd"
+        assert counts(stop) == counts(stop) == counts() == f"{shipped.ETCD}-0 1"
+    finally:
+        run_helm("uninstall", "v")
