@@ -60,14 +60,11 @@ class LoadShedding:
                     "GET", "/livez", params={"exclude": "etcd"}, timeout=_PROBE_TIMEOUT_SECONDS
                 )
             admission.probe_ended(self._members.count, time.monotonic())
-            if was_full != (was_full := admission.is_full(time.monotonic())):
-                news = "has no room for more" if was_full else "has room for more"
-                log.log(
-                    logging.WARNING if was_full else logging.INFO,
-                    "with %d members, the server %s",
-                    self._members.count,
-                    news,
-                )
+            members = self._members.count
+            full = admission.is_full(time.monotonic()) and members >= FEW_MEMBERS
+            if full and not was_full:
+                log.warning("the server has no CPU to spare beyond its %d members", members)
+            was_full = full
 
     @contextmanager
     def creating(self, obj: Object) -> Iterator[None]:
