@@ -319,9 +319,7 @@ class Bench:
 
     async def _is_ready(self, ring: str) -> bool:
         conditions = (await call(self.admin, "GET", f"{RINGS}/{ring}"))["status"].get("conditions", [])
-        return bool(conditions) and all(
-            each["status"] == "True" for each in conditions if each["type"] != "HotSlice"
-        )
+        return {"Ready", "Balanced"} <= {each["type"] for each in conditions if each["status"] == "True"}
 
 
 async def call(server: HttpClient, method: str, path: str, body: object = None) -> dict:
