@@ -45,7 +45,7 @@ def start_trial_in_the_old_epoch(vslice, tester, as_of):
 # For each safety rule: how to remove it, and a seed that then causes a violation. If a change to the
 # simulated code invalidates that seed, the test searches for another and prints it.
 REMOVALS = {
-    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_revision, 49),
+    "1: a slice's revision is compared": (GuardedWrite, "conditions", without_the_slice_revision, 2),
     "1: a move that is called off keeps its owner": (phases, "call_off", call_off_in_a_new_epoch, 31),
     "2: a trial has its own epoch": (phases, "start_trial", start_trial_in_the_old_epoch, 3),
     "2: epochs come from revisions": (

@@ -64,7 +64,9 @@ class HealthMonitor:
         if now - self._assessed_at < _ASSESS_SECONDS:
             return
         machine = self._machine
-        unopened = dict(self._barrier.lagging(now - GRACE_SECONDS))
+        # A slice is released at the warm timeout, and its next owner counts from the start again.
+        grace = min(GRACE_SECONDS, machine.slices.spec.warm_timeout_seconds / 2)
+        unopened = dict(self._barrier.lagging(now - grace))
         failing = self.failing_keys(now)
         listed = list(islice(failing, MAX_LISTED_PROBLEMS))
         slice_watch_failing = machine.slice_watch_overdue(now) >= GRACE_SECONDS

@@ -45,6 +45,12 @@ def test_a_slice_is_reported_with_its_cause_once_it_has_not_opened_for_ten_secon
     assert member.monitor.problem.startswith("1 slices are not open, such as s0")
 
 
+def test_a_slice_is_reported_before_a_short_warm_timeout_passes_it_on():
+    member = Watched(listed=False)
+    member.machine.slices.set_timeouts(warm=8, drain=30)
+    assert (member.at(3).unopened_count, member.at(4).unopened_count) == (0, 1)
+
+
 def test_a_failing_watch_leaves_keys_without_a_worker_only_if_they_depend_on_it():
     member = Watched()
     for now in (1, 5):
