@@ -115,6 +115,14 @@ spec:
           annotations:
             summary: "{{ $value | humanizePercentage }} of heartbeats fail."
             description: Members may lose their leases. Check etcd, flow control and the server's CPU.
+        - alert: VnodesliceMembersRefused
+          # A burst of joins is also told to wait, but only for seconds.
+          expr: sum(rate(vnodeslice_members_refused_total{reason=~"full|overloaded"}[2m])) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: New members are told to wait, because the server or kube-apiserver has no CPU to spare.
+            description: Rollouts and scaling of controllers stall. Add CPU or server replicas, or lengthen the leases.
         - alert: VnodesliceAuditLinesDropped
           expr: increase(vnodeslice_audit_lines_dropped_total[15m]) > 0
           labels: {severity: warning}

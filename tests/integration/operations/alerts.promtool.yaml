@@ -27,6 +27,8 @@ tests:
       - {series: 'vnodeslice_budget_refusals_total{budget="slices", scope="server"}', values: 3+0x40}
       - {series: 'vnodeslice_certificate_expiration_timestamp_seconds', values: 2592000+0x40}
       - {series: 'vnodeslice_audit_lines_dropped_total', values: 0+0x5 9+0x35}
+      - {series: 'vnodeslice_members_refused_total{reason="full"}', values: 0+0x24 50+50x5 300+0x10}
+      - {series: 'vnodeslice_members_refused_total{reason="concurrency"}', values: 0+50x40}
       - {series: 'vnodeslice_etcd_db_size_bytes{member="m"}', values: 79+0x40}
       - {series: 'vnodeslice_etcd_quota_bytes{member="m"}', values: 100+0x40}
       - {series: 'vnodeslice_etcd_up{member="m"}', values: 1+0x40}
@@ -60,6 +62,7 @@ tests:
       - {series: 'vnodeslice_budget_refusals_total{budget="slices", scope="server"}', values: 0+1x40}
       - {series: 'vnodeslice_certificate_expiration_timestamp_seconds', values: 86400+0x40}
       - {series: 'vnodeslice_audit_lines_dropped_total', values: 0+0x20 9+0x20}
+      - {series: 'vnodeslice_members_refused_total{reason="full"}', values: 0+2x40}
       - {series: 'vnodeslice_etcd_db_size_bytes{member="m"}', values: 81+0x40}
       - {series: 'vnodeslice_etcd_quota_bytes{member="m"}', values: 100+0x40}
       - {series: 'vnodeslice_etcd_up{member="m"}', values: 1+0x40}
@@ -84,6 +87,7 @@ tests:
           - {value: 1, labels: '{alertname="VnodesliceLastReplica"}'}
           - {value: 1, labels: '{alertname="VnodesliceNoPlanner"}'}
           - {value: 1, labels: '{alertname="VnodesliceHeartbeatsFailing"}'}
+          - {value: 1, labels: '{alertname="VnodesliceMembersRefused"}'}
           - {value: 1, labels: '{alertname="VnodesliceAuditLinesDropped"}'}
           - {value: 1, labels: '{alertname="VnodesliceBudgetRefusing"}'}
           - {value: 1, labels: '{alertname="VnodesliceBudgetNearlyUsed"}'}
