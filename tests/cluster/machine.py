@@ -63,17 +63,8 @@ def load_images():
 
 def run(*command, stdin=""):
     """Run a command as the node's root, inside all its namespaces, and return its output."""
-    result = subprocess.run(
-        ["nsenter", f"--target={_first_process()}", "--all", *map(str, command)],
-        env=programs.environment(),
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert result.returncode == 0, f"{command} failed on the node: {result.stdout}{result.stderr}"
-    return result.stdout
+    inside = ["nsenter", f"--target={_first_process()}", "--all", *command]
+    return programs.output(inside, env=programs.environment(), input=stdin)
 
 
 def in_network(*command):

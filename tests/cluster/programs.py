@@ -38,6 +38,14 @@ def environment():
     return {"PATH": ":".join(map(str, folders)), "LD_LIBRARY_PATH": ":".join(map(str, libraries))}
 
 
+def output(command, **options):
+    """Run a command that must succeed, and return its standard output."""
+    words = list(map(str, command))
+    result = subprocess.run(words, capture_output=True, text=True, timeout=1200, check=False, **options)
+    assert result.returncode == 0, f"{str(words)[:200]} failed:\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
 def install():
     os.environ["XDG_CACHE_HOME"] = str(CACHES)
     for package, version in _CONDA.items():

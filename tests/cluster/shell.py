@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -21,18 +20,8 @@ def environment():
 
 
 def run(*command, stdin="", **variables):
-    result = subprocess.run(
-        list(map(str, command)),
-        env=environment() | {name: str(value) for name, value in variables.items()},
-        cwd=HOME,
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=1200,
-        check=False,
-    )
-    assert result.returncode == 0, f"{str(command)[:200]} failed:\n{result.stdout}{result.stderr}"
-    return result.stdout
+    variables = environment() | {name: str(value) for name, value in variables.items()}
+    return programs.output(command, env=variables, cwd=HOME, input=stdin)
 
 
 def kubectl(*arguments, namespace=shipped.NAMESPACE, stdin=""):

@@ -7,6 +7,7 @@ they are all answered late. So only the first kind of hedge is refunded.
 """
 
 import math
+from collections.abc import Callable
 
 from vnodeslice._membership.lease import Lease
 
@@ -36,7 +37,6 @@ class HedgeBudget:
 
     def __init__(self) -> None:
         self.tokens = float(MAX_TOKENS)
-        self.last_answer_seconds = 0.0
 
     def add(self, tokens: float) -> None:
         self.tokens = min(MAX_TOKENS, max(0.0, self.tokens + tokens))
@@ -45,13 +45,22 @@ class HedgeBudget:
 class HedgedCall:
     """The attempts to get one answer. The caller leaves each attempt running when it sends the next."""
 
-    def __init__(self, budget: HedgeBudget, prompt: float, now: float, *, growth: float = 1) -> None:
+    def __init__(
+        self,
+        budget: HedgeBudget,
+        prompt: float,
+        now: float,
+        *,
+        growth: float = 1,
+        on_answer: Callable[[float], None] = lambda seconds: None,
+    ) -> None:
         self._budget = budget
         self._prompt = prompt
         self._growth = growth  # Each gap between hedges is this many times the one before.
         self.last_sent_at = now
         self._hedges = 0
         self._refused = self._refunded = False
+        self._on_answer = on_answer
 
     def may_hedge(self, limit: int = MAX_HEDGES) -> bool:
         return not self._refused and self._hedges < limit and self._budget.tokens >= 1
@@ -75,7 +84,7 @@ class HedgedCall:
 
     def answered(self, seconds: float) -> None:
         """The first answer has come, so many seconds after its own attempt was sent."""
-        self._budget.last_answer_seconds = seconds
+        self._on_answer(seconds)
         if self.is_prompt(seconds):
             self._refunded = True
             self._budget.add(self._hedges + _TOKENS_PER_PROMPT_ANSWER)
@@ -148,6 +157,7 @@ class RequestHedging:
 
     def __init__(self) -> None:
         self.budget = HedgeBudget()
+        self.last_answer_seconds = 0.0
         self._prompt_until: float | None = None
         self._prompt_fraction = _REQUEST_FRACTION_IF_PROMPT
 
@@ -161,7 +171,7 @@ class RequestHedging:
 
     def timed_out(self) -> None:
         """Every attempt of a request went unanswered, which a lost replica seldom causes."""
-        self.budget.last_answer_seconds = math.inf
+        self.last_answer_seconds = math.inf
 
     def registration_ended(self) -> None:
         self._prompt_until = None
@@ -169,9 +179,13 @@ class RequestHedging:
     def new_call(self, lease_duration: float, now: float) -> HedgedCall:
         if self._prompt_until is None:  # After an outage, every member registers at the same moment.
             gap = max(_MIN_JOIN_SECONDS, prompt_seconds(lease_duration))
-            call = HedgedCall(self.budget, gap, now, growth=_JOIN_GAP_GROWTH)
-            if self.budget.last_answer_seconds > gap:
+            call = HedgedCall(self.budget, gap, now, growth=_JOIN_GAP_GROWTH, on_answer=self._answered)
+            if self.last_answer_seconds > gap:
                 call.refused()
             return call
         fraction = self._prompt_fraction if now < self._prompt_until else _REQUEST_FRACTION_IF_SLOW
-        return HedgedCall(self.budget, max(_MIN_REQUEST_SECONDS, lease_duration * fraction), now)
+        gap = max(_MIN_REQUEST_SECONDS, lease_duration * fraction)
+        return HedgedCall(self.budget, gap, now, on_answer=self._answered)
+
+    def _answered(self, seconds: float) -> None:
+        self.last_answer_seconds = seconds

@@ -1,5 +1,6 @@
 """Which failures a joining member waits out, and how long it waits."""
 
+import math
 from random import Random
 
 import msgspec
@@ -9,6 +10,7 @@ from vnodeslice._kube.backoff import backoff, retry_after
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
 
 _REFUSALS = {400: "refused", 401: "the credentials are refused", 403: "too little RBAC", 422: "refused"}
+_TIMED_OUT_SECONDS = 5.0
 
 
 class NotYet(Exception):
@@ -25,10 +27,6 @@ def fatal_error(error: Exception, *, starting: bool) -> Exception | None:
     return None if isinstance(error, NotYet | ApiError | Unreachable | msgspec.DecodeError) else error
 
 
-def is_told_to_wait(error: Exception) -> bool:
-    return isinstance(error, ApiError) and error.code == 429
-
-
 def waiting_message(error: Exception) -> str:
     return f"Waiting for {error}" if isinstance(error, NotYet) else f"Waiting for the API server: {error}"
 
@@ -38,10 +36,39 @@ def rejoin_delay(last_answer: HeartbeatStatus, lease_duration: float, rng: Rando
     return rng.uniform(0, min(lease_duration, last_answer.interval_milliseconds / 1000))
 
 
-def retry_delay(error: Exception, failures: int, rng: Random, *, timed_out: bool = False) -> float:
-    if timed_out:  # The server may be overloaded, and the next attempt costs it a TLS handshake.
-        return backoff(failures, rng, first=4.0, most=16.0)
+def retry_delay(error: Exception, failures: int, rng: Random) -> float:
     # A server that names a time has spread out those who wait, but only to the second.
-    if is_told_to_wait(error) and (seconds := retry_after(error, most=30.0)):
+    if _is_told_to_wait(error) and (seconds := retry_after(error, most=30.0)):
         return seconds * rng.uniform(1, 1.25) + rng.uniform(0, 0.5)
     return retry_after(error, most=30.0) + backoff(failures, rng, first=0.2, most=3.0)
+
+
+class JoinAttempts:
+    def __init__(self, rng: Random) -> None:
+        self.ring_is_known = False
+        """The Ring need not be read again to register, since a create names the Ring's uid."""
+        self._rng = rng
+        self._failures = 0
+        self._sent_at = math.inf
+
+    def sent(self, now: float) -> None:
+        self._sent_at = now
+
+    def succeeded(self) -> None:
+        self._failures = 0
+
+    def has_timed_out(self, error: Exception, now: float) -> bool:
+        return isinstance(error, Unreachable) and now - self._sent_at >= _TIMED_OUT_SECONDS
+
+    def failed(self, error: Exception, now: float) -> float:
+        """Return how long to wait before the next attempt."""
+        self.ring_is_known &= _is_told_to_wait(error)
+        self._failures += 1
+        if self.has_timed_out(error, now):
+            # The server may be overloaded, and the next attempt costs it a TLS handshake.
+            return backoff(self._failures, self._rng, first=4.0, most=16.0)
+        return retry_delay(error, self._failures, self._rng)
+
+
+def _is_told_to_wait(error: Exception) -> bool:
+    return isinstance(error, ApiError) and error.code == 429

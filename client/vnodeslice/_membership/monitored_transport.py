@@ -40,26 +40,28 @@ class MonitoredTransport:
         timeout = min(read_timeout, self._silence_seconds)
         async with self._transport.stream(path, params=params, read_timeout=timeout, **options) as lines:
             try:
-                yield _MonitoredLines(lines, self)
+                yield _MonitoredLines(lines, self._monitor, self._position, self._wake)
             finally:
                 self._monitor.closed()
 
-    async def read(self, lines: LineStream) -> list[bytes]:
+
+class _MonitoredLines:
+    def __init__(
+        self,
+        lines: LineStream,
+        monitor: WatchMonitor,
+        position: Callable[[], object],
+        wake: Callable[[], None],
+    ) -> None:
+        self._lines, self._monitor, self._position, self._wake = lines, monitor, position, wake
+
+    async def batch(self) -> list[bytes]:
         # A reader that asks for more has applied all that came before.
         if isinstance(position := self._position(), int):
             self._monitor.progressed(position, _clock.now())
-        batch = await lines.batch()
+        batch = await self._lines.batch()
         # A slice that has the same text in it only causes one more heartbeat.
         if any(_MEMBER_CHANGED in line for line in batch):
             self._monitor.want_heartbeat(_clock.now())
             self._wake()
         return batch
-
-
-class _MonitoredLines:
-    def __init__(self, lines: LineStream, transport: MonitoredTransport) -> None:
-        self._lines = lines
-        self._transport = transport
-
-    async def batch(self) -> list[bytes]:
-        return await self._transport.read(self._lines)

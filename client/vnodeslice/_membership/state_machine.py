@@ -42,19 +42,12 @@ from vnodeslice._api.kinds import (
     Watches,
 )
 from vnodeslice._api.meta import ObjectMeta
-from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable
+from vnodeslice._kube.errors import ApiError, ConfigurationError
 from vnodeslice._membership import actions
 from vnodeslice._membership.actions import Action, ApiRequest, State
 from vnodeslice._membership.heartbeats import HEALTHY, Gone, HeartbeatScheduler, Renewed, Reports
 from vnodeslice._membership.hedging import HedgedCall, RequestHedging
-from vnodeslice._membership.join_retry import (
-    NotYet,
-    fatal_error,
-    is_told_to_wait,
-    rejoin_delay,
-    retry_delay,
-    waiting_message,
-)
+from vnodeslice._membership.join_retry import JoinAttempts, NotYet, fatal_error, rejoin_delay, waiting_message
 from vnodeslice._membership.lease import Lease
 from vnodeslice._membership.ring_watch_timing import member_watch_timing, silence_seconds, slice_watch_timing
 from vnodeslice._membership.slices import SliceTracker
@@ -64,7 +57,6 @@ LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
 _RING_REFRESH_SECONDS = 5.0
 _FIRST_SLICES_SECONDS = 5.0
-_SLOW_FAILURE_SECONDS = 5.0
 _DELETE_RETRY_SECONDS = 0.5
 _CREATE_ANSWER_SECONDS = 0.5
 _MEMBER_WATCH_ANSWER_SECONDS = 1.0
@@ -92,7 +84,6 @@ class MemberStateMachine:
         self.failure: Exception | None = None  # The member could not join because of this error.
         self.watches: Watches | None = None  # The member works on these now.
         self.registered_watches: Watches | None = None
-        self.members_differ = ""  # The Ring's MembersDiffer condition has this message.
         self.report_health: Callable[[float], MemberHealth] = lambda now: HEALTHY
         """The heartbeat thread calls this."""
         self.slice_watch = WatchMonitor(self.slices.spec.lease_duration_seconds)
@@ -101,14 +92,12 @@ class MemberStateMachine:
         self._hedging = RequestHedging()
         self._actions: list[Action] = []
         self._request: ApiRequest | None = None  # The current state is waiting for the answer to this.
-        self._failures = 0
-        self._sent_at = math.inf
+        self._join = JoinAttempts(rng)
         self._send_at = math.inf  # The current state sends its request at this time.
         self._timeout_at = math.inf  # The current state stops waiting at this time.
         self._unconfirmed_name = ""  # A Member with this name may or may not have been created.
         self._ring_read_at = -math.inf
         self._last_answer = HeartbeatStatus()
-        self._ring_is_known = False  # It is not read again to register, since a create names the Ring's uid.
         self._joined_at = math.inf
         self._reports = Reports()
         self._advanced_at = -math.inf
@@ -128,6 +117,11 @@ class MemberStateMachine:
     def has_joined(self) -> bool:
         """Whether the member has ever been registered."""
         return bool(self.member.uid)
+
+    @property
+    def members_differ(self) -> str:
+        """The message of the Ring's MembersDiffer condition."""
+        return self._last_answer.members_differ
 
     def take_actions(self) -> list[Action]:
         taken, self._actions = self._actions, []
@@ -211,7 +205,7 @@ class MemberStateMachine:
             if not self.leaving:
                 self._send_at += rejoin_delay(self._last_answer, self.gate.lease.duration, self._rng)
         if now >= self._send_at:
-            self._sent_at = now
+            self._join.sent(now)
             self._send_state_request(now)
         if self.registered:
             if self.slice_watch.advance(now):
@@ -234,7 +228,7 @@ class MemberStateMachine:
             elif isinstance(result, Member):
                 self._member_read(result, request, now)
             elif isinstance(request, actions.CheckAccess):
-                self._failures = 0
+                self._join.succeeded()
                 self._enter(State.READING_RING, now)
 
     def request_failed(self, request: ApiRequest, error: Exception, now: float) -> None:
@@ -256,7 +250,7 @@ class MemberStateMachine:
             self._registration_ended(answer, now)
             return
         self.gate.meter.schedule(answer.status.load_after_seconds, now)
-        self.members_differ, self._last_answer = answer.status.members_differ, answer.status
+        self._last_answer = answer.status
         if drain := answer.status.drain_timeout_seconds:
             self.slices.set_timeouts(warm=answer.status.warm_timeout_seconds, drain=drain)
             self._ring_read_at = now
@@ -347,7 +341,7 @@ class MemberStateMachine:
     def _send_state_request(self, now: float) -> None:
         if self.registered:
             self._send(actions.DeleteMember(self.member))
-        elif self.state is State.READING_RING and self._ring_is_known:
+        elif self.state is State.READING_RING and self._join.ring_is_known:
             self._register(now)
         else:
             self._send(actions.CheckAccess() if self.state is State.CHECKING else actions.ReadRing())
@@ -366,7 +360,7 @@ class MemberStateMachine:
             )
             self._join_failed(ConfigurationError(message), now)
         else:
-            self._ring_is_known = True
+            self._join.ring_is_known = True
             self._register(now)
 
     def _register(self, now: float) -> None:
@@ -399,29 +393,28 @@ class MemberStateMachine:
         else:
             self.registered_watches, self._created_version = member.spec.watches, None
         self.slices.register(self.member.uid, lease, now)
-        self._failures, self._reports, self._joined_at = 0, Reports(), now
+        self._join.succeeded()
+        self._reports, self._joined_at = Reports(), now
         self._advanced_at, self._slice_watch_failing_since = now, math.inf
         self.slice_watch, self._watches = WatchMonitor(lease.duration), None
         self._enter(State.ACTIVE, now)
         scheduler = HeartbeatScheduler(self.member, lease, self._rng, self.report_health)
-        scheduler.hedging.registered(self._hedging.budget.last_answer_seconds)
+        scheduler.hedging.registered(self._hedging.last_answer_seconds)
         self._actions.append(actions.StartHeartbeats(scheduler))
         if self.leaving:
             self._enter(State.LEAVING, now)
 
     def _join_failed(self, error: Exception, now: float) -> None:
-        self._ring_is_known &= is_told_to_wait(error)
         self.failure = fatal_error(error, starting=not self.has_joined)
         if self.failure is not None or self.leaving:
             self._enter(State.LEFT, now)
             return
         if self.state is State.REGISTERING:
             self._enter(State.READING_RING, now)
-        self._failures += 1
-        if timed_out := isinstance(error, Unreachable) and now - self._sent_at >= _SLOW_FAILURE_SECONDS:
+        if self._join.has_timed_out(error, now):
             self._hedging.timed_out()
         self._request = None
-        self._send_at = now + retry_delay(error, self._failures, self._rng, timed_out=timed_out)
+        self._send_at = now + self._join.failed(error, now)
         self._actions.append(actions.Retrying(waiting_message(error)))
 
 
