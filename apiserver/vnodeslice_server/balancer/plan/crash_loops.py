@@ -35,7 +35,7 @@ class CrashLoops:
         view = self._view
         if cleared := self._cleared():
             yield from (phases.clear_crash_loop(view.slices[index]) for index in cleared)
-        elif not self._records or not (view.has_live_owner() or self._due(view.settled_at())):
+        elif not self._records or (view.starts_without_owners() and not self._due(view.settled_at())):
             return  # After an outage the members return one by one, and show that they did not crash.
         elif untried := self._untried():
             yield from self._test_untried(untried)

@@ -220,8 +220,10 @@ class _PlanBuilder:
         settled = self._due(view.settled_at())
         # Failover does not wait for joins to settle, unless the ring has lost every owner. In that case the
         # first member to return would get every slice.
-        if settled or view.has_live_owner():
+        if settled or not view.starts_without_owners():
             assignments = allocation.assign(self._unsettled.unassigned)
+        elif view.has_survivors():
+            assignments = filter(self._need_not_wait, allocation.assign(self._unsettled.unassigned))
         else:
             assignments = ((vslice, None) for vslice in self._unsettled.unassigned)
         yield from filter(None, starmap(self._start_move, assignments))
@@ -233,6 +235,14 @@ class _PlanBuilder:
             if settled and not self._spec.paused:
                 yield from filter(None, starmap(self._start_move, allocation.rebalance()))
         self._due(allocation.replan_at)
+
+    def _need_not_wait(self, assignment: tuple[SliceEntry, MemberEntry | None]) -> bool:
+        """Whether the slice's owner is leaving, or the slice returns to the process that had it."""
+        status, member = assignment[0].obj.status, assignment[1]
+        if self._view.live_member(status.owner):
+            return True
+        former = status.owner.identity if status.owner else status.last_identity
+        return member is not None and bool(member.obj.spec.replaces) and member.obj.spec.identity == former
 
     def _start_move(self, vslice: SliceEntry, member: MemberEntry | None) -> GuardedWrite | None:
         """The first write that moves the slice to `member`, or away from its owner if `member` is None."""

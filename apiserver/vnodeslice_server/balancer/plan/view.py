@@ -87,6 +87,7 @@ class RingView:
     first_join: float = float("-inf")
     last_join: float = float("-inf")
     """The times of the first and the last join in the latest burst of joins."""
+    joins_began_without_owners: bool = False
     status_written_at: float = float("-inf")
 
     @property
@@ -104,8 +105,13 @@ class RingView:
     def live_member(self, holder: Holder | None) -> MemberEntry | None:
         return self.members.get(holder.uid) if holder else None
 
-    def has_live_owner(self) -> bool:
-        return any(uid in self.members for uid in self.owned_counts)
+    def starts_without_owners(self) -> bool:
+        """Whether the ring has no live owner, or had none when the latest burst of joins began."""
+        return self.joins_began_without_owners or not self._has_live_owner()
+
+    def has_survivors(self) -> bool:
+        """Whether a process that had lost its lease has registered since the ring was last empty."""
+        return self.last_rejoin >= self.has_members_since
 
     def withheld(self) -> list[int]:
         """The slices that get no owner for now, because they are suspected or held back."""
@@ -132,13 +138,13 @@ class RingView:
         """When the latest burst of joins has settled, so that slices may move to the new members.
 
         A ring that has lost every owner waits longer, and longer still while an outage's survivors are
-        returning. No key is at work meanwhile, so a stream of joins delays it by at most a lease.
+        returning. The absent ones' keys wait too, so a stream of joins delays it by at most a lease.
         """
         period = self.ring.obj.spec.settle_seconds if self.ring else 0
         longest = _MAX_SETTLE_FACTOR * period
-        if self.ever_owned and not self.has_live_owner():
+        if self.ever_owned and self.starts_without_owners():
             former_owners = len(self.owned_counts) + len(self.last_identities)
-            returning = self.last_rejoin >= self.has_members_since and 0 < len(self.members) < former_owners
+            returning = self.has_survivors() and 0 < len(self.members) < former_owners
             least = _OWNERLESS_SETTLE_FACTOR * period
             period = _OUTAGE_SETTLE_FACTOR * period if returning else least
             longest = max(least, min(_MAX_SETTLE_FACTOR * period, self.spec.lease_duration_seconds))
@@ -167,6 +173,7 @@ class RingView:
                 # Under a steady stream of joins, leave the planner time for a round before delaying it again.
                 if now >= self.settled_at(extra_periods=1):
                     self.first_join = now
+                    self.joins_began_without_owners = self.ever_owned and not self._has_live_owner()
                 self.last_join = now
                 if after.obj.spec.replaces:
                     self.last_rejoin = now
@@ -201,6 +208,9 @@ class RingView:
                     by_index.pop(before.obj.spec.index, None)
         if after:
             self._add_slice(after, since)
+
+    def _has_live_owner(self) -> bool:
+        return any(uid in self.members for uid in self.owned_counts)
 
     def _owns(self, uid: str, report: Report) -> bool:
         """The slice's name was checked when the report was stored, and it ends in the slice's index."""
