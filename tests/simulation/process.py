@@ -170,8 +170,10 @@ class Process:
                 self._slice_watch.reconnect()
             case actions.ReconnectSliceWatch():
                 self._slice_watch.reconnect()
+            case actions.ResumeSliceWatch():
+                self._slice_watch.resume()
             case actions.ResumeMemberWatch():
-                pass  # A simulated watch has no reconnect delay.
+                pass  # A simulated watch on the Member has no reconnect delay.
             case _ if isinstance(action, ApiRequest):
                 self._send(action)
             case _:

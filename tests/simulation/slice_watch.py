@@ -5,6 +5,7 @@ With a watch on the Member, those stand for its events, and otherwise for the bo
 
 from tests.simulation.simulator import Stream
 from vnodeslice._api.kinds import Member
+from vnodeslice._informer.watch_timing import RECONNECT_POLL_SECONDS
 
 _BOOKMARK = "BOOKMARK"
 
@@ -16,7 +17,7 @@ class SliceWatch:
         self._process, self._sim, self._machine = process, process.sim, process.machine
         self._monitor, self._watches_member = process.machine.slice_watch, bool(action.member_timing)
         self._bookmark_seconds = self._monitor.opening()
-        self._timeout_seconds = action.slice_timing.timeout_seconds
+        self._timing, self._waiting = action.slice_timing, False
         self._replica = self._opening = None
         self._version = 0
         events, listeners = process.plane.watch(action.name)
@@ -28,26 +29,45 @@ class SliceWatch:
         self.reconnect()
         self._send_bookmark()
 
-    def reconnect(self):
-        opening = self._opening = object()
-        self._replica = None
+    def resume(self):
+        if self._waiting:
+            self.reconnect()
+
+    def _close(self, *, waiting):
+        self._opening, self._replica, self._waiting = object(), None, waiting
         self._monitor.closed()
+        return self._opening
+
+    def _reconnect_when_allowed(self):
+        if self._timing.may_reconnect(self._process.now):
+            self.reconnect()
+            return
+        opening = self._close(waiting=True)
+
+        def poll():
+            if opening is self._opening and self.stream.open:
+                self._reconnect_when_allowed()
+
+        self._sim.after(RECONNECT_POLL_SECONDS, self._process.loop, poll)
+
+    def reconnect(self):
+        opening = self._close(waiting=False)
 
         def opened(replica):
             if opening is not self._opening or not self.stream.open:
                 return
             if isinstance(replica, Exception):
-                self.reconnect()
+                self._reconnect_when_allowed()
                 return
             self._replica = replica
             self._monitor.progressed(self._version, self._process.now)
             self.stream.notify()
-            seconds = self._timeout_seconds * self._sim.between(0.7, 1.3)
+            seconds = self._timing.timeout_seconds * self._sim.between(0.7, 1.3)
             self._sim.after(seconds, self._process.loop, timed_out)
 
         def timed_out():
             if opening is self._opening and self.stream.open and not self._replica.lost:
-                self.reconnect()
+                self._reconnect_when_allowed()
 
         self._process.hedged(
             lambda replica, answer: self._sim.send(answer, replica), opened, keeps_connection=True

@@ -19,7 +19,7 @@ from vnodeslice._informer.listing import Listing, Purpose
 from vnodeslice._informer.probes import Probe
 from vnodeslice._informer.shard_selector import shard_selector
 from vnodeslice._informer.store import InformerStore
-from vnodeslice._informer.watch_timing import ReconnectDelay, WatchTiming
+from vnodeslice._informer.watch_timing import RECONNECT_POLL_SECONDS, ReconnectDelay, WatchTiming
 from vnodeslice._kube.backoff import backoff, retry_after
 from vnodeslice._kube.connection import Transport
 from vnodeslice._kube.errors import ApiError, ConfigurationError, Unreachable, printable
@@ -177,6 +177,9 @@ class Reflector:
             self._waiting_to_reconnect = True
             try:
                 await asyncio.sleep(delay)
+                while not self._timing.may_reconnect(_clock.now()):
+                    self.connected = False
+                    await asyncio.sleep(RECONNECT_POLL_SECONDS)
             finally:
                 self._waiting_to_reconnect = False
 

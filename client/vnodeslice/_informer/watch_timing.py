@@ -1,16 +1,20 @@
 """How long a watch lasts, and how long it waits before it reconnects."""
 
 import math
+from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
 _STABLE_SECONDS = 10.0
+_FIRST_SHARES, _LATER_SHARES = (1 / 3, 1.0), (0.0, 0.25)
+RECONNECT_POLL_SECONDS = 1.0
 
 
 class WatchTiming(NamedTuple):
     timeout_seconds: float
     max_reconnect_delay: float = 0.0
     relist: bool = False  # Whether a watch that ends is followed by a new list instead of being resumed.
+    may_reconnect: Callable[[float], bool] = lambda now: True  # A watch that has ended waits for this.
 
 
 class ReconnectDelay:
@@ -37,4 +41,5 @@ class ReconnectDelay:
         self._opened_at, self._delayed = math.inf, now - began < timeout - 2.0
         if not self._delayed:
             return 0.0
-        return self._longest * (self._rng.uniform(0, 0.25) if recently_delayed else self._rng.uniform(0.5, 1))
+        least, most = _LATER_SHARES if recently_delayed else _FIRST_SHARES
+        return self._longest * self._rng.uniform(least, most)

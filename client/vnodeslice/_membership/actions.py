@@ -104,6 +104,10 @@ class ReconnectSliceWatch:
     """Resume the watch on the member's slices on a new connection, because it is behind or dead."""
 
 
+class ResumeSliceWatch:
+    """If the watch on the member's slices is waiting to reconnect, reconnect it now."""
+
+
 class ResumeMemberWatch:
     """If the watch on the Member is waiting to reconnect, reconnect it now."""
 
@@ -170,7 +174,9 @@ class Retrying:
     message: str
 
 
-WatchAction = StartWatches | ReconnectWatches | ReconnectSliceWatch | ResumeMemberWatch | StopWatches
+WatchAction = (
+    StartWatches | ReconnectWatches | ReconnectSliceWatch | ResumeSliceWatch | ResumeMemberWatch | StopWatches
+)
 Notification = (
     SliceOpened | MoveDeferred | SliceClosed | SliceReleased | StateChanged | AskedToLeave | Retrying
 )

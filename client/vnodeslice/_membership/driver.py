@@ -118,6 +118,8 @@ class MemberDriver:
                     reflector.reconnect()
             case actions.ReconnectSliceWatch():
                 self.watches[0].reconnect()
+            case actions.ResumeSliceWatch():
+                self.watches[0].skip_reconnect_delay()
             case actions.ResumeMemberWatch():
                 self.watches[1].skip_reconnect_delay()
             case actions.StopWatches():

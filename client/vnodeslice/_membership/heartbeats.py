@@ -31,6 +31,7 @@ _SUSPENDED_POLL_SECONDS = 0.1
 _HEALTH_SECONDS = 8.0
 _REPEAT_RECOVERY_SECONDS = 30.0
 _BARE_HEDGE_FRACTION = 0.25  # With less of the lease left before work stops, a hedge carries no reports.
+_OUTAGE_FRACTION = 0.25
 _LEASES_BETWEEN_RECONNECTS = 2
 _INTERVALS_OF_PATIENCE = 5
 _MAX_TIMEOUT_SECONDS = 50.0  # kube-apiserver ends any request after a minute.
@@ -166,7 +167,8 @@ class HeartbeatScheduler:
             self._failed(attempt, outcome, now)
             return None
         lease, call, seconds = self.lease, attempt.call, now - attempt.sent_at
-        after_outage = self.failures > 0 and now - lease.sent_at > lease.duration / 2
+        overdue = now - lease.sent_at - renewal_interval(lease.duration, self._wanted_interval)
+        after_outage = self.failures > 0 and overdue > lease.duration * _OUTAGE_FRACTION
         if call is self._call:
             self.hedging.answered(call, attempt.sent_at, now, by_hedge=attempt.is_hedge)
             self._needless += (each for each in self._unanswered if each.sent_at > attempt.sent_at)

@@ -55,6 +55,7 @@ from vnodeslice._membership.watch_monitor import WatchMonitor, sends_bookmarks
 
 LEAVE_CALLED = "the program asked for that"
 WATCH_RETRY_SECONDS = 10.0  # Even with a short warm timeout, a failing watch gets this long to recover.
+_DELAYS_TO_RECONNECT = 1.25  # The first delay is followed by shorter ones.
 _RING_REFRESH_SECONDS = 5.0
 _FIRST_SLICES_SECONDS = 5.0
 _DELETE_RETRY_SECONDS = 0.5
@@ -145,7 +146,7 @@ class MemberStateMachine:
         if now - self._advanced_at >= timeout:
             hint = "Look for a blocking call in an async handler"
             return f"the event loop has been blocked for {timeout} s. {hint}"
-        if now - self._slice_watch_failing_since >= timeout + WATCH_RETRY_SECONDS:
+        if now - self._slice_watch_failing_since - self._reconnect_delay >= timeout + WATCH_RETRY_SECONDS:
             return f"the watch on this member's slices has failed for over {timeout} s"
         return ""
 
@@ -157,8 +158,17 @@ class MemberStateMachine:
 
     def slice_watch_overdue(self, now: float) -> float:
         """For how long the watch on the member's slices has failed, not counting its delays to reconnect."""
-        delay = slice_watch_timing(self.slices.spec, self.gate.lease.duration).max_reconnect_delay
-        return now - self._slice_watch_failing_since - 2 * delay if self.registered else -math.inf
+        failing_for = now - self._slice_watch_failing_since
+        return failing_for - _DELAYS_TO_RECONNECT * self._reconnect_delay if self.registered else -math.inf
+
+    def may_reconnect_slice_watch(self, now: float) -> bool:
+        """Heartbeats go first. After an outage they usually show that the watch is obsolete."""
+        return not self.slice_watch.heartbeat_is_overdue(now) or bool(self.why_suspend_heartbeats(now))
+
+    @property
+    def _reconnect_delay(self) -> float:
+        watches = self._watches
+        return watches.slice_timing.max_reconnect_delay if watches else 0.0
 
     # The owner of the member and the clock cause these events.
 
@@ -262,6 +272,8 @@ class MemberStateMachine:
             self._start_watches(bookmarks=sends_bookmarks(answer.status))
         elif answer.after_outage:
             self._actions.append(actions.ReconnectWatches())
+        elif self.slice_watch.misses_changes():
+            self._actions.append(actions.ResumeSliceWatch())
         if answer.status.phase == "Leaving":
             self.leave(now, why=self._why_deleted(answer.status.reason))
 
@@ -325,9 +337,10 @@ class MemberStateMachine:
 
     def _start_watches(self, *, bookmarks: bool) -> None:
         spec, lease = self.slices.spec, self.gate.lease.duration
+        timing = slice_watch_timing(spec, lease, bookmarks=bookmarks)
         self._watches = actions.StartWatches(
             self.member.name,
-            slice_watch_timing(spec, lease, bookmarks=bookmarks),
+            timing._replace(may_reconnect=self.may_reconnect_slice_watch),
             silence_seconds(spec, lease) if bookmarks else math.inf,
             None if bookmarks else member_watch_timing(spec, lease),
             self._created_version,

@@ -37,6 +37,7 @@ class WatchMonitor:
         self._server_sends_bookmarks = False
         self._position = self._wanted_position = 0
         self._overdue_at = self._restart_at = math.inf  # Both are infinite while no watch is open.
+        self._answer_overdue_at = math.inf
         self._restarts = 0  # This counts the restarts since a watch last delivered anything.
 
     def opening(self) -> float:
@@ -63,12 +64,21 @@ class WatchMonitor:
     def heartbeat_answered(self, answer: Renewed, now: float) -> None:
         self._server_sends_bookmarks = sends_bookmarks(answer.status)
         self._next_period = bookmark_seconds(self._lease_duration, answer.status.interval_milliseconds / 1000)
-        if not (self._server_sends_bookmarks and answer.prompt and self._overdue_at < math.inf):
+        self._answer_overdue_at = now + self._next_period + 2 * self._grace
+        if not self._server_sends_bookmarks:
             return
         self._wanted_position = int(answer.status.slices_resource_version)
-        if self.is_behind() or self.is_dead(answer.sent_at):
+        is_open = self._overdue_at < math.inf
+        if is_open and answer.prompt and (self.is_behind() or self.is_dead(answer.sent_at)):
             # The event may be on its way, or may be waiting for this member's event loop.
             self._restart_at = min(self._restart_at, now + self._grace * 2**self._restarts)
+
+    def heartbeat_is_overdue(self, now: float) -> bool:
+        return now >= self._answer_overdue_at
+
+    def misses_changes(self) -> bool:
+        """Whether no watch is open, although the last heartbeat has named a change."""
+        return self._overdue_at == math.inf and self.is_behind()
 
     def is_behind(self) -> bool:
         return self._position < self._wanted_position

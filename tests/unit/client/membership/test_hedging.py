@@ -245,3 +245,14 @@ def test_other_requests_are_hedged_soon_only_while_heartbeats_are_answered_promp
     assert gap(8) == 2.5
     hedging.registration_ended()
     assert gap(9) == 1
+
+
+@pytest.mark.parametrize(("interval", "outages"), [(0, [5.5, 7]), (4_000, [7])])
+def test_a_failure_is_an_outage_only_if_the_renewal_comes_a_quarter_of_a_lease_late(interval, outages):
+    def is_outage(answered_at):
+        scheduler, status = scheduler_at_0(), replace(RENEWED, interval_milliseconds=interval)
+        scheduler.finish(scheduler.begin(0), status, 0)
+        scheduler.finish(scheduler.begin(4), Unreachable(), 4)
+        return scheduler.finish(scheduler.begin(answered_at), status, answered_at).after_outage
+
+    assert list(filter(is_outage, [4.5, 5.5, 7])) == outages

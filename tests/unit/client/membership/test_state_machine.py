@@ -276,6 +276,31 @@ def test_a_silent_slice_watch_causes_a_heartbeat_at_once_and_is_then_reconnected
     assert of(actions.ReconnectSliceWatch, step(machine, machine.wake_at(2.6)))
 
 
+def test_a_closed_slice_watch_is_resumed_when_a_heartbeat_names_a_change():
+    machine, _ = active()
+    machine.slice_watch.progressed(5, 0)
+    machine.slice_watch.closed()
+    for version, resumed in (("5", 0), ("6", 1)):
+        machine.heartbeat_answered(Renewed("me", replace(CURRENT, slices_resource_version=version), False), 1)
+        assert len(of(actions.ResumeSliceWatch, step(machine, 1))) == resumed
+
+
+def test_a_slice_watch_does_not_reconnect_while_heartbeats_are_overdue_unless_they_wait_for_it():
+    machine, _ = active(warm_timeout_seconds=7)
+    machine.slice_watch_changed(1, healthy=False)
+    allowed = []
+    for now in (3, 4, 17.9, 18):
+        step(machine, now)
+        allowed.append(machine.may_reconnect_slice_watch(now))
+    assert allowed == [True, False, False, True]
+
+
+def test_a_late_answer_lets_the_slice_watch_reconnect():
+    machine, _ = active()
+    machine.heartbeat_answered(Renewed("me", CURRENT, False, sent_at=2.5), 8)
+    assert machine.may_reconnect_slice_watch(8)
+
+
 def test_heartbeats_are_suspended_once_the_event_loop_has_stalled_for_the_warm_timeout():
     machine, _ = active(warm_timeout_seconds=7)
     step(machine, 1)
