@@ -78,7 +78,7 @@ chaos: install
 
 bench: install
 	$(BIN)/python benchmarks/busy_takeover.py
-	$(BIN)/python benchmarks/client_cpu.py
+	$(BIN)/python -m benchmarks.client_cpu
 	$(BIN)/python benchmarks/client_events.py
 	$(BIN)/python benchmarks/client_ring.py
 	$(BIN)/python benchmarks/etcd_transport.py

@@ -1,6 +1,6 @@
-"""The CPU that a changed object costs a Controller, beside plain kopf with the same handler in the same run.
+"""The CPU that a changed object costs a Controller, beside the last release and plain kopf in the same run.
 
-Both run throughout, on 2 KB ConfigMaps in namespaces of their own, and their objects are changed in turn.
+All run throughout, on 2 KB ConfigMaps in namespaces of their own, and their objects are changed in turn.
 In a burst the process is stopped while the changes are made, so it finds them waiting, as a busy one would.
 Otherwise each change wakes it.
 """
@@ -15,8 +15,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from kopf_adapter import Bench, Trial
-
+from benchmarks.kopf_adapter import Bench, Trial
+from tests.compatibility.releases import RELEASES, SourceTree, extract
 from vnodeslice_tools.cluster import Cluster
 from vnodeslice_tools.fleet.replicas import Replica
 from vnodeslice_tools.sandbox import Sandbox
@@ -55,23 +55,29 @@ def measure(replicas: dict[Trial, Replica], *, burst: bool) -> list[float]:
     return costs
 
 
-def compare(bench: Bench, workload: str, options: argparse.Namespace) -> None:
+def compare(bench: Bench, workload: str, release: SourceTree, options: argparse.Namespace) -> None:
     with ExitStack() as stack:
-        ours = stack.enter_context(bench.trial(workload, options.objects, leaseDurationSeconds=LEASE_SECONDS))
-        replicas = {ours: ours.fleet.launch("ours", CONTROLLER, ours.namespace, workload)}
+        replicas = {}
+        for variables in ({}, {"PYTHONPATH": release.pythonpath}):
+            ours = stack.enter_context(
+                bench.trial(workload, options.objects, leaseDurationSeconds=LEASE_SECONDS)
+            )
+            replicas[ours] = ours.fleet.launch("ours", CONTROLLER, ours.namespace, workload, **variables)
         for peer in PEERS[workload].values():
             theirs = stack.enter_context(bench.trial(peer, options.objects))
             replicas[theirs] = theirs.launch("kopf", sharded=False)
-        for trial in replicas:
-            trial.settle(sharded=trial is ours)
+        for trial, replica in replicas.items():
+            trial.settle(sharded=replica.identity == "ours")
+        release.assert_imported_by(replicas[ours].process.pid)
         time.sleep(KOPF_IDLE_SECONDS)
         for arrival in options.arrival or ARRIVALS:
             rounds = [measure(replicas, burst=arrival == "burst") for _ in range(options.rounds)]
-            controller, *peers = zip(*rounds, strict=True)
+            controller, released, *peers = zip(*rounds, strict=True)
             for handler, kopf in zip(PEERS[workload], peers, strict=True):
                 ratios = sorted(map(operator.truediv, kopf, controller))
                 print(
-                    f"| {workload} | {arrival} | {statistics.median(controller):.3f} ms | {handler} "
+                    f"| {workload} | {arrival} | {statistics.median(controller):.3f} ms "
+                    f"| {statistics.median(released):.3f} ms | {handler} "
                     f"| {statistics.median(kopf):.2f} ms | {statistics.median(ratios):.1f} "
                     f"({ratios[0]:.1f} to {ratios[-1]:.1f}) | {os.getloadavg()[0]:.1f} |",
                     flush=True,
@@ -90,13 +96,11 @@ def main() -> None:
         Sandbox.up(Path(folder) / "sandbox", end_with_caller=True) as sandbox,
         Cluster(sandbox.kubeconfig) as cluster,
     ):
-        bench = Bench(sandbox, cluster)
-        print(
-            "| handler | changes | Controller | kopf's handler | kopf | ratio, and its range | load average |"
-        )
-        print("|---" * 7 + "|")
+        bench, release = Bench(sandbox, cluster), extract(RELEASES[-1], Path(folder))
+        print("| handler | changes | Controller | released | kopf's handler | kopf | ratio | load average |")
+        print("|---" * 8 + "|")
         for workload in options.only or PEERS:
-            compare(bench, workload, options)
+            compare(bench, workload, release, options)
 
 
 if __name__ == "__main__":

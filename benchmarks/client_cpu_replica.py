@@ -3,8 +3,12 @@
 import os
 import sys
 import time
+from typing import TYPE_CHECKING
 
-from vnodeslice import BlockingRequest, Controller, Request
+from vnodeslice import Controller, Request
+
+if TYPE_CHECKING:  # Version 0.1.0 runs this too.
+    from vnodeslice import BlockingRequest
 
 namespace, workload = sys.argv[1:]
 records = os.open("ours.jsonl", os.O_WRONLY | os.O_APPEND)
@@ -24,7 +28,7 @@ async def on_the_loop(request: Request) -> None:
         await request.patch(patch)
 
 
-def on_a_thread(request: BlockingRequest) -> None:
+def on_a_thread(request: "BlockingRequest") -> None:
     if patch := work(request):
         request.patch(patch)
 
