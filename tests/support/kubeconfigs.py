@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from vnodeslice._kube.connection import Connection
 from vnodeslice_certs import KeyPair, issue
+from vnodeslice_tools.sandbox._binaries import find_programs
 
 V1 = "client.authentication.k8s.io/v1"
 BETA = "client.authentication.k8s.io/v1beta1"
@@ -55,7 +56,8 @@ def jwt(expiry):
 
 
 async def kubectl(kubeconfig, *args):
-    command = ["kubectl", f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig.parent / 'cache'}", *args]
+    program = find_programs(["kubectl"], None, None, print)["kubectl"]
+    command = [program, f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig.parent / 'cache'}", *args]
     return await asyncio.to_thread(
         subprocess.run, command, input="", capture_output=True, text=True, timeout=60, check=False
     )
