@@ -1,10 +1,11 @@
-# 10,000 members of the largest ring call two replicas directly over mTLS. Then the planner's replica restarts.
+# 5,000 members of the largest ring call two replicas directly over mTLS. Then the planner's replica restarts.
+# With OpenSSL 3.5 or later, whose handshakes cost less, two cores also carry `--scale 2`.
 route: direct
 replicas: 2
 phases:
   - name: joining
     slices: 65,536
-    members: 10,000
+    members: 5,000
     lease: 60s
     settle: 0
     hold: 20s

@@ -2,7 +2,7 @@
 # raises one field until it misses an objective. The steps are sized for two cores. Later phases inherit the
 # fields that a phase sets, but not the field that it raises.
 phases:
-  # Members and their heartbeat rate. A member sends four heartbeats per lease duration.
+  # Members and their heartbeat rate. A member sends up to four heartbeats per lease duration.
   - {name: members at 4 s, lease: 4, slices: 1536, settle: 0, hold: 5s, against: lease,
      raise: {members: [200, 300, 450, 700, 1000]}}
   - {name: members at 10 s, lease: 10, slices: 3072, hold: 10s, against: lease,
