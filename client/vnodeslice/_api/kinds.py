@@ -88,7 +88,7 @@ class RingSpec(Model, frozen=True, kw_only=True):
             ge=0,
             le=3600,
             description="Joins this close together are planned once, and held at most five times as long. "
-            "Tripled once the ring has lost every owner. Failover never waits.",
+            "A ring that has lost every owner waits three to five times as long. Failover never waits.",
         ),
     ] = defaulted(1)
     max_slices_per_member: Annotated[
