@@ -396,7 +396,7 @@ class SliceStatus(Model, frozen=True, kw_only=True):
         CrashLoop | None, Meta(description="Set while it is suspected of making its owners crash.")
     ] = None
     last_identity: Annotated[
-        str, Meta(description="The identity of its previous owner, which the planner prefers.")
+        str, Meta(description="The identity that last worked on it before, which the planner prefers.")
     ] = ""
     last_transition_time: Annotated[
         Time | None, Meta(description="When its phase or owner last changed. For people only.")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from vnodeslice._api.kinds import CrashLoop, SliceStatus
+from vnodeslice_server.balancer.plan.failovers import ALREADY_DEAD_SHARE_OF_LEASE
 from vnodeslice_server.balancer.plan.phases import MemberEntry, SliceEntry, is_active
 
 DEATHS_TO_SUSPECT = 3
@@ -22,8 +23,6 @@ FAILED_TRIALS_TO_HOLD_BACK = 2
 FIRST_DELAY_SECONDS = 120
 MAX_DELAY_SECONDS = 3_600
 TRIAL_MARGIN_SECONDS = 5
-_ALREADY_DEAD_SHARE_OF_LEASE = 0.7
-"""A live member renews after a quarter of its lease, so one that expires sooner was dead at the grant."""
 _REMEMBERED_SECONDS = 7_200
 _MAX_REMEMBERED = 16_384
 
@@ -87,7 +86,7 @@ class Deaths:
         held_for = {
             index: now - granted_at
             for index, granted_at in self._granted_at.get(uid, {}).items()
-            if now - granted_at >= _ALREADY_DEAD_SHARE_OF_LEASE * lease
+            if now - granted_at >= ALREADY_DEAD_SHARE_OF_LEASE * lease
         }
         if not held_for:
             return

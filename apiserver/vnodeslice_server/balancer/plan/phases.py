@@ -80,8 +80,11 @@ def grant_pending(vslice: SliceEntry, successor: MemberEntry, as_of: AsOf) -> Gu
     return _end_epoch(vslice, successor, as_of)
 
 
-def take_over(vslice: SliceEntry, owner: Holder, successor: MemberEntry | None, as_of: AsOf) -> GuardedWrite:
-    return _end_epoch(vslice, successor, as_of, *owner_is_gone(vslice, owner))
+def take_over(
+    vslice: SliceEntry, owner: Holder, successor: MemberEntry | None, as_of: AsOf, *, served: bool = True
+) -> GuardedWrite:
+    """An owner that has not `served` the slice does not become its `lastIdentity`."""
+    return _end_epoch(vslice, successor, as_of, *owner_is_gone(vslice, owner), served=served)
 
 
 def withhold(vslice: SliceEntry, owner: Holder, record: CrashLoop, as_of: AsOf) -> GuardedWrite:
@@ -193,11 +196,12 @@ def _end_epoch(
     as_of: AsOf,
     *guards: Guard,
     record: CrashLoop | None = None,
+    served: bool = True,
 ) -> GuardedWrite:
     status = vslice.obj.status
     if status.crash_loop and not record:  # A trial that ends without a verdict proves nothing.
         successor, record = None, replace(status.crash_loop, state="Suspected")
-    last_identity = status.owner.identity if status.owner else status.last_identity
+    last_identity = status.owner.identity if status.owner and served else status.last_identity
     if successor is None:
         return _with_status(
             vslice,

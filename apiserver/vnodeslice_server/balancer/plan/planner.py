@@ -250,7 +250,8 @@ class _PlanBuilder:
         if owner is None:
             return phases.grant_pending(vslice, member, self._as_of) if member else None
         if not self._view.live_member(owner):
-            return phases.take_over(vslice, owner, member, self._as_of)
+            served = self._view.failovers.was_served(vslice.obj.spec.index)
+            return phases.take_over(vslice, owner, member, self._as_of, served=served)
         if member is None:
             return phases.drain(vslice, self._as_of)
         if phases.is_holder(member, owner):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from vnodeslice._api.kinds import RETRY_ANNOTATION, Holder, Report, RingSpec, SliceStatus
 from vnodeslice_server.balancer.plan.costs import CostTable
 from vnodeslice_server.balancer.plan.deaths import Deaths
+from vnodeslice_server.balancer.plan.failovers import Failovers
 from vnodeslice_server.balancer.plan.health import HealthIndex, Problems
 from vnodeslice_server.balancer.plan.phases import MemberEntry, RingEntry, SliceEntry, is_active, is_of_epoch
 
@@ -70,6 +71,7 @@ class RingView:
     to_retry: dict[int, SliceEntry] = field(default_factory=dict)
     """The slices that have the retry annotation."""
     deaths: Deaths = field(default_factory=Deaths)
+    failovers: Failovers = field(default_factory=Failovers)
     called_off_at: dict[int, float] = field(default_factory=dict)
     """When each slice last returned from Draining to Active in its current epoch."""
     busy: dict[int, None] = field(default_factory=dict)
@@ -166,6 +168,8 @@ class RingView:
             self._record_stop_deadline(before, now)
             self.health.member_changed(before.obj, None, now)
             self.deaths.member_removed(before, self.slices, now)
+            owned = self.active_slices.get(before.obj.metadata.uid, ())
+            self.failovers.owner_expired(owned, before.obj.status.lease_duration_seconds, now)
             before = None
         if after:
             uid = after.obj.metadata.uid
@@ -195,6 +199,7 @@ class RingView:
         since = now
         self._track_crash_loop(before, after, now)
         if before:
+            self._track_failover(before, after, now)
             began = self.moving_since.get(before.obj.spec.index, now)
             self._remove_slice(before)
             if after and _handoff_state(after.obj.status) == _handoff_state(before.obj.status):
@@ -238,6 +243,12 @@ class RingView:
                 self.recorded_at.pop(index, None)
             elif old is None or old.crash_loop != new.crash_loop:
                 self.recorded_at[index] = now
+
+    def _track_failover(self, before: SliceEntry, after: SliceEntry | None, now: float) -> None:
+        old, new = before.obj.status.owner, after.obj.status.owner if after else None
+        if old != new:
+            failover = bool(old and new and not self.live_member(old))
+            self.failovers.owner_changed(before.obj.spec.index, now, failover=failover)
 
     def _record_stop_deadline(self, member: MemberEntry, now: float) -> None:
         for uid in list(takewhile(lambda uid: self.stop_deadlines[uid] <= now, self.stop_deadlines)):

@@ -1,5 +1,7 @@
 """How long a ring that has lost every owner waits before it grants its slices."""
 
+import pytest
+
 from tests.support.model_ring import LEASE, balanced
 
 
@@ -68,3 +70,17 @@ def test_a_stream_of_survivors_keeps_the_absent_ones_slices_waiting_for_at_most_
         rejoin(name)
         model.step(1)
     assert None not in model.counts()
+
+
+@pytest.mark.parametrize(("gap", "after_one"), [(0.5, {"d2": 2, None: 6}), (LEASE, {"d2": 8})])
+def test_slices_do_not_return_to_an_owner_that_was_already_dead_when_they_failed_over(gap, after_one):
+    model = balanced(*"abcd", slices=8)
+    model.step(60)
+    uid = model.member("d").obj.metadata.uid
+    for name in "abcd":
+        model.expire(name)
+        model.step()
+        model.step(gap)
+    model.join("d2", identity="d", replaces=uid)
+    model.step()
+    assert model.counts() == after_one
