@@ -81,9 +81,12 @@ class ObjectBudgets:
         for collection in self._cache:
             for entry in collection:
                 self._count(None, entry, now)
-        for key in before.keys() & self._places.keys():  # Members may have expired while etcd was away.
+        for ring in self._cache[RINGS.stored]:  # Members may have expired while etcd or the server was away.
+            key = ring.obj.metadata.namespace, ring.obj.metadata.name
+            known = before.get(key, _Places())
+            held = max(ring.obj.status.members, known.members + len(known.vacancies))
             with self._changing(key) as places:
-                for _ in range(before[key].members + len(before[key].vacancies) - places.members):
+                for _ in range(held - places.members):
                     self._vacate(key, places, now)
 
     def observe(self, event: CacheEvent[Any]) -> None:

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.model_ring import ModelRing
-from vnodeslice._api.kinds import Member, MemberSpec, Ring, RingSpec, Watches
+from vnodeslice._api.kinds import Member, MemberSpec, Ring, RingSpec, RingStatus, Watches
 from vnodeslice._api.meta import ManagedFieldsEntry, ObjectMeta
 from vnodeslice_server.machinery.errors import StatusError
 from vnodeslice_server.registry.budgets import Budgets, Limit, Limits
@@ -156,3 +156,16 @@ def test_a_large_ring_above_the_budget_can_be_steered_and_shrunk():
     assert replica.write(with_metadata(model.ring.obj, labels={"a": "b"}), model.ring)
     assert replica.write(with_metadata(model.ring.obj, annotations={}), model.ring) is None
     assert replica.budgets.object_bytes.total == 0
+
+
+def test_members_that_expired_while_the_server_was_down_return_although_the_budget_is_now_lower():
+    replica = Replica("abc", members=Limit(namespace=1, server=1))
+    stored = replica.model.ring
+    replica.model.commit(stored.replaced_by(replace(stored.obj, status=RingStatus(members=3))))
+    for name in "abc":
+        replica.remove(name)
+    replica.model.cache.observers.remove(replica.objects)
+    replica.objects = ObjectBudgets(replica.model.cache, replica.budgets)
+    replica.objects.restart(replica.model.now)
+    replica.model.cache.observers.append(replica.objects)
+    assert [replica.write(member(name)) is None for name in "defg"] == [True, True, True, False]
