@@ -38,6 +38,7 @@ class HealthMonitor:
         self._machine = machine
         self._barrier = machine.slices.barrier
         self._assessed_at = -math.inf
+        self._outage = math.inf, math.inf  # Between these times, no heartbeat was answered.
         self._blocked = math.inf, ""
         machine.report_health = self.report
 
@@ -64,12 +65,14 @@ class HealthMonitor:
         if now - self._assessed_at < _ASSESS_SECONDS:
             return
         machine = self._machine
+        if not machine.registered or machine.slice_watch.heartbeat_is_overdue(now):
+            self._outage = machine.slice_watch.answered_at, now
         # A slice is released at the warm timeout, and its next owner counts from the start again.
         grace = min(GRACE_SECONDS, machine.slices.spec.warm_timeout_seconds / 2)
         unopened = dict(self._barrier.lagging(now - grace))
         failing = self.failing_keys(now)
         listed = list(islice(failing, MAX_LISTED_PROBLEMS))
-        slice_watch_failing = machine.slice_watch_overdue(now) >= GRACE_SECONDS
+        slice_watch_failing = self._has_lasted(now - machine.slice_watch_overdue(now), now)
         waits = [queue.longest_wait(now) for queue in self.queues.values()]
         health = MemberHealth(
             stalled="the watch on its slices is failing" if slice_watch_failing else "",
@@ -95,7 +98,7 @@ class HealthMonitor:
         yield from self.failing_singletons(now)
         # An informer that was added later leaves no key without a worker, but its readers get stale objects.
         for store in self._barrier.stores:
-            if not store.status.needed and store.has_listed and (error := _lasting_error(store, now)):
+            if not store.status.needed and store.has_listed and (error := self._lasting_error(store, now)):
                 yield FailingKey(key=store.status.name, controller="informer", error=error)
         for name, queue in self.queues.items():
             for item in queue.failing(now):
@@ -103,13 +106,17 @@ class HealthMonitor:
 
     def _failing_watches(self, now: float) -> Iterator[FailingWatch]:
         for store in (*self._barrier.stores, *self.dependency_watches()):
-            if store.status.needed and (error := _lasting_error(store, now)):
+            if store.status.needed and (error := self._lasting_error(store, now)):
                 yield FailingWatch(resource=store.status.name, error=error)
 
+    def _lasting_error(self, store: InformerStore, now: float) -> str:
+        failure = store.status.failure
+        return failure.message[:MAX_TEXT_LENGTH] if failure and self._has_lasted(failure.since, now) else ""
 
-def _lasting_error(store: InformerStore, now: float) -> str:
-    failure = store.status.failure
-    return failure.message[:MAX_TEXT_LENGTH] if failure and now - failure.since >= GRACE_SECONDS else ""
+    def _has_lasted(self, since: float, now: float) -> bool:
+        """An outage breaks every watch. A report of that would arrive only when it no longer holds."""
+        began, ended = self._outage
+        return now - (ended if began <= since <= ended else since) >= GRACE_SECONDS
 
 
 def _cause(store: InformerStore) -> str:

@@ -37,7 +37,7 @@ class WatchMonitor:
         self._server_sends_bookmarks = False
         self._position = self._wanted_position = 0
         self._overdue_at = self._restart_at = math.inf  # Both are infinite while no watch is open.
-        self._answer_overdue_at = math.inf
+        self.answered_at = self._answer_overdue_at = math.inf  # These are about the latest heartbeat.
         self._restarts = 0  # This counts the restarts since a watch last delivered anything.
 
     def opening(self) -> float:
@@ -64,7 +64,7 @@ class WatchMonitor:
     def heartbeat_answered(self, answer: Renewed, now: float) -> None:
         self._server_sends_bookmarks = sends_bookmarks(answer.status)
         self._next_period = bookmark_seconds(self._lease_duration, answer.status.interval_milliseconds / 1000)
-        self._answer_overdue_at = now + self._next_period + 2 * self._grace
+        self.answered_at, self._answer_overdue_at = now, now + self._next_period + 2 * self._grace
         if not self._server_sends_bookmarks:
             return
         self._wanted_position = int(answer.status.slices_resource_version)

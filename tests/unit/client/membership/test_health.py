@@ -2,11 +2,14 @@
 
 from random import Random
 
+import pytest
+
 from tests.support.slices import ME, RENEWED, A, entry, lease, ring, run_list, vslice
 from vnodeslice._api.kinds import MemberHealth, MemberSpec, Watches
 from vnodeslice._informer.store import InformerStore
+from vnodeslice._membership.actions import State
 from vnodeslice._membership.health import HealthMonitor
-from vnodeslice._membership.heartbeats import Attempt, HeartbeatScheduler
+from vnodeslice._membership.heartbeats import Attempt, HeartbeatScheduler, Renewed
 from vnodeslice._membership.state_machine import MemberConfig, MemberStateMachine
 from vnodeslice._membership.work_queue import WorkQueue
 
@@ -58,6 +61,19 @@ def test_a_failing_watch_leaves_keys_without_a_worker_only_if_they_depend_on_it(
     assert (member.at(10), member.at(11).failing_watches[0].error) == (MemberHealth(), "error at 5")
     member.store.status.needed = False
     assert (member.at(12).failing_watches, member.at(12).failing[0].controller) == ([], "informer")
+
+
+@pytest.mark.parametrize(("broken_at", "reported_at"), [(2, 30), (0.5, 20)])
+def test_a_watch_that_an_outage_has_broken_gets_ten_seconds_from_its_end(broken_at, reported_at):
+    member, answer = Watched(), Renewed("me", RENEWED, after_outage=True)
+    member.machine.state = State.ACTIVE
+    member.machine.slice_watch.heartbeat_answered(answer, 1)
+    member.store.status.failed("watch", "refused", broken_at)
+    for now in range(20, 40):
+        if member.at(now).failing_watches:
+            break
+        member.machine.slice_watch.heartbeat_answered(answer, now)
+    assert now == reported_at
 
 
 def test_a_key_is_failing_after_three_failures_over_five_seconds_until_it_succeeds():
