@@ -8,13 +8,14 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import NamedTuple
 
 from vnodeslice import _clock
+from vnodeslice._api.kinds import BUDGET_EXCEEDED
 from vnodeslice._informer.cache import Version
 from vnodeslice._informer.codec import Placement, WatchEvent, decode_event, decode_page
 from vnodeslice._informer.listing import Listing, Purpose
 from vnodeslice._informer.shard_selector import cover, shard_selector
 from vnodeslice._informer.store import InformerStore
 from vnodeslice._kube.connection import JSON, LineStream, Params, Transport
-from vnodeslice._kube.errors import ApiError, Unreachable, parse_error
+from vnodeslice._kube.errors import ApiError, Unreachable, first_cause, parse_error
 
 log = logging.getLogger("vnodeslice")
 
@@ -133,7 +134,8 @@ class CollectionReader:
                     await asyncio.sleep(0)
         except ApiError as error:
             # kube-apiserver answers 422 without the feature, and 500 or 504 if its etcd is too old for it.
-            if error.code not in (400, 422, 500, 504):
+            # The vnodeslice server has a budget for watches, but none for lists.
+            if error.code not in (400, 422, 500, 504) and first_cause(error) != BUDGET_EXCEEDED:
                 raise
             log.debug("Listing %s by pages: %s", self.target.name, error)
         self._use_watch_list = False

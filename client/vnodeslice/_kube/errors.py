@@ -92,3 +92,11 @@ def parse_error(body: bytes, code: int = 500, retry_after: str | None = None) ->
     return ApiError(
         status.code or code, status.reason, status.message, details=status.details, retry_after=delay
     )
+
+
+def first_cause(outcome: object) -> str:
+    """The reason of the first cause in an ApiError's details, or ""."""
+    match outcome:
+        case ApiError(details={"causes": [{"reason": str(reason)}, *_]}):
+            return reason
+    return ""

@@ -18,7 +18,7 @@ from vnodeslice._api.kinds import (
     Report,
 )
 from vnodeslice._kube.backoff import backoff, retry_after
-from vnodeslice._kube.errors import ApiError, Unreachable
+from vnodeslice._kube.errors import ApiError, Unreachable, first_cause
 from vnodeslice._membership.hedging import MAX_HEDGES, HeartbeatHedging, HedgedCall
 from vnodeslice._membership.lease import Lease, renewal_interval
 
@@ -162,7 +162,7 @@ class HeartbeatScheduler:
             return None
         if _has_code(outcome, 410) or (attempt.spec.stopped and not isinstance(outcome, Exception)):
             self.gone = True
-            return Gone(self.member.uid, _why_deleted(outcome))
+            return Gone(self.member.uid, first_cause(outcome))
         if isinstance(outcome, Exception):
             self._failed(attempt, outcome, now)
             return None
@@ -262,13 +262,6 @@ class HeartbeatScheduler:
         )
         for key, due in self._due.items():
             self._due[key] = min(due, now + _REPEAT_FAILED_SECONDS)
-
-
-def _why_deleted(outcome: object) -> str:
-    match outcome:
-        case ApiError(details={"causes": [{"reason": str(reason)}, *_]}):
-            return reason
-    return ""
 
 
 def _has_code(outcome: object, code: int) -> bool:

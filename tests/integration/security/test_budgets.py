@@ -121,6 +121,16 @@ def test_other_watches_do_not_starve_a_member_and_it_leaves_none_behind(sandbox,
     wait_for(lambda: used(sandbox, "watches", namespace) == 0, "all watches to end")
 
 
+def test_top_shows_a_ring_although_no_watch_is_left(sandbox, api, namespace, path):
+    api.create(f"{path}/rings", ring("web"))
+    with contextlib.ExitStack() as stack:
+        for name in REPLICAS * LIMITS["watches"]:
+            stack.enter_context(stack.enter_context(Api(sandbox, name)).watch(f"{path}/rings"))
+        result = run("top", "web", "--once", "-n", namespace, "--kubeconfig", sandbox.kubeconfig)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert f"{namespace}/web" in result.stdout
+
+
 def test_large_objects_are_refused_past_the_budget(api, path):
     large = {"annotations": {"a": "x" * 100_000}}
     api.create(f"{path}/rings", ring("web", **large))
