@@ -69,7 +69,7 @@ def test_a_direct_run_restarts_a_replica_and_fails_on_a_missed_objective(argumen
 def test_a_freeze_costs_every_lease_and_newcomers_join_during_the_hold(arguments, tmp_path):
     scenario = """replicas: 1\nphases:
     - {slices: 6, members: 3, lease: 2, settle: 0, hold: 0.4, objectives: {leasesLost: any}}
-    - {freeze: replicas, newcomers: 2, hold: 3, objectives: {leasesLost: any}}
+    - {freeze: replicas, newcomers: 9, joinRate: 0.7, hold: 3, objectives: {leasesLost: any}}
     """
     result = run(*arguments(UNTIMED + scenario))
     assert result.returncode == 0, result.stdout + result.stderr

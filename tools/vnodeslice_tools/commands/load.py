@@ -76,9 +76,6 @@ def run(
     if only:
         plan = scenario_parser.only(plan, only)
     plan = scenario_parser.scaled(plan, scale)
-    if check:
-        print_json(plan)
-        return
     sandbox_only = {
         "route: direct": plan.route == "direct",
         "restart": any(p.restart for p in plan.phases),
@@ -91,6 +88,9 @@ def run(
         raise ToolError("--namespace needs an existing cluster; select one with --kubeconfig or --context")
     if namespace is not None and (problems := dns_label_problems(namespace)):
         raise ToolError(f"--namespace {namespace!r}: {problems[0]}")
+    if check:
+        print_json(plan)
+        return
     profiler = find_profiler() if profile else None
     folder = scenario_runner.new_folder(results, plan)
     open_target: scenario_runner.OpenTarget = partial(

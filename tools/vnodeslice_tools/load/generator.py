@@ -188,8 +188,7 @@ class _MemberGenerator(_BaseGenerator):
         self.spawn(run())
 
     async def _offer_newcomers(self, start: float, seconds: float) -> None:
-        state = self.state
-        count = min(state.newcomers, int(state.join_rate * seconds)) if state.join_rate else state.newcomers
+        state, count = self.state, self.state.offered_newcomers(seconds)
         async for number, _ in schedule(start, state.join_rate or math.inf, count, self.share):
             self._join(ring_name(self.setup.label, number % state.rings), None)
 

@@ -97,6 +97,7 @@ class PhaseRunner:
             },
             machine_cores_holding=held.cores_since(reached, MACHINE) if MACHINE in held.cpu_seconds else None,
             members=members,
+            offered_members=state.all_members + state.offered_newcomers(phase.hold),
             connections={
                 name: int(float(found[1]))
                 for name, text in scrapes.items()

@@ -52,6 +52,8 @@ class PhaseResult(Struct, frozen=True, kw_only=True, rename="camel"):
     """The CPU used by everything on the load generator's machine."""
     members: int = 0
     """How many members were registered at the end of the hold."""
+    offered_members: int = 0
+    """How many had tried to join by then."""
     connections: dict[str, int] = {}
     """How many connections each replica had at the end."""
     loop_lag_at_most: float | None

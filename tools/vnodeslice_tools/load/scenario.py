@@ -49,6 +49,10 @@ class DesiredState(Struct, frozen=True, kw_only=True, rename="camel"):
     def all_members(self) -> int:
         return self.rings * self.members
 
+    def offered_newcomers(self, hold: float) -> int:
+        """At `join_rate`, a short hold may end before all newcomers have begun."""
+        return min(self.newcomers, int(self.join_rate * hold)) if self.join_rate else self.newcomers
+
     def value_of(self, field: str) -> float:
         """Look up a field by the name that it has in a scenario file."""
         return float(getattr(self, self.__struct_fields__[self.__struct_encode_fields__.index(field)]))

@@ -235,6 +235,8 @@ def _phase(phase: _Value, default_name: str, state: dict[str, float], objectives
     states = msgspec.convert([state | {raised: value} for value in values] or [state], list[DesiredState])
     for field, why in filter(None, map(_conflict, states)):
         given.get(field, phase.child(field, phase.node)).fail(why)
+    if freeze and not all(each.members for each in states):
+        given["freeze"].fail("needs members")
     return [
         Phase(
             name=given["name"].name() if "name" in given else default_name,

@@ -25,9 +25,8 @@ def describe(phase: PhaseResult) -> str:
         processes.append(["the whole machine", "", f"{phase.machine_cores_holding:.2f}", ""])
     parts = [table(indicators), table(processes)]
     if phase.state.newcomers:
-        offered = phase.state.all_members + phase.state.newcomers
         parts.append(
-            f"Of {offered:,} members, {phase.members:,} were registered and the others were waiting."
+            f"Of {phase.offered_members:,} members that tried to join, {phase.members:,} were registered."
         )
     if phase.connections:
         parts.append(

@@ -67,6 +67,7 @@ def test_sizes(text, size):
         ("phases: [{}]\nreplicas: 0", "2: replicas: must be from 1"),
         ("phases:\n- {}\n- membrs: 1", r"3: phases\[1\].membrs: .* did you mean members\?"),
         ("phases:\n- lease: 5\n  lease: 6", r"3: phases\[0\].lease: is given twice"),
+        ("phases:\n- freeze: etcd", r"2: phases\[0\].freeze: needs members"),
         ("phases:\n- lease: 1", r"2: phases\[0\].lease: must be from 2 to 3,600"),
         ("phases:\n- lease: 2.5s", r"2: phases\[0\].lease: must be a whole number of seconds"),
         ("phases:\n- hold: 1m30", r"2: phases\[0\].hold: must be a duration"),
