@@ -5,11 +5,14 @@ import enum
 import json
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 
 import msgspec
 
 from vnodeslice_tools._text import printable
+
+_SIGNAL_AGAIN_SECONDS = 0.1
 
 
 class Output(enum.StrEnum):
@@ -33,6 +36,12 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+class _Signalled(SystemExit):
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
 @contextlib.contextmanager
 def clean_up_on_signals() -> Iterator[None]:
     """Make SIGTERM and SIGHUP unwind the block like Ctrl-C. Later signals are ignored so cleanup finishes."""
@@ -44,11 +53,23 @@ def clean_up_on_signals() -> Iterator[None]:
     def interrupt(number: int, _frame: object) -> None:
         for each in numbers:
             signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(128 + number)
+        raise _Signalled(number)
 
+    def signal_again(dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised in a finalizer or a weak reference's callback, and carries on."""
+        if not isinstance(dropped.exc_value, _Signalled):
+            previous_hook(dropped)
+            return
+        for each in numbers:
+            signal.signal(each, interrupt)
+        arguments = threading.get_ident(), dropped.exc_value.number
+        threading.Timer(_SIGNAL_AGAIN_SECONDS, signal.pthread_kill, arguments).start()
+
+    previous_hook, sys.unraisablehook = sys.unraisablehook, signal_again
     previous = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield
     finally:
+        sys.unraisablehook = previous_hook
         for number, handler in previous.items():
             signal.signal(number, handler)
