@@ -44,7 +44,7 @@ def run(
     ] = None,
     scale: Annotated[
         float,
-        typer.Option(min=0.001, max=100, help="Multiply the members and newcomers, for another machine."),
+        typer.Option(min=0.001, max=100, help="Multiply the members, newcomers, slices and join rate."),
     ] = 1,
     check: Annotated[
         bool, typer.Option("--check", help="Only validate the scenario, and print it with its defaults.")

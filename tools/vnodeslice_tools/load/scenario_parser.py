@@ -92,17 +92,26 @@ def only(scenario: Scenario, names: Collection[str]) -> Scenario:
 
 
 def scaled(scenario: Scenario, factor: float) -> Scenario:
-    """Multiply the members and the newcomers of every phase, and round up."""
+    """Multiply the members, newcomers, slices and join rate of every phase that has members. Round up."""
     if not factor > 0:
         raise ToolError("--scale must be a number")
     phases = []
     for phase in scenario.phases:
-        counts = {name: math.ceil(phase.state.value_of(name) * factor) for name in ("members", "newcomers")}
-        state = msgspec.structs.replace(phase.state, **counts)
+        state = _scaled_state(phase.state, factor) if phase.state.members else phase.state
         if conflict := _conflict(state):
             raise ToolError(f"--scale: in the phase {phase.name!r}, {' '.join(conflict)}")
         phases.append(msgspec.structs.replace(phase, state=state))
     return msgspec.structs.replace(scenario, phases=phases)
+
+
+def _scaled_state(state: DesiredState, factor: float) -> DesiredState:
+    return msgspec.structs.replace(
+        state,
+        members=math.ceil(state.members * factor),
+        newcomers=math.ceil(state.newcomers * factor),
+        slices=min(MAX_SLICES, math.ceil(state.slices * factor)),
+        join_rate=state.join_rate * factor,
+    )
 
 
 class _Decoder(yaml.reader.Reader):

@@ -122,14 +122,14 @@ def test_a_state_that_does_not_add_to_the_last_starts_a_new_group(read, phases, 
     assert [len(group) for group in group_phases(read(f"phases: [{phases}]").phases)] == sizes
 
 
-def test_a_scale_multiplies_members_and_newcomers_within_the_limits():
-    scenario = read_scenario("overload")
-    before, after = (each.phases[-1].state for each in (scenario, scaled(scenario, 2)))
-    assert (after.members, after.newcomers, after.slices) == (
-        2 * before.members,
-        2 * before.newcomers,
-        before.slices,
-    )
+def test_a_scale_multiplies_members_with_their_slices_and_join_rate_within_the_limits():
+    def sizes(name, factor):
+        states = (phase.state for phase in scaled(read_scenario(name), factor).phases)
+        return [(each.members, each.newcomers, each.slices, each.join_rate) for each in states]
+
+    assert sizes("overload", 3)[-1] == tuple(3 * size for size in sizes("overload", 1)[-1])
+    assert sizes("direct", 16)[0] == (20_000, 0, 65_536, 0)
+    assert sizes("growth", 2)[0] == sizes("growth", 1)[0]
     with pytest.raises(ToolError, match="--scale: in the phase 'joining', members is per ring"):
         scaled(read_scenario("direct"), 100)
 

@@ -1,11 +1,11 @@
-# 5,000 members of the largest ring call two replicas directly over mTLS. Then the planner's replica restarts.
-# With OpenSSL 3.5 or later, whose handshakes cost less, two cores also carry `--scale 2`.
+# 1,250 members call two replicas directly over mTLS. Then the planner's replica restarts.
+# With OpenSSL 3.5 or later, whose handshakes cost less, two fast cores carry `--scale 8`, the largest ring.
 route: direct
 replicas: 2
 phases:
   - name: joining
-    slices: 65,536
-    members: 5,000
+    slices: 8,192
+    members: 1,250
     lease: 60s
     settle: 0
     hold: 20s
