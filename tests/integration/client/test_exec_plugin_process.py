@@ -53,7 +53,9 @@ def test_the_prompt_is_shown_and_a_signal_ends_the_member_and_its_plugin(python,
 def test_a_plugin_that_is_renewing_in_the_background_ends_with_the_program(python, tmp_path):
     first = f"[ -e {tmp_path}/ran ] || {{ touch {tmp_path}/ran; {printing(token='t')}; exit; }}"
     script(tmp_path, f"{first}\n{waiting_plugin(tmp_path)}")
-    program = f"{LOAD}credentials.replace(credentials.access())\nimport time\ntime.sleep(200)"
+    # A shell starts its background jobs with SIGINT ignored.
+    heed_ctrl_c = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    program = f"{heed_ctrl_c}{LOAD}credentials.replace(credentials.access())\nimport time\ntime.sleep(200)"
     process = python(write_kubeconfig(tmp_path, CLUSTER, plugin_user()), "-c", program)
     wait_for(lambda: "Sign in: " in process.output(), "the prompt")
     process.send_signal(signal.SIGINT)
